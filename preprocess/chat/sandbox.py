@@ -1,0 +1,84 @@
+"""Jinja set up as transformers sets it up, without the second that importing it costs a worker."""
+
+import json
+from datetime import datetime
+from functools import lru_cache
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
+from jinja2.utils import Namespace
+
+# The day that Llama 3's templates fall back on. The real date would make shards differ by run.
+TODAY = "2024-07-26"
+
+
+class _Generation(Extension):
+    """Accept transformers' {% generation %} blocks, which print their body."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> jinja2.nodes.Node:
+        line = next(parser.stream).lineno
+        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
+        return jinja2.nodes.Scope(body, lineno=line)
+
+
+class _Namespace(Namespace):
+    """Python looks up hooks under underscore names, so a template may not set them."""
+
+    def __init__(self, /, *args: Any, **values: Any) -> None:
+        Namespace.__init__(self)
+        for name, value in dict(*args, **values).items():
+            self[name] = value
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if str(name).startswith("_"):
+            raise SecurityError(f"a template cannot set {name!r}")
+        Namespace.__setitem__(self, name, value)
+
+
+def _raise(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _tojson(
+    value: Any,
+    ensure_ascii: bool = False,
+    indent: int | None = None,
+    separators: tuple[str, str] | None = None,
+    sort_keys: bool = False,
+) -> str:
+    return json.dumps(
+        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
+    )
+
+
+@lru_cache(maxsize=16)
+def compiled(source: str, today: str) -> jinja2.Template:
+    """Compile a chat template whose clock stands at the ISO date `today`."""
+    now = datetime.fromisoformat(today)
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols]
+    )
+    environment.filters["tojson"] = _tojson
+    environment.globals.update(
+        raise_exception=_raise,
+        strftime_now=lambda format: now.strftime(format),
+        dict=lambda *args, **values: dict(*args, **values),  # the function, not the class
+        namespace=_Namespace,
+    )
+    return environment.from_string(source)
+
+
+def plain(value: Any) -> Any:
+    """Keep JSON data. An image or array has methods that a template must not reach."""
+    if value is None or type(value) in (str, int, float, bool):
+        return value
+    if isinstance(value, dict):
+        return {key: plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    return str(value) if isinstance(value, str) else f"<{type(value).__name__}>"

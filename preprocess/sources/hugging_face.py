@@ -1,0 +1,108 @@
+"""Data sets of the optional `datasets` library: by name, saved to disk, or in memory."""
+
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from h5store.errors import UsageError
+from h5store.preprocess.sources.arrow_files import batch_records, class_names, unpadded
+from h5store.preprocess.sources.inputs import Input, ReadOptions, Record, Rows
+from h5store.preprocess.sources.streams import blamed
+from h5store.urls import redact
+
+_KINDS = ("Dataset", "DatasetDict", "IterableDataset", "IterableDatasetDict")
+
+
+def is_dataset(source: object) -> bool:
+    library = sys.modules.get("datasets")  # whoever holds one has imported it
+    return isinstance(source, tuple(getattr(library, kind, ()) for kind in _KINDS))
+
+
+def _library(problem: str) -> Any:
+    try:
+        import datasets
+
+        datasets.load_dataset  # noqa: B018  (a folder named datasets imports too)
+    except (ImportError, AttributeError):
+        raise UsageError(f"{problem} needs a library: pip install 'h5store[datasets]'.") from None
+    return datasets
+
+
+@dataclass
+class _Records:
+    name: str
+    dataset: Any
+
+    def __iter__(self) -> Iterator[Record]:
+        dataset = self.dataset
+        with blamed(self.name):
+            if not hasattr(dataset, "format"):  # a stream
+                dataset = dataset.with_format(None)
+                rows = dataset.decode(False) if dataset.features else dataset
+            elif dataset.format["type"] == "custom":  # the user's transform must run
+                rows = dataset
+            else:
+                yield from batch_records(dataset.with_format("arrow").iter(256))
+                return
+            for row in rows:
+                yield {column: unpadded(cell) for column, cell in row.items()}
+
+
+def _choose_split(name: str, splits: dict[str, Any], wanted: str | None) -> Any:
+    if wanted is None and len(splits) == 1:
+        return next(iter(splits.values()))
+    wanted = wanted or "train"
+    if wanted in splits:
+        return splits[wanted]
+    library = _library(name)
+    try:
+        lengths = {split: len(dataset) for split, dataset in splits.items()}
+        parts = library.ReadInstruction.from_spec(wanted).to_absolute(lengths)
+        return library.concatenate_datasets(
+            [splits[part.splitname].select(range(part.from_, part.to)) for part in parts]
+        )
+    except (ValueError, TypeError, IndexError):
+        raise UsageError(
+            f"{name} has no split {wanted!r}. Pass --split with one of: {', '.join(splits)}. "
+            "A slice such as 'train[:10%]' works too, but not on a stream: use --limit there."
+        ) from None
+
+
+def from_object(name: str, dataset: Any, options: ReadOptions) -> Input:
+    if isinstance(dataset, dict):
+        dataset = _choose_split(name, dataset, options.split)
+    elif options.split:
+        dataset = _choose_split(name, {str(dataset.split or "train"): dataset}, options.split)
+    size = 0
+    if hasattr(dataset, "data"):
+        size = dataset.data.nbytes * len(dataset) // max(1, len(dataset.data))
+    names = class_names(dataset.features.to_dict()) if dataset.features else {}
+    rows = Rows(_Records(name, dataset))
+    return Input(name, size, "dataset", options, rows=rows, class_names=names)
+
+
+def from_disk(name: str, path: str, options: ReadOptions, storage: dict[str, Any] | None) -> Input:
+    library = _library(f"{name} is a saved Hugging Face data set, which")
+    with blamed(name):
+        return from_object(name, library.load_from_disk(path, storage_options=storage), options)
+
+
+def from_name(given: str, options: ReadOptions, storage: dict[str, Any] | None) -> Input:
+    name = redact(given)
+    problem = f"{name}: " if given.startswith("hf:") else f"{name}: no such file or folder, and "
+    library = _library(f"{problem}loading it as a Hugging Face data set")
+    try:
+        loaded = library.load_dataset(
+            given.removeprefix("hf:"),
+            options.dataset_config,
+            streaming=options.streaming,
+            storage_options=storage,
+        )
+    except Exception as error:  # the hub, the network and each builder raise their own kinds
+        cause = redact(" ".join(str(error.__cause__ or error).split()))
+        raise UsageError(
+            f"{problem}no Hugging Face data set loads by that name ({cause}). "
+            "Check the spelling, and --dataset-config if the data set has several."
+        ) from None
+    return from_object(name, loaded, options)

@@ -1,6 +1,7 @@
 """What one template understands, found by probing, and how to write the rest so that it does."""
 
 import json
+import re
 from typing import Any
 
 from h5store.errors import RecordError
@@ -8,6 +9,7 @@ from h5store.preprocess.chat.messages import REASONING_KEYS, Message
 from h5store.preprocess.chat.sandbox import TODAY, compiled, plain
 
 Tools = list[dict[str, Any]] | None
+_KNOWN = {"role", "content", "reasoning_content", "tool_calls", "train"}
 
 # Probe turns. Each holds a word that no template prints by itself.
 SYSTEM: Message = {"role": "system", "content": "zqsystem"}
@@ -38,12 +40,15 @@ class Dialect:
         self._probe_tools = [tool] if needs_tools else None
         self.system = self.tools = self.bare_tools = self.calls = self.results = True
         self.strings = self.images = self.reasoning = self.dict_arguments = True
+        self.keys = _KNOWN | set(re.findall(r"""[.'"](\w+)""", source))  # those it may read
 
         self.strings = "zqreply" in self.probe([USER, REPLY])
         words = {"type": "text", "text": "zquser"}
         without = self.probe([USER | {"content": [words]}, REPLY])
         shown = self.probe([USER | {"content": [{"type": "image"}, words]}, REPLY])
         self.images = "zquser" in shown and shown != without and repr(words) not in shown
+        if "zqname" not in self.probe([USER | {"name": "zqname"}, REPLY]):
+            self.keys.discard("name")  # it was a function's name
         self.system = "zqsystem" in self.probe([SYSTEM, USER, REPLY])
         self.bare_tools = "zqtool" in self.probe([USER, REPLY], [_SCHEMA])
         self.tools = "zqtool" in self.probe([USER, REPLY], [_SCHEMA])
@@ -94,6 +99,8 @@ class Dialect:
         merge = False  # a turn that became a user turn joins its neighbours: roles must alternate
         for turn in turns:
             role = turn["role"]
+            if role != "tool" and not turn.keys() <= self.keys:
+                notes.append("the template does not read some extra keys of turns, such as name")
             if role == "assistant":
                 self._adapt_assistant(turn, notes)
             elif role == "tool" and not self.results:
@@ -122,6 +129,8 @@ class Dialect:
         return adapted, tools
 
     def _adapt_assistant(self, turn: Message, notes: list[str]) -> None:
+        if not (turn["content"] or turn.get("tool_calls") or turn.get("reasoning_content")):
+            notes.append("an assistant turn is empty")
         if thought := turn.get("reasoning_content"):
             if self.reasoning:
                 turn.update(dict.fromkeys(REASONING_KEYS, thought))

@@ -34,7 +34,7 @@ class Edges:
             prompt = self._common(prompt, *gaps) if len(bare) > len(gaps[0]) else gaps[0]
         for turn in (THINKER, CALLER):
             gaps += filter(None, [_gap(dialect.probe([USER, turn]), "zquser")])
-        shared = self._common(prompt, *gaps)
+        shared = self._common(prompt, *gaps).partition("<think>")[0]
         own = shared[len(self._common(shared, bare)) :]
         self.header = header or (own if own.strip() else shared).lstrip()
         self.opener = "" if header else prompt[len(shared) :]
@@ -67,7 +67,10 @@ class Edges:
         if at < 0 or (after == "system" and text.count(header, low, high) > 1):
             raise _uncertain(f"the header {header!r} is not before a reply that follows a {after}")
         at += len(header)
-        return at + len(self._common(self.opener, text[at:high])) if self.opener else at
+        for opener in (self.opener, self.opener.rstrip()):
+            if text.startswith(opener, at, high):
+                return at + len(opener)
+        return at
 
     def end(self, text: str, low: int, high: int, after_text: bool) -> int:
         """Where a reply ends in text[low:high], which follows its last mark."""

@@ -13,7 +13,7 @@ from h5store.preprocess.chat.messages import REASONING_KEYS, Message
 
 OPEN, CLOSE, THOUGHT, CALL = "o", "c", "t", "f"
 # Marks go inside what templates trim or test for, so that they do not change the rendering.
-_LEAD = re.compile(r"(?:\s|</?think>|<tool_response>)*")
+_LEAD = re.compile(r"(?:\s|</?think>|<tool_response>)+")
 
 
 class Mark(NamedTuple):
@@ -27,6 +27,13 @@ def locate(
 ) -> tuple[str, list[Mark]]:
     """Return the text and its marks in order. What the template left out is noted or refused."""
     text = dialect.render(messages, tools)
+    for turn, message in enumerate(messages):
+        # Images cannot carry marks, and the probe only showed that a user's are printed.
+        if message["role"] != "user" and isinstance(parts := message["content"], list):
+            words = [part for part in parts if part["type"] == "text"]
+            without = [*messages[:turn], message | {"content": words}, *messages[turn + 1 :]]
+            if words != parts and dialect.render(without, tools) == text:
+                raise _dropped(f"an image in the {message['role']}'s turn")
     fence = "~7391^"
     while fence in text:
         fence = fence[:-1] + "5^"
@@ -37,8 +44,9 @@ def locate(
         return f"{fence}{len(labels) - 1}{fence}"
 
     def wrap(turn: int, value: str, first: str = OPEN, last: str = CLOSE) -> str:
-        start = _LEAD.match(value).end()  # type: ignore[union-attr]
-        body = value[start:].rstrip().removesuffix("</tool_response>").rstrip()
+        body = value.rstrip().removesuffix("</tool_response>").rstrip()
+        start = lead.end() if (lead := _LEAD.match(body)) else 0
+        body = body[start:]
         if first == OPEN and "<think>" in value[:start] and "</think>" in body:
             first = THOUGHT
         rest = value[start + len(body) :]
@@ -99,11 +107,7 @@ def _report(
     for turn, kind in lost:
         role = messages[turn]["role"]
         if kind == CALL or role != "assistant" or turn not in shown:
-            what = "a tool call" if kind == CALL else f"a {role} turn"
-            raise RecordError(
-                f"the chat template leaves out {what}; remove it or pass another --chat-template",
-                "dropped by the template",
-            )
+            raise _dropped("a tool call" if kind == CALL else f"one of the {role}'s turns")
         if kind != THOUGHT:
             notes.append("the template left out some of an assistant turn's text")
         elif turn == last == len(messages) - 1:
@@ -112,3 +116,10 @@ def _report(
             notes.append(
                 "the template left out the reasoning of earlier turns (--per-turn keeps it)"
             )
+
+
+def _dropped(what: str) -> RecordError:
+    return RecordError(
+        f"the chat template leaves out {what}; remove it or pass another --chat-template",
+        "dropped by the template",
+    )

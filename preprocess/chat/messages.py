@@ -11,8 +11,7 @@ REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _CALL_KINDS = ("function_call", "tool_call", "tool_use")
 _IMAGE_KINDS = ("image", "image_url", "input_image")
 _ROLES = {
-    "system": "system",
-    "developer": "developer",
+    **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human", "prompter"), "user"),
     **dict.fromkeys(("assistant", "gpt", "chatgpt", "bot", "model", "ai"), "assistant"),
     **dict.fromkeys(_CALL_KINDS, "assistant"),
@@ -28,7 +27,7 @@ def normalize(turns: object, *, system: str | None = None) -> list[Message]:
     """Turn `messages` or ShareGPT turns, or the JSON text of either, into transformers' form.
 
     Reasoning ends up under `reasoning_content`, and a turn that is no target has `train: False`.
-    `system` becomes the first turn.
+    `system` opens the system turn.
     """
     turns = _parsed(turns, "the conversation")
     if not isinstance(turns, list | tuple):
@@ -41,8 +40,11 @@ def normalize(turns: object, *, system: str | None = None) -> list[Message]:
             raise RecordError(f"turn {number}: {error}", error.reason) from None
     if system:
         first = _message({"role": "system", "content": system})
-        if messages[:1] != [first]:
+        own = messages[0]["content"] if messages and messages[0]["role"] == "system" else None
+        if not isinstance(own, str):
             messages.insert(0, first)
+        elif own != first["content"]:  # many templates show only one system turn
+            messages[0]["content"] = f"{first['content']}\n\n{own}" if own else first["content"]
     return messages
 
 
@@ -66,6 +68,8 @@ def _message(turn: object) -> Message:
             f"unknown role {speaker!r:.60}; use system, user, assistant or tool", "unknown role"
         )
     content = _first(turn, "content", "value")
+    if len(turn) == 2 and isinstance(content, str) and kind not in _CALL_KINDS:
+        return {"role": _ROLES[kind], "content": content}  # nearly every turn, so it goes first
     calls = _calls(turn.get("tool_calls")) + _calls(turn.get("function_call"))
     thoughts = [_text(thought) for key in REASONING_KEYS if (thought := turn.get(key))]
     thoughts = list(dict.fromkeys(thoughts))  # some files repeat it under two keys

@@ -6,13 +6,31 @@ from functools import lru_cache
 from typing import Any, NoReturn
 
 import jinja2
+from jinja2.exceptions import SecurityError
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
+from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
 # The day that Llama 3's templates fall back on. The real date would make shards differ by run.
 TODAY = "2024-07-26"
+_DICT_NAMES = frozenset(dir(dict))
+_VERDICTS: dict[tuple[type, str], bool] = {}
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    """The same rules with two short cuts: attribute checks are most of a rendering's time."""
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        if type(obj) is dict and attribute not in _DICT_NAMES:
+            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        return super().getattr(obj, attribute)
+
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        key = type(obj), attr  # all that jinja's verdict depends on
+        if key not in _VERDICTS:
+            _VERDICTS[key] = super().is_safe_attribute(obj, attr, value)
+        return _VERDICTS[key]
 
 
 class _Generation(Extension):
@@ -60,7 +78,7 @@ def _tojson(
 def compiled(source: str, today: str) -> jinja2.Template:
     """Compile a chat template whose clock stands at the ISO date `today`."""
     now = datetime.fromisoformat(today)
-    environment = ImmutableSandboxedEnvironment(
+    environment = _Sandbox(
         trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols]
     )
     environment.filters["tojson"] = _tojson
@@ -70,7 +88,9 @@ def compiled(source: str, today: str) -> jinja2.Template:
         dict=lambda *args, **values: dict(*args, **values),  # the function, not the class
         namespace=_Namespace,
     )
-    return environment.from_string(source)
+    template = environment.from_string(source)
+    template.globals = dict(template.globals)  # every rendering copies it, and a ChainMap is slow
+    return template
 
 
 def plain(value: Any) -> Any:
@@ -78,7 +98,7 @@ def plain(value: Any) -> Any:
     if value is None or type(value) in (str, int, float, bool):
         return value
     if isinstance(value, dict):
-        return {key: plain(item) for key, item in value.items()}
+        return {key: item if type(item) is str else plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [plain(item) for item in value]
     return str(value) if isinstance(value, str) else f"<{type(value).__name__}>"

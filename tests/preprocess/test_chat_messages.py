@@ -1,0 +1,84 @@
+import json
+
+import pytest
+
+from h5store.errors import RecordError
+from h5store.preprocess.chat import normalize, normalize_tools
+
+CALL = {"type": "function", "function": {"name": "add", "arguments": {"a": 1, "b": None}}}
+EXPECTED = [
+    {"role": "user", "content": "Add."},
+    {"role": "assistant", "content": "", "tool_calls": [CALL]},
+    {"role": "tool", "content": '{"sum": 1}'},
+    {"role": "assistant", "content": "One.", "reasoning_content": "Easy."},
+]
+SHAREGPT = [
+    {"from": "human", "value": "Add."},
+    {"from": "function_call", "value": json.dumps(CALL["function"])},
+    {"from": "observation", "value": {"sum": 1}},
+    {"from": "GPT", "value": "One.", "thinking": "Easy.", "reasoning": "Easy."},
+]
+OPENAI_CALL = {"id": None, "function": {"name": "add", "arguments": '{"a": 1, "b": null}'}}
+OPENAI = [
+    {"role": "user", "content": "Add.", "tool_calls": None, "name": None},
+    {"role": "assistant", "content": None, "tool_calls": [OPENAI_CALL], "weight": 1},
+    {"role": "tool", "content": '{"sum": 1}', "tool_calls": []},
+    {"role": "assistant", "content": "One.", "reasoning": "Easy."},
+]
+PARTS = [
+    {"role": "user", "content": [{"type": "text", "text": "Ad"}, {"type": "text", "value": "d."}]},
+    {"role": "assistant", "content": [{"type": "tool_call", "value": json.dumps(CALL)}]},
+    {"role": "tool", "content": [{"type": "text", "text": None, "value": '{"sum": 1}'}]},
+    {"role": "assistant", "content": [{"type": "reasoning", "value": "Easy."}, "One."]},
+]
+
+
+@pytest.mark.parametrize("turns", [EXPECTED, SHAREGPT, OPENAI, PARTS, json.dumps(SHAREGPT)])
+def test_every_spelling_gives_the_same_messages(turns):
+    assert normalize(turns) == EXPECTED
+
+
+def test_images_keep_their_place_and_keys():
+    parts = [{"type": "image", "path": "a.png", "text": None}, {"type": "text", "value": "What?"}]
+    assert normalize([{"role": "user", "content": parts}])[0]["content"] == [
+        {"type": "image", "path": "a.png"},
+        {"type": "text", "text": "What?"},
+    ]
+
+
+def test_a_system_column_opens_the_system_turn():
+    system = {"role": "system", "content": "Be brief."}
+    assert normalize(EXPECTED, system="Be brief.") == [system, *EXPECTED]
+    assert normalize([system], system="Be brief.") == [system]
+    assert normalize([system], system="Be kind.")[0]["content"] == "Be kind.\n\nBe brief."
+
+
+@pytest.mark.parametrize(
+    ("turns", "complaint"),
+    [
+        ("hello", "as JSON"),
+        ({"role": "user"}, "list of turns"),
+        (["hello"], "turn 1: expected an object"),
+        ([{"role": "narrator", "content": "x"}], "unknown role 'narrator'"),
+        ([{"role": "user", "text": "x"}], "no content or value"),
+        ([{"role": "user", "content": 7}], "expected text"),
+        ([{"role": "user", "content": [{"type": "audio"}]}], "unknown part type 'audio'"),
+        ([{"role": "user", "content": "x", "reasoning": "y"}], "cannot hold reasoning"),
+        ([{"from": "function_call", "value": "add(1)"}], "tool call as JSON"),
+        ([{"from": "function_call", "value": '{"arguments": {}}'}], "needs a name"),
+        ([{"role": "assistant", "content": "x", "weight": 0.5}], "not 0.5"),
+    ],
+)
+def test_what_cannot_be_read_is_refused(turns, complaint):
+    with pytest.raises(RecordError, match=complaint):
+        normalize(turns)
+
+
+def test_tools_are_kept_as_written():
+    tools = [{"name": "add", "parameters": {"properties": {"a": {"default": None}}}}]
+    for written in (tools, json.dumps(tools), [json.dumps(tools[0])]):
+        assert normalize_tools(written) == tools
+    for nothing in (None, "", "[]", [], "null"):
+        assert normalize_tools(nothing) is None
+    with pytest.raises(RecordError, match="JSON objects"):
+        normalize_tools("[1]")

@@ -1,0 +1,281 @@
+import json
+import pickle
+import subprocess
+import sys
+from importlib.resources import files
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from transformers import AutoTokenizer
+
+from h5store.errors import RecordError, UsageError
+from h5store.preprocess.chat import PLAIN_TEMPLATE, Template, normalize, normalize_tools
+
+END = "<|im_end|>"
+EOS = {"eos_token": "</s>"}
+PLAIN = Template(PLAIN_TEMPLATE, EOS, [])
+TOOL = {"name": "add", "description": "Adds.", "parameters": {"type": "object", "properties": {}}}
+CALL = {"type": "function", "function": {"name": "add", "arguments": {"a": 1}}}
+PICTURE = [{"type": "image", "path": "a.png"}, {"type": "text", "text": "What?"}]
+
+
+def user(content):
+    return {"role": "user", "content": content}
+
+
+def reply(content, **more):
+    return {"role": "assistant", "content": content, **more}
+
+
+def targets(rendered):
+    return [rendered.text[start:end] for start, end in rendered.spans]
+
+
+def stock(name, **options):
+    source = (files("trl") / "chat_templates" / f"{name}.jinja").read_text(encoding="utf-8")
+    controls = ["<|im_start|>", END, "<|user|>", "<|assistant|>", "<|end|>", "<|return|>"]
+    return Template(source, {"bos_token": "<s>", **EOS}, controls, **options)
+
+
+def of(tokenizer):
+    controls = list(tokenizer.get_added_vocab())
+    return Template(tokenizer.chat_template, tokenizer.special_tokens_map, controls)
+
+
+@pytest.fixture(scope="module")
+def tokenizer():
+    return AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+
+
+@pytest.fixture(scope="module")
+def smol(tokenizer):
+    return of(tokenizer)
+
+
+AWKWARD = ["\n", " ", "assistant", END, "<|im_start|>assistant\n", "<think>", "</think>", "é"]
+AWKWARD += ["~7391^", "~7391^0~7391^", "~73", "{{ x }}", "</tool_response>", "<end_of_turn>"]
+TEXT = st.lists(st.sampled_from(AWKWARD), max_size=5).map("".join)
+PAIRS = st.lists(st.tuples(TEXT, TEXT), min_size=1, max_size=3)
+
+
+@given(PAIRS)
+def test_content_may_hold_anything(tokenizer, smol, pairs):
+    messages = [turn for question, answer in pairs for turn in (user(question), reply(answer))]
+    rendered = smol.render(messages)
+    assert rendered.text == tokenizer.apply_chat_template(messages, tokenize=False)
+    assert targets(rendered) == [answer + END for _, answer in pairs]
+    for number, (start, _) in enumerate(rendered.spans):
+        before = messages[: 2 * number + 1]
+        prompt = tokenizer.apply_chat_template(before, tokenize=False, add_generation_prompt=True)
+        assert start == len(prompt)
+
+
+@pytest.fixture(scope="module")
+def gemma():
+    return stock("gemma")
+
+
+@given(PAIRS)
+def test_a_template_may_trim_content(gemma, pairs):
+    messages = [turn for question, answer in pairs for turn in (user(question), reply(answer))]
+    assert targets(gemma.render(messages)) == [a.strip() + "<end_of_turn>" for _, a in pairs]
+
+
+def test_a_calls_arguments_may_hold_the_end_of_turn():
+    call = {"type": "function", "function": {"name": "add", "arguments": {"a": END}}}
+    messages = [user("Q"), reply("", tool_calls=[call]), {"role": "tool", "content": END}]
+    assert targets(stock("qwen2_5").render(messages, [TOOL])) == [
+        f"<tool_call>\n{json.dumps(call['function'])}\n</tool_call>{END}"
+    ]
+
+
+def test_flags_and_last_only_choose_the_targets():
+    turns = [user("1"), reply("a", weight=0), user("2"), reply("b"), user("3"), reply("c")]
+    messages = normalize(turns)
+    assert targets(PLAIN.render(messages)) == [" b</s>", " c</s>"]
+    assert targets(PLAIN.render(messages, last_only=True)) == [" c</s>"]
+    assert [targets(sample) for sample in PLAIN.render_turns(messages)] == [[" b</s>"], [" c</s>"]]
+    assert PLAIN.render(messages[2:4]).text == "User: 2\nAssistant: b</s>\n"
+
+
+@pytest.mark.parametrize("turns", [[], [user("Q")], [user("Q"), reply("A", train=False)]])
+def test_nothing_to_train_on_is_refused(turns):
+    for render in (PLAIN.render, PLAIN.render_turns):
+        with pytest.raises(RecordError, match="nothing to train on"):
+            render(normalize(turns))
+
+
+@pytest.mark.parametrize("inline", [False, True])
+def test_dropped_reasoning_is_noted_and_per_turn_keeps_it(inline):
+    qwen = stock("qwen3")
+    full = [f"<think>\nR{n}\n</think>\n\nA{n}" for n in range(3)]
+    messages = []
+    for n in range(3):
+        answer = reply(full[n]) if inline else reply(f"A{n}", reasoning_content=f"R{n}")
+        messages += [user(f"Q{n}"), answer]
+    whole = qwen.render(messages)
+    assert targets(whole) == ["A0" + END, "A1" + END, full[2] + END]
+    assert whole.notes == (
+        "the template left out the reasoning of earlier turns (--per-turn keeps it)",
+    )
+    history = ""
+    for n, sample in enumerate(qwen.render_turns(messages)):
+        history += f"<|im_start|>user\nQ{n}{END}\n<|im_start|>assistant\n"
+        assert sample == (
+            f"{history}{full[n]}{END}\n",
+            [(len(history), len(history + full[n] + END))],
+            (),
+        )
+        history += f"A{n}{END}\n"
+    assert n == 2
+
+
+def test_a_prompt_that_inference_would_not_show_is_noted():
+    (sample,) = stock("deepseek_r1_distill").render_turns([user("Q"), reply("A")])
+    assert "prompt at inference differs" in sample.notes[0]
+
+
+def test_what_a_template_ignores_is_written_as_text(smol):
+    messages = [
+        user("Q") | {"name": "Ada"},
+        reply("Wait.", reasoning_content="R", tool_calls=[CALL]),
+        {"role": "tool", "content": "T"},
+        reply("A"),
+    ]
+    rendered = smol.render(messages, [TOOL])
+    assert rendered.text.startswith(f"<|im_start|>system\n<tools>\n{json.dumps(TOOL)}\n</tools>")
+    call = '<tool_call>\n{"name": "add", "arguments": {"a": 1}}\n</tool_call>'
+    assert targets(rendered) == [f"<think>\nR\n</think>\n\nWait.\n{call}{END}", "A" + END]
+    assert len(rendered.notes) == 4
+    assert messages[1]["content"] == "Wait."
+
+
+def test_system_and_tool_turns_become_user_turns_where_there_are_none(gemma):
+    results = [{"role": "tool", "content": text} for text in "12"]
+    messages = [{"role": "system", "content": "S"}, user("Q"), reply("A"), *results, reply("B")]
+    rendered = gemma.render(messages)
+    assert "user\nS\n\nQ<end_of_turn>" in rendered.text
+    assert "\n1\n</tool_response>\n\n<tool_response>\n2\n" in rendered.text
+    assert targets(rendered) == ["A<end_of_turn>", "B<end_of_turn>"]
+    assert len(rendered.notes) == 2
+
+
+@pytest.mark.parametrize(
+    ("name", "messages", "complaint"),
+    [
+        ("gptoss", [user("Q"), reply("", tool_calls=[CALL, CALL])], "leaves out a tool call"),
+        ("gptoss", [user("Q"), {"role": "system", "content": "S"}, reply("A")], "system's turns"),
+        ("qwen3_vl", [user("Q"), reply(PICTURE)], "leaves out an image"),
+        ("gemma", [user("Q"), user("Q"), reply("A")], "roles must alternate"),
+        ("llava_next", [reply("A"), user("Q")], "--assistant-header"),
+    ],
+)
+def test_a_conversation_that_a_template_cannot_show_is_refused(name, messages, complaint):
+    with pytest.raises(RecordError, match=complaint):
+        stock(name).render(messages)
+
+
+def test_a_layout_that_depends_on_content_is_refused():
+    cutting = Template(PLAIN_TEMPLATE.replace("message.content", "message.content[:12]"), EOS, [])
+    with pytest.raises(RecordError, match="depends on the text"):
+        cutting.render([user("A long question"), reply("A long answer")])
+
+
+def test_images_reach_a_parts_template_and_become_a_token_in_others():
+    vlm = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolVLM-256M-Instruct")
+    rendered = of(vlm).render([user(PICTURE), reply("A cat.")])
+    as_parts = [user(PICTURE), reply([{"type": "text", "text": "A cat."}])]
+    assert rendered.text == vlm.apply_chat_template(as_parts, tokenize=False)
+    assert targets(rendered) == [" A cat.<end_of_utterance>"]
+    assert targets(stock("llava_next").render([user(PICTURE[:1]), reply("A")])) == [" A</s>"]
+
+    plain = Template(PLAIN_TEMPLATE, EOS, [])
+    assert plain.render([user(PICTURE), reply("A")]).text.startswith("User: <image>\nWhat?\n")
+    plain.image_token = "<img>"
+    assert plain.render([user(PICTURE), reply("A")]).text.startswith("User: <img>\nWhat?\n")
+
+
+def test_the_date_is_pinned_and_variables_reach_the_template():
+    messages = [user("Q"), reply("A")]
+    assert "Today Date: 26 Jul 2024" in stock("llama3_2").render(messages).text
+    dated = stock("llama3_2", variables={"today": "2030-01-02"})
+    assert "Today Date: 02 Jan 2030" in dated.render(messages).text
+    assert targets(stock("qwen3", variables={"enable_thinking": False}).render(messages)) == [
+        "A" + END
+    ]
+
+
+def test_tools_select_the_tool_use_template():
+    listing = "{% for tool in tools %}Use {{ tool.function.name }}. {% endfor %}"
+    named = Template({"default": PLAIN_TEMPLATE, "tool_use": listing + PLAIN_TEMPLATE}, EOS, [])
+    messages = [user("Q"), reply("A")]
+    assert named.render(messages).text.startswith("User: Q")
+    assert named.render(messages, [TOOL]).text.startswith("Use add. User: Q")
+
+
+def test_a_template_that_ignores_the_generation_prompt_still_has_a_header():
+    source = PLAIN_TEMPLATE.partition("{% if add_generation_prompt")[0]
+    assert targets(Template(source, EOS, []).render([user("Q"), reply("A")])) == ["A</s>"]
+
+
+def test_overrides_name_the_header_and_the_end():
+    messages = [user("Q"), reply("A"), user("R"), reply("B")]
+    spaced = Template(PLAIN_TEMPLATE, EOS, [], assistant_header="Assistant: ", end_of_turn="\n")
+    assert targets(spaced.render(messages)) == ["A</s>\n", "B</s>\n"]
+    glm = stock("glm4_7", end_of_turn="<|user|>").render(messages)
+    assert targets(glm) == ["</think>A<|user|>", "</think>B"]
+    assert glm.notes == ("the template has no end-of-turn token after the last turn",)
+
+
+@pytest.mark.parametrize(
+    ("source", "options", "complaint"),
+    [
+        ("{% for", {}, "cannot compile"),
+        ("Hello", {}, "does not print every turn"),
+        ({"rag": PLAIN_TEMPLATE}, {}, "no default"),
+        (PLAIN_TEMPLATE.replace("eos_token", "''"), {}, "--assistant-header and --end-of-turn"),
+        (PLAIN_TEMPLATE, {"assistant_header": "Bot:"}, "no assistant header"),
+        (PLAIN_TEMPLATE, {"end_of_turn": "<stop>"}, "no end-of-turn"),
+        ("{{ messages.pop() }}" + PLAIN_TEMPLATE, {}, "unsafe"),
+        ("{{ messages.__class__.__name__ }}" + PLAIN_TEMPLATE, {}, "unsafe"),
+        ("{{ namespace(_x=1) }}" + PLAIN_TEMPLATE, {}, "cannot set"),
+    ],
+)
+def test_a_template_that_cannot_work_is_refused_at_once(source, options, complaint):
+    with pytest.raises(UsageError, match=complaint):
+        Template(source, EOS, [], **options)
+
+
+def test_a_worker_needs_neither_transformers_nor_torch(smol):
+    code = (
+        "import pickle, sys; template, messages = pickle.load(sys.stdin.buffer);"
+        "print(template.render(messages).spans, {'torch', 'transformers'} & set(sys.modules))"
+    )
+    messages = [user("Q"), reply("A")]
+    job = pickle.dumps((smol, messages))
+    done = subprocess.run([sys.executable, "-c", code], input=job, capture_output=True, check=True)
+    assert done.stdout.decode().strip() == f"{smol.render(messages).spans} set()"
+
+
+def test_public_files_lose_nothing_with_a_template_that_knows_no_tools(shared, smol):
+    folder = shared / "public-data"
+    records = json.loads((folder / "glaive_toolcall_en_demo.json").read_bytes())
+    records += map(json.loads, (folder / "reason_tool_use_demo.jsonl").read_bytes().splitlines())
+    for pair in json.loads((folder / "dpo_en_demo.json").read_bytes()):
+        records.append({"conversations": [*pair["conversations"], pair["chosen"]]})
+    for record in records:
+        turns = record.get("messages") or record["conversations"]
+        rendered = smol.render(normalize(turns), normalize_tools(record.get("tools")))
+        spans = iter(targets(rendered))
+        for turn in turns:
+            role = turn.get("role") or turn["from"]
+            where = next(spans) if role in ("assistant", "gpt", "function_call") else rendered.text
+            for part in turn.get("content") or [{"type": role, "value": turn["value"]}]:
+                value = part["value"]
+                if part["type"] in ("tool_call", "function_call"):
+                    value = json.dumps(json.loads(value), ensure_ascii=False)
+                assert value in where
+        assert next(spans, None) is None
+        for tool in json.loads(record.get("tools") or "[]"):
+            assert json.dumps(tool, ensure_ascii=False) in rendered.text

@@ -21,7 +21,7 @@ def unpadded(value: Any) -> Any:
     """Drop the nulls that give every struct of a column the same fields."""
     if isinstance(value, dict) and value.keys() != {"bytes", "path"}:
         return {key: unpadded(item) for key, item in value.items() if item is not None}
-    if isinstance(value, list) and value and not isinstance(value[0], (int, float)):
+    if isinstance(value, (list, tuple)) and value and not isinstance(value[0], (int, float)):
         return [unpadded(item) for item in value]
     return value
 

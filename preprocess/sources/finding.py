@@ -34,6 +34,9 @@ _NOT_DATA = re.compile(
 )
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
+# Given one of these words, load_dataset would read whatever is in the current folder.
+_BUILDERS = {"json", "csv", "text", "parquet", "arrow", "xml", "hdf5", "webdataset", "imagefolder"}
+
 
 class _Found(NamedTuple):
     name: str
@@ -111,7 +114,7 @@ def _list_remote(filesystem: Any, path: str, exclude: str | None) -> list[_Found
         matches = {path: filesystem.info(path)}
     except FileNotFoundError:
         matches = filesystem.glob(path, detail=True) if re.search(r"[*?\[]", path) else {}
-    files = {}
+    files: dict[str, Any] = {}
     for match, info in matches.items():
         is_folder = info["type"] == "directory"
         files.update(filesystem.find(match, detail=True) if is_folder else {match: info})
@@ -149,14 +152,17 @@ def _from_path(
             files = _list_local(given, exclude)
     if files is None:
         raise UsageError(f"{name}: no such file or folder. Check the path.")
+    if not files and exclude and os.path.realpath(given) == os.path.realpath(exclude):
+        return  # on a rerun, the shell's own `data/*` names the output folder too
     if not files:
         where = f" outside the output folder {redact(exclude)}" if exclude else ""
         raise UsageError(f"{name} holds no data files{where}. Check the paths.")
     # Only what a folder or a wildcard brought in can be left out.
     typed = os.path.expanduser(name.removeprefix("file://"))
-    start = os.path.commonprefix([typed + "/", *(file.name for file in files)]).rfind("/") + 1
+    is_folder = _inside(os.path.dirname(files[0].name), typed)
+    start = len(typed) if is_folder else re.split(r"[*?]", typed)[0].rfind("/") + 1
     data = [file for file in files if not _NOT_DATA.search(file.name[start:])]
-    if not data and not any(file.name.startswith(typed.rstrip("/") + "/") for file in files):
+    if not data and not is_folder:
         data = files  # named one by one, or by a pattern that can mean nothing else
     if not data:
         raise UsageError(f"{name} holds no data files. Name a file itself to have it read.")
@@ -173,7 +179,7 @@ def _from_path(
 def _is_hub_name(given: str) -> bool:
     if given.startswith("hf:"):
         return not is_url(given)
-    is_data = _suffix(given) in _FORMATS or given.lower().endswith(COMPRESSED)
+    is_data = _suffix(given) in _FORMATS or given.lower().endswith(COMPRESSED) or given in _BUILDERS
     return bool(_HUB_NAME.fullmatch(given)) and not is_data and not os.path.lexists(given)
 
 
@@ -197,7 +203,10 @@ def _expand(
         )
     else:
         rows = Rows(source)
-        first = next(islice(rows.preview(), 1), None)
+        head = list(islice(rows.preview(), 1))
+        if not head:
+            raise UsageError("No input: the list or iterable is empty. Pass paths or records.")
+        first = head[0]
         if isinstance(first, (str, os.PathLike, Iterable)) and (
             hugging_face.is_dataset(first) or not isinstance(first, Mapping)
         ):
@@ -216,6 +225,8 @@ def find_inputs(
 ) -> list[Input]:
     """Return the inputs that `source` names, in order. Nothing under `exclude` is one."""
     inputs = list(_expand(source, options, exclude and os.fspath(exclude), storage_options))
+    if not inputs:
+        raise UsageError("The only input is the output folder. Choose another --out.")
     seen: dict[str, Input] = {}
     for input in inputs:
         key = input.name if input.filesystem or not input.path else input.path

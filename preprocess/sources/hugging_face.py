@@ -37,15 +37,11 @@ class _Records:
     def __iter__(self) -> Iterator[Record]:
         dataset = self.dataset
         with blamed(self.name):
-            if not hasattr(dataset, "format"):  # a stream
-                dataset = dataset.with_format(None)
-                rows = dataset.decode(False) if dataset.features else dataset
-            elif dataset.format["type"] == "custom":  # the user's transform must run
-                rows = dataset
-            else:
-                yield from batch_records(dataset.with_format("arrow").iter(256))
+            transformed = getattr(dataset, "format", {}).get("type") == "custom"
+            if dataset.features and not transformed:  # as Arrow, images stay encoded
+                yield from batch_records(dataset.with_format("arrow").iter(128))
                 return
-            for row in rows:
+            for row in dataset if transformed else dataset.with_format(None):
                 yield {column: unpadded(cell) for column, cell in row.items()}
 
 

@@ -34,13 +34,14 @@ _CODECS: list[tuple[bytes, Callable[[], Any], int]] = [
     (rb"BZh[1-9](1AY&SY|\x17rE8P)", bz2.BZ2Decompressor, 1 << 7),
     (rb"\xfd7zXZ\x00", lzma.LZMADecompressor, 1 << 14),
 ]
-# A byte-order mark, or else the zeros of two leading Latin letters.
+# A byte-order mark, or else the zeros of two Latin letters near the start.
 _ENCODINGS = [
     (rb"\xef\xbb\xbf", "utf-8"),
     (rb"\xff\xfe\0\0|([^\0]\0\0\0){2}", "utf-32-le"),
     (rb"\0\0\xfe\xff|(\0\0\0[^\0]){2}", "utf-32-be"),
-    (rb"\xff\xfe|([^\0]\0){2}", "utf-16-le"),
-    (rb"\xfe\xff|(\0[^\0]){2}", "utf-16-be"),
+    (rb"\xfe\xff", "utf-16-be"),
+    (rb"\xff\xfe|([^\0]{2}|[^\0]\0){0,32}([^\0]\0){2}", "utf-16-le"),
+    (rb"([^\0]{2}|\0[^\0]){0,32}(\0[^\0]){2}", "utf-16-be"),
 ]
 
 
@@ -169,7 +170,9 @@ def utf8(file: Input, raw: BinaryIO) -> BinaryIO:
     encoding = next(marked, file.options.encoding or "utf-8")
     mark = "\ufeff".encode(encoding) if encoding.startswith("utf") else b""
     skip = len(mark) if head.startswith(mark) else 0
-    old_mac = b"\r" in head[:-1] and b"\n" not in head
+    # Lines may end in CR alone. A table saved that way still has line feeds inside its cells.
+    start = head.partition(b"\n")[0] if file.format in ("csv", "tsv") else head
+    old_mac = b"\r" in start.rstrip(b"\r\0") and b"\n" not in start
     if stream is raw and encoding == "utf-8" and not old_mac:
         raw.seek(skip)
         return raw

@@ -116,9 +116,11 @@ def _header(sample: list[str], delimiter: str) -> tuple[tuple[bool, float], int,
         return (False, -1), 0, []
     widths = Counter(_width(cells) for _, cells in rows)
     usual_width = max(widths, key=lambda width: (widths[width], width))
-    for at, (number, cells) in enumerate(rows):
-        known = any(cell.strip().lower() in _USUAL_COLUMNS for cell in cells)
-        if known or _width(cells) >= usual_width:
+    usual = [any(cell.strip().lower() in _USUAL_COLUMNS for cell in cells) for _, cells in rows]
+    for at, ((number, cells), known) in enumerate(zip(rows, usual, strict=True)):
+        # A title can be as wide as the table. Then a blank line and a usual header give it away.
+        is_title = at == 0 and usual[1:2] == [True] and rows[1][0] > number + 1
+        if known or (_width(cells) >= usual_width and not is_title):
             fit = sum(len(row) == len(cells) > 1 for _, row in rows[at:]) / len(rows)
             if at == 0 or known or (fit >= 0.5 and all(len(cell) < 64 for cell in cells)):
                 return (known, fit), number, cells

@@ -1,0 +1,22 @@
+"""Sample-format HDF5 stores. `h5store.preprocess` makes them and `h5store.loaders` reads them."""
+
+import pkgutil
+
+# Python started in a checkout finds this folder first, which lacks the two packages above.
+__path__ = pkgutil.extend_path(__path__, __name__)
+
+from h5store.errors import DataError, Error, StateError, StoreError, UsageError
+from h5store.opening import open
+from h5store.store import Store
+from h5store.writer import Writer
+
+__all__ = [
+    "DataError",
+    "Error",
+    "StateError",
+    "Store",
+    "StoreError",
+    "UsageError",
+    "Writer",
+    "open",
+]

@@ -1,0 +1,148 @@
+"""A store's folder on a file system. `remote.py` has the same for object storage."""
+
+import contextlib
+import os
+import secrets
+import shutil
+from collections.abc import Iterator, Mapping
+from typing import IO, Any
+
+from h5store.errors import StoreError
+from h5store.urls import is_url
+
+WORK = ".h5store-work"  # temporary files and receipts; gone once the store is whole
+Location = str | os.PathLike[str]
+
+
+class Folder:
+    def __init__(self, location: str) -> None:
+        self.shown = location
+        self.root = os.path.abspath(os.path.expanduser(location))
+
+    def __truediv__(self, name: str) -> "Folder":
+        child = Folder(self.path(name))
+        child.shown = self.show(name)
+        return child if name else self
+
+    def path(self, name: str) -> str:
+        return os.path.join(self.root, name)
+
+    def show(self, name: str) -> str:
+        """Return a file's name for messages."""
+        return f"{self.shown.rstrip('/')}/{name}"
+
+    def scratch(self) -> str | None:
+        """Return where big temporary files go."""
+        os.makedirs(self.path(WORK), exist_ok=True)
+        return self.path(WORK)
+
+    def sizes(self) -> dict[str, int]:
+        """List the folder: each name with its size, or with -1 for a folder."""
+        found = {}
+        with self.failing("list", ""), contextlib.suppress(FileNotFoundError):
+            for entry in list(os.scandir(self.root)):
+                with contextlib.suppress(FileNotFoundError):
+                    found[entry.name] = -1 if entry.is_dir() else entry.stat().st_size
+        return found
+
+    def read(self, name: str) -> bytes | None:
+        with self.failing("read", name):
+            try:
+                with open(self.path(name), "rb") as file:
+                    return file.read()
+            except (FileNotFoundError, NotADirectoryError):
+                return None
+
+    def blocks(self, name: str) -> Iterator[bytes]:
+        with self.failing("read", name), open(self.path(name), "rb") as file:
+            while block := file.read(1 << 22):
+                yield block
+
+    def write(self, name: str, data: bytes) -> None:
+        with self.draft(name) as file:
+            file.write(data)
+            self.publish(file, name)
+
+    @contextlib.contextmanager
+    def draft(self, name: str) -> Iterator[IO[bytes]]:
+        """Open a temporary file, which is deleted unless it is published."""
+        with self.failing("write", name):
+            path = os.path.join(self.scratch() or _temporary(), f"{secrets.token_hex(8)}.tmp")
+            try:
+                with open(path, "xb") as file:
+                    yield file
+            finally:
+                with contextlib.suppress(FileNotFoundError):
+                    os.unlink(path)
+
+    def publish(self, draft: IO[bytes], name: str) -> None:
+        """Give a draft its name, so that it is whole or absent after any crash."""
+        draft.flush()
+        os.fsync(draft.fileno())
+        parent = os.path.dirname(self.path(name))
+        os.makedirs(parent, exist_ok=True)
+        os.replace(draft.name, self.path(name))
+        with contextlib.suppress(OSError):  # not every file system can sync a folder
+            descriptor = os.open(parent, os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
+
+    def remove(self, name: str) -> None:
+        path = self.path(name)
+        if os.path.isdir(path) and not os.path.islink(path):
+            shutil.rmtree(path, ignore_errors=True)
+        else:
+            with self.failing("delete", name), contextlib.suppress(FileNotFoundError):
+                os.unlink(path)
+
+    def remove_if_empty(self, name: str = "") -> None:
+        with contextlib.suppress(OSError):
+            os.rmdir(self.path(name))
+
+    @contextlib.contextmanager
+    def locked(self, shared: bool = False) -> Iterator[None]:
+        """Wait for other writers, where the file system has locks."""
+        with self.failing("create", ""):
+            os.makedirs(self.root, exist_ok=True)
+        with lock(self.root, shared):
+            yield
+
+    @contextlib.contextmanager
+    def failing(self, verb: str, name: str) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            reason = error.strerror or error
+            raise StoreError(f"Cannot {verb} {self.show(name)}: {reason}.") from error
+
+
+@contextlib.contextmanager
+def lock(path: str, shared: bool = False) -> Iterator[None]:
+    """Hold a lock if one can be had. Locks only save work: many cluster file systems have none."""
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError, ImportError):
+            import fcntl
+
+            flags = os.O_RDONLY if os.path.isdir(path) else os.O_RDWR | os.O_CREAT
+            descriptor = os.open(path, flags, 0o666)
+            stack.callback(os.close, descriptor)
+            fcntl.flock(descriptor, fcntl.LOCK_SH if shared else fcntl.LOCK_EX)
+            stack.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)  # a fork may hold a copy
+        yield
+
+
+def _temporary() -> str:
+    import tempfile
+
+    return tempfile.gettempdir()
+
+
+def folder_at(location: Location, storage_options: Mapping[str, Any] | None = None) -> Folder:
+    path = os.fspath(location)
+    if is_url(path):
+        from h5store.remote import RemoteFolder
+
+        return RemoteFolder(path, dict(storage_options or {}))
+    return Folder(path)

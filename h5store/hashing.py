@@ -1,0 +1,37 @@
+"""Hashes of plain data. They are part of the store and state formats, so they never change."""
+
+import json
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+Words = NDArray[np.uint64]
+Indices = NDArray[np.int64]
+
+GOLDEN = 0x9E3779B97F4A7C15
+
+
+def digest(*values: object) -> str:
+    """Return 16 hex digits for JSON values, whatever the order of their keys."""
+    text = json.dumps(values, sort_keys=True, separators=(",", ":"))
+    return xxhash.xxh3_64_hexdigest(text.encode())
+
+
+def key(*values: object) -> np.uint64:
+    return np.uint64(int(digest(*values), 16))
+
+
+def mix(words: Words) -> Words:
+    """Scramble 64-bit words one to one, with the finalizer of SplitMix64."""
+    words = words ^ (words >> 30)
+    words *= 0xBF58476D1CE4E5B9
+    words ^= words >> 27
+    words *= 0x94D049BB133111EB
+    words ^= words >> 31
+    return words
+
+
+def derive(keys: Words | np.uint64, counters: Indices) -> Words:
+    """Return an independent key for each counter."""
+    return mix(keys + (counters.astype(np.uint64) + 1) * GOLDEN)

@@ -1,0 +1,171 @@
+"""Read checked records from shards with `preadv`. The HDF5 library plays no part in it."""
+
+import os
+import weakref
+from bisect import bisect_right
+from collections import deque
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+from xxhash import xxh3_64_intdigest
+
+from h5store.cache import Cache
+from h5store.errors import StoreError
+from h5store.folder import Folder
+from h5store.manifest import Shard
+from h5store.remote import RemoteFolder
+from h5store.schema import Records
+
+REPAIR = "Copy the store again, or prepare it with --overwrite."
+
+_NOWAIT: int = getattr(os, "RWF_NOWAIT", 0)
+_COLD_READS = 64  # batches to keep reading ahead for, after one had to wait for the disk
+_opened: deque["weakref.ref[ShardFile]"] = deque()
+
+
+class _Descriptor:
+    """Closes when the last reference goes, so eviction never closes it under another thread."""
+
+    __slots__ = ("flags", "number")
+
+    def __init__(self, number: int) -> None:
+        self.number, self.flags = number, _NOWAIT
+
+    def __del__(self, close: Any = os.close) -> None:
+        close(self.number)
+
+
+class ShardFile:
+    def __init__(self, folder: Folder, shard: Shard, cache: Cache | None, checked: bool) -> None:
+        self.folder, self.shard, self.cache, self.checked = folder, shard, cache, checked
+        self.offset, self.seed = shard.offset, int(shard.id, 16)
+        self.remote = folder if isinstance(folder, RemoteFolder) and not cache else None
+        self.descriptor: _Descriptor | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"descriptor": None}
+
+    def __str__(self) -> str:
+        copy = f" (cached in {self.cache.folder.shown})" if self.cache else ""
+        return self.folder.show(self.shard.name) + copy
+
+    def open(self) -> _Descriptor:
+        _make_room(evicted_too=self.cache is not None)
+        if self.cache:
+            descriptor = _Descriptor(self.cache.open(self.folder, self.shard))
+        else:
+            with self.folder.failing("read", self.shard.name):
+                descriptor = _Descriptor(os.open(self.folder.path(self.shard.name), os.O_RDONLY))
+        if (size := os.fstat(descriptor.number).st_size) != self.shard.size:
+            raise StoreError(f"{self} has {size:,} bytes, not {self.shard.size:,}. {REPAIR}")
+        self.descriptor = descriptor
+        _opened.append(weakref.ref(self))
+        return descriptor
+
+    def read(self, offset: int, size: int) -> bytes:
+        if self.remote:
+            return self.remote.ranges([(self.shard.name, offset, size)])[0]
+        descriptor, data = self.descriptor or self.open(), b""
+        with self.folder.failing("read", self.shard.name):
+            while len(data) < size:
+                if not (more := os.pread(descriptor.number, size - len(data), offset + len(data))):
+                    raise StoreError(f"{self} was cut short while it was open. {REPAIR}")
+                data += more
+        return data
+
+    def advise(self, offset: int, size: int) -> None:
+        """Ask the kernel to fetch a range. Never opens a file: that could mean a download."""
+        if hasattr(os, "posix_fadvise") and (descriptor := self.descriptor):
+            os.posix_fadvise(descriptor.number, offset, size, os.POSIX_FADV_WILLNEED)
+
+
+def _make_room(evicted_too: bool) -> None:
+    """Keep to a quarter of the process's descriptors, and free the disk of evicted copies."""
+    if evicted_too:
+        for reference in list(_opened):
+            file = reference()
+            if file and (held := file.descriptor) and not os.fstat(held.number).st_nlink:
+                file.descriptor = None
+    while len(_opened) >= min(os.sysconf("SC_OPEN_MAX") // 4, 4096):
+        if file := _opened.popleft()():
+            file.descriptor = None
+
+
+class Reader:
+    """Reads rows of many shards, of one store or of several with the same record type."""
+
+    def __init__(self, dtype: np.dtype[np.void], files: list[ShardFile]) -> None:
+        self.dtype, self.files = dtype, files
+        self.starts = list(accumulate((file.shard.rows for file in files), initial=0))
+        self._remote = any(file.remote for file in files)
+        self._cold = 0
+
+    def locate(self, rows: Sequence[int]) -> list[tuple[ShardFile, int]]:
+        files, starts = self.files, self.starts
+        return [(files[n := bisect_right(starts, row) - 1], row - starts[n]) for row in rows]
+
+    def read(self, rows: Sequence[int], ahead: Sequence[int] = ()) -> Records:
+        """Return the records of `rows`. If the disk is being waited for, fetch `ahead` as well."""
+        size = self.dtype.itemsize
+        memory = np.empty(len(rows) * size, np.uint8)
+        buffer, places = memory.data, self.locate(rows)
+        if missed := self._fetch(places, buffer) if self._remote else self._try(places, buffer):
+            self._cold = _COLD_READS
+        if self._cold:
+            self._cold -= 1
+            for file, row in [places[slot] for slot in missed] + self.locate(ahead):
+                file.advise(file.offset + row * size, size)
+        for slot in missed:
+            file, row = places[slot]
+            buffer[slot * size : (slot + 1) * size] = file.read(file.offset + row * size, size)
+        records = memory.view(self.dtype)
+        start = 0
+        for (file, row), checksum in zip(places, records["checksum"].tolist(), strict=True):
+            payload = buffer[start : start + size - 8]
+            if file.checked and xxh3_64_intdigest(payload, file.seed ^ row) != checksum:
+                raise StoreError(
+                    f"{file}, row {row}: the checksum is wrong, so the shard is damaged or "
+                    f"belongs to another store. {REPAIR}"
+                )
+            start += size
+        return records
+
+    def _try(self, places: list[tuple[ShardFile, int]], buffer: memoryview) -> list[int]:
+        """Read what is in the page cache, and return the slots of the rest."""
+        size, missed, start = self.dtype.itemsize, [], 0
+        for file, row in places:
+            descriptor = file.descriptor or file.open()
+            into, offset = (buffer[start : start + size],), file.offset + row * size
+            try:
+                if not (flags := descriptor.flags) or (
+                    os.preadv(descriptor.number, into, offset, flags) != size
+                ):
+                    missed.append(start // size)
+            except OSError as error:
+                if not isinstance(error, BlockingIOError):  # this file system cannot tell
+                    descriptor.flags = 0
+                missed.append(start // size)
+            start += size
+        return missed
+
+    def _fetch(self, places: list[tuple[ShardFile, int]], buffer: memoryview) -> list[int]:
+        """Request remote rows at the same time, neighbours as one, and return the local slots."""
+        size, local = self.dtype.itemsize, []
+        runs: dict[RemoteFolder, list[list[int]]] = {}  # first slot and count
+        for slot, (file, row) in enumerate(places):
+            if not file.remote:
+                local.append(slot)
+            elif slot and places[slot - 1] == (file, row - 1):
+                runs[file.remote][-1][1] += 1
+            else:
+                runs.setdefault(file.remote, []).append([slot, 1])
+        for folder, found in runs.items():
+            wanted = []
+            for slot, count in found:
+                file, row = places[slot]
+                wanted.append((file.shard.name, file.offset + row * size, count * size))
+            for (slot, count), data in zip(found, folder.ranges(wanted), strict=True):
+                buffer[slot * size : (slot + count) * size] = data
+        return local

@@ -1,0 +1,97 @@
+"""What a store's records hold: its layout, its fields and the tokenizer behind its ids."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+
+import numpy as np
+import pydantic
+from numpy.typing import NDArray
+
+Records = NDArray[np.void]
+Arrays = dict[str, NDArray[Any]]
+Layout = Literal["text", "preference", "classification", "seq2seq", "modelzoo", "custom"]
+
+IGNORE = -100  # the label that torch's cross entropy leaves out
+ATTACHED = "attached"  # the field that holds (offset, size, hash) of a row's images
+
+
+class Model(pydantic.BaseModel, frozen=True, extra="forbid"):
+    pass
+
+
+class Field(Model, frozen=True):
+    name: Annotated[str, pydantic.Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
+    dtype: Annotated[str, pydantic.Field(pattern=r"^(bits|bool|u?int(8|16|32|64)|float(16|32|64))$")]
+    shape: tuple[pydantic.PositiveInt, ...] = ()
+
+    @property
+    def stored(self) -> tuple[str, np.dtype[Any], tuple[int, ...]]:
+        if self.dtype == "bits":
+            return self.name, np.dtype("u1"), (*self.shape[:-1], -(-self.shape[-1] // 8))
+        return self.name, np.dtype(self.dtype).newbyteorder("<"), self.shape
+
+
+class TokenizerInfo(Model, frozen=True):
+    name: str
+    fingerprint: str  # of its rules; empty where a foreign store does not say
+    vocab_size: int
+    pad_id: int
+    eos_id: int | None = None
+    mask_id: int | None = None
+    special_ids: tuple[int, ...] = ()
+
+
+class Schema(Model, frozen=True):
+    layout: Layout
+    fields: tuple[Field, ...]
+    tokenizer: TokenizerInfo | None = None
+    packing: Literal["concat", "best-fit", "none"] = "none"
+    class_names: tuple[str, ...] = ()
+    images: Literal["embedded", "paths"] | None = None
+    details: dict[str, Any] = {}  # what else one layout needs to make its batches
+
+    @property
+    def dtype(self) -> np.dtype[np.void]:
+        return np.dtype([*(field.stored for field in self.fields), ("checksum", "<u8")])
+
+    def pack(self, arrays: Mapping[str, Any]) -> Records:
+        """Make records, without checksums, from one array a field. Missing fields are zero."""
+        records = np.zeros(len(next(iter(arrays.values()))), self.dtype)
+        for field in self.fields:
+            if (values := arrays.get(field.name)) is not None:
+                records[field.name] = np.packbits(values, -1) if field.dtype == "bits" else values
+        return records
+
+    def unpack(self, records: Records) -> Arrays:
+        """Return one array a field, with bits unpacked to one value a token."""
+        return {
+            field.name: np.unpackbits(records[field.name], -1, field.shape[-1])
+            if field.dtype == "bits"
+            else records[field.name].copy()
+            for field in self.fields
+            if field.name != ATTACHED
+        }
+
+    def differences(self, other: "Schema") -> list[str]:
+        """Say why batches could not hold rows of both stores."""
+        found = []
+        mine, theirs = self.tokenizer, other.tokenizer
+        if mine and theirs:
+            known = mine.fingerprint and theirs.fingerprint
+            if mine.fingerprint != theirs.fingerprint if known else mine.name != theirs.name:
+                names = (f"{t.name} ({t.fingerprint or 'by name'})" for t in (mine, theirs))
+                found.append("the tokenizers are " + " and ".join(names))
+        if self.layout != other.layout:
+            found.append(f"the layouts are {self.layout} and {other.layout}")
+        elif self._shapes() != other._shapes():
+            found.append(f"the fields are {self._shapes()} and {other._shapes()}")
+        if self.class_names != other.class_names:
+            found.append(f"the classes are {self.class_names} and {other.class_names}")
+        return found
+
+    def _shapes(self) -> str:
+        return ", ".join(f"{f.name}{list(f.shape)}" for f in self.fields if f.name != ATTACHED)
+
+
+def id_dtype(vocab_size: int) -> str:
+    return "uint16" if vocab_size <= 2**16 else "uint32"

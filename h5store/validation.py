@@ -1,0 +1,67 @@
+"""Check arguments and settings, and say in one line what is wrong with them."""
+
+import difflib
+import operator
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from h5store.errors import Error, OutOfRangeError, UsageError
+
+
+def integer(name: str, value: Any, least: int | None = None) -> int:
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise UsageError(f"{name} must be a whole number, not {value!r}.") from None
+    if least is not None and number < least:
+        raise UsageError(f"{name} must be at least {least}, not {number}.")
+    return number
+
+
+def position_of(index: Any, size: int) -> int:
+    """Return an index that may count from the end as one that counts from the start."""
+    number = integer("An index", index)
+    if not -size <= number < size:
+        raise OutOfRangeError(f"Index {number} is out of range for {size:,} samples.")
+    return number % size
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    close = difflib.get_close_matches(word, list(known), n=1)
+    return f" (did you mean {close[0]}?)" if close else ""
+
+
+def explain(error: ValidationError, known: Iterable[str] = ()) -> str:
+    problems = []
+    for problem in error.errors():
+        name = ".".join(map(str, problem["loc"]))
+        message = problem["msg"].removeprefix("Value error, ")
+        if problem["type"] == "extra_forbidden":
+            problems.append(f"unknown key {name}{suggest(name, known)}")
+        elif problem["type"] == "missing":
+            problems.append(f"{name} is missing")
+        elif name:
+            problems.append(f"{name}={problem['input']!r:.80}: {message[0].lower()}{message[1:]}")
+        else:
+            problems.append(message)
+    return "; ".join(problems)
+
+
+def read_yaml(path: str | os.PathLike[str], error: type[Error] = UsageError) -> dict[Any, Any]:
+    """Read a YAML mapping of plain data. Tags that would build Python objects are refused."""
+    import yaml
+
+    try:
+        loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+        found = yaml.load(Path(path).read_bytes(), loader)
+    except OSError as cause:
+        raise error(f"{path}: {cause.strerror}.") from None
+    except yaml.YAMLError as cause:
+        raise error(f"{path} is not plain YAML: {' '.join(str(cause).split())}") from None
+    if not isinstance(found, dict):
+        raise error(f"{path} must hold lines of the form `key: value`.")
+    return found

@@ -1,0 +1,51 @@
+"""Check every byte of a native store against its manifest."""
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+import xxhash
+
+from h5store import layouts
+from h5store.errors import StoreError
+from h5store.manifest import Shard
+from h5store.native import NativeStore
+from h5store.reader import REPAIR, Reader, ShardFile
+
+_BLOCK_BYTES = 4 << 20
+
+
+def verify(store: NativeStore) -> None:
+    checks: list[Callable[[], object]] = []
+    checks += [partial(_check_shard, store, shard) for shard in store.manifest.shards]
+    checks += [partial(store.side_file, name) for name in store.manifest.files]
+    problems = []
+    for check in checks:
+        try:
+            check()
+        except StoreError as error:
+            problems.append(str(error).removesuffix(REPAIR).strip())
+    if problems:
+        raise StoreError("\n".join([*problems, REPAIR]))
+
+
+def _check_shard(store: NativeStore, shard: Shard) -> None:
+    found = store.manifest
+    file = ShardFile(store.folder, shard, cache=None, checked=True)
+    reader = Reader(found.dtype, [file])
+    step = max(1, _BLOCK_BYTES // found.dtype.itemsize)
+    for start in range(0, shard.rows, step):
+        records = reader.read(range(start, min(start + step, shard.rows)))
+        for name, values in layouts.plain(found.layout, records).items():
+            if (span := shard.side.get(name)) is None:
+                continue
+            data = file.read(span.offset + start * values[:1].nbytes, values.nbytes)
+            stored = np.frombuffer(data, values.dtype).reshape(values.shape)
+            if len(wrong := np.argwhere(stored != values)):
+                row = start + wrong[0, 0]
+                raise StoreError(f"{file}, row {row}: `{name}` does not agree with the record.")
+    hasher = xxhash.xxh3_64()
+    for block in store.folder.blocks(shard.name):
+        hasher.update(block)
+    if hasher.hexdigest() != shard.hash:
+        raise StoreError(f"{file} is damaged outside its records: its hash is wrong.")

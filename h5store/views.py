@@ -1,0 +1,107 @@
+"""Views: some rows of some stores, in some order, with a fingerprint of their own."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from h5store import picks
+from h5store.errors import StateError, UsageError
+from h5store.hashing import Indices, digest
+from h5store.rechunk import Rechunked
+from h5store.store import Chain, Store
+from h5store.stream import groups
+
+
+@dataclass(frozen=True, eq=False)
+class View:
+    """All of `store`, or a `pick` from one parent, or several parents end to end."""
+
+    store: Store
+    parents: tuple["View", ...] = ()
+    pick: picks.Pick | None = None
+
+    def picked(self, pick: picks.Pick) -> "View":
+        return View(self.store, (self,), pick)
+
+    @staticmethod
+    def join(views: Sequence["View"]) -> "View":
+        if len(views) == 1:
+            return views[0]
+        return View(Chain([view.store for view in views]), tuple(views))
+
+    @cached_property
+    def size(self) -> int:
+        if self.pick:
+            return self.pick.size
+        return sum(view.size for view in self.parents) if self.parents else len(self.store)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        if not self.parents:
+            return self.store.fingerprint
+        return digest(self._step, [view.fingerprint for view in self.parents])
+
+    @property
+    def recipe(self) -> Any:
+        if not self.parents:
+            return self.store._recipe
+        return [self._step, *(view.recipe for view in self.parents)]
+
+    @property
+    def _step(self) -> Any:
+        return self.pick.recipe if self.pick else "join"
+
+    @property
+    def _ascending(self) -> bool:
+        return (not self.pick or self.pick.ascending) and all(v._ascending for v in self.parents)
+
+    def rows(self, indices: Indices) -> Indices:
+        """Return the row of `store` behind each index."""
+        if self.pick:
+            return self.parents[0].rows(self.pick(indices))
+        if not self.parents:
+            return indices
+        assert isinstance(self.store, Chain)
+        firsts = np.cumsum([0] + [view.size for view in self.parents])
+        rows = np.empty_like(indices)
+        for part, slots in groups(np.searchsorted(firsts, indices, "right") - 1):
+            inner = self.parents[part].rows(indices[slots] - firsts[part])
+            rows[slots] = inner + self.store.starts[part]
+        return rows
+
+    def shard_rows(self) -> Indices:
+        """Return how many of the view's samples lie in each shard that has any."""
+        if not self._ascending:
+            raise UsageError(
+                "shuffle_window needs samples in stored order, and this view reorders them. "
+                "Sort the indices that you select, or leave shuffle_window out."
+            )
+        ends = np.cumsum(self.store._shard_rows)
+        low, high = np.zeros_like(ends), np.full_like(ends, self.size)
+        while len(open_ := np.flatnonzero(low < high)):  # bisect for all shards at once
+            middle = (low[open_] + high[open_]) // 2
+            before = self.rows(middle) < ends[open_]
+            low[open_[before]], high[open_[~before]] = middle[before] + 1, middle[~before]
+        counts = np.diff(low, prepend=0)
+        return counts[counts > 0]
+
+
+def rebuild(recipe: Any, stores: Mapping[str, Store]) -> View:
+    """Make a view again from its recipe and the stores, by fingerprint."""
+    if isinstance(recipe, str):
+        if recipe not in stores:
+            raise StateError(
+                f"The run read a store with the fingerprint {recipe}, which is not among those "
+                "given. `h5store info` shows a store's fingerprint."
+            )
+        return View(stores[recipe])
+    step, *parts = recipe
+    parents = [rebuild(part, stores) for part in parts]
+    if step == "join":
+        return View.join(parents)
+    if step[0] == "seq_len":
+        return View(Rechunked(parents[0].store, step[1]))
+    return parents[0].picked(picks.from_recipe(step, parents[0].size))

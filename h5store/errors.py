@@ -13,6 +13,12 @@ class OutOfRangeError(UsageError, IndexError):
     """An index names no sample."""
 
 
+class UnknownNameError(UsageError, KeyError):
+    """A name is not among a mapping's keys."""
+
+    __str__ = Exception.__str__  # KeyError would quote the message
+
+
 class DataError(Error):
     """An input file or record cannot be used."""
 

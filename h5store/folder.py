@@ -133,6 +133,23 @@ def lock(path: str, shared: bool = False) -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def replace_file(location: Location) -> Iterator[IO[bytes]]:
+    """Open a local file for writing. It appears whole or not at all, and nothing else is left."""
+    parent, name = os.path.split(location)
+    folder = Folder(parent or ".")
+    draft = folder.path(f".{name}.{secrets.token_hex(4)}.tmp")
+    with folder.failing("write", name):
+        os.makedirs(folder.root, exist_ok=True)
+        try:
+            with open(draft, "xb") as file:
+                yield file
+                folder.publish(file, name)
+        finally:
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(draft)
+
+
 def _temporary() -> str:
     import tempfile
 

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from pydantic import BaseModel, ValidationError
@@ -48,9 +49,8 @@ class _State(BaseModel, strict=True):
 KEYS = tuple(_State.model_fields)
 
 
-def dump(cursor: Cursor) -> dict[str, Any]:
-    stream, timeline, step = cursor
-    place = timeline.at(step)
+@lru_cache(maxsize=4)  # a training loop may ask for the state at every step
+def _history(stream: Stream, timeline: Timeline) -> str:
     history = _History.model_construct(
         shuffle_window=stream.window,
         sources=stream.sources,
@@ -58,6 +58,12 @@ def dump(cursor: Cursor) -> dict[str, Any]:
         legs=timeline.legs,
         skips=timeline.skips,
     )
+    return json.dumps(history.model_dump(), sort_keys=True, separators=(",", ":"))
+
+
+def dump(cursor: Cursor) -> dict[str, Any]:
+    stream, timeline, step = cursor
+    place = timeline.at(step)
     state = {
         "version": VERSION,
         "order": ORDER,
@@ -67,7 +73,7 @@ def dump(cursor: Cursor) -> dict[str, Any]:
         "epoch": place.epoch,
         "epoch_start": place.epoch_start,
         "position": place.start,
-        "history": json.dumps(history.model_dump(), sort_keys=True, separators=(",", ":")),
+        "history": _history(stream, timeline),
     }
     return state | {"checksum": digest(state)}
 

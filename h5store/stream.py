@@ -66,7 +66,7 @@ def staged(schedule: Schedule, past: tuple[Stage, ...] = ()) -> tuple[Stage, ...
     return tuple(stages)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Stream:
     seed: int
     shuffle: bool

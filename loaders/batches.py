@@ -1,0 +1,177 @@
+"""From a batch of records to the arrays that a model takes, by layout and style."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from h5store import layouts
+from h5store.errors import UsageError
+from h5store.hashing import Indices, derive, key
+from h5store.loaders.draws import Draw
+from h5store.schema import IGNORE, Arrays, Records, Schema
+
+
+@dataclass(frozen=True)
+class Style:
+    name: str
+    isolated: bool
+    varlen: bool
+    mlm_probability: float
+
+
+class Tokens(NamedTuple):
+    """One token sequence of every record in a batch."""
+
+    ids: Indices
+    labels: Indices  # unshifted
+    lengths: NDArray[Any]
+    starts: NDArray[np.bool_] | None  # where documents start; needed only to isolate them
+
+
+def causal(tokens: Tokens, style: Style) -> Arrays:
+    ids, labels, lengths, starts = tokens
+    rows, width = ids.shape
+    if style.isolated:
+        starts = np.zeros(ids.shape, bool) if starts is None else starts
+        padded = np.flatnonzero(lengths < width)
+        starts[:, 0] = starts[padded, lengths[padded]] = True
+        firsts = np.flatnonzero(starts)
+        labels.flat[firsts] = IGNORE  # no document is asked to predict the next one
+        positions = np.arange(ids.size)
+        positions -= np.repeat(firsts, np.diff(firsts, append=ids.size))
+        positions = positions.reshape(ids.shape)
+    if style.name == "shifted":
+        shifted = np.empty_like(labels)
+        shifted[:, :-1], shifted[:, -1] = labels[:, 1:], IGNORE
+        return {
+            "input_ids": ids,
+            "shift_labels": shifted,
+            "loss_mask": (shifted != IGNORE).astype(np.int64),
+            "position_ids": positions if style.isolated else np.tile(np.arange(width), (rows, 1)),
+        }
+    if style.isolated:
+        return {"input_ids": ids, "position_ids": positions, "labels": labels}
+    mask = layouts.attention_mask(lengths, width, np.int64)
+    return {"input_ids": ids, "attention_mask": mask, "labels": labels}
+
+
+def masked(tokens: Tokens, schema: Schema, style: Style, draw: Draw) -> Arrays:
+    """Choose tokens as BERT does: mask 80% of them, replace 10% and keep 10%."""
+    ids, labels, lengths, _ = tokens
+    tokenizer = schema.tokenizer
+    assert tokenizer and tokenizer.mask_id is not None
+    keys = derive(key("mlm", draw.seed), np.array(draw.positions))
+    noise = derive(keys[:, None], np.arange(ids.shape[1]))
+    eligible = (labels != IGNORE) & ~np.isin(ids, tokenizer.special_ids)
+    chance = np.where(eligible, (noise >> 40) * 2.0**-24, 2)
+    # Every row keeps one target at least, or a batch of short rows could give a NaN loss.
+    luckiest = chance == chance.min(axis=1, keepdims=True)
+    chosen = eligible & ((chance < style.mlm_probability) | luckiest)
+    labels[~chosen] = IGNORE
+    rest, action = np.divmod(noise[chosen] & (1 << 40) - 1, 10)
+    random = (rest % tokenizer.vocab_size).astype(np.int64)
+    ids[chosen] = np.select([action < 8, action == 8], [tokenizer.mask_id, random], ids[chosen])
+    mask = layouts.attention_mask(lengths, ids.shape[1], np.int64)
+    return {"input_ids": ids, "attention_mask": mask, "labels": labels}
+
+
+def _tokens(records: Records, prefix: str, with_starts: bool = False) -> Tokens:
+    ids = records[f"{prefix}input_ids"].astype(np.int64)
+    labels = layouts.labels(ids, records[f"{prefix}loss_mask"])
+    starts = np.unpackbits(records["doc_start"], -1, ids.shape[1]) if with_starts else None
+    return Tokens(ids, labels, records[f"{prefix}length"], starts if starts is None else starts > 0)
+
+
+def _text(records: Records, schema: Schema, style: Style, draw: Draw) -> Arrays:
+    tokens = _tokens(records, "", style.isolated)
+    return masked(tokens, schema, style, draw) if style.name == "mlm" else causal(tokens, style)
+
+
+def _preference(records: Records, schema: Schema, style: Style, draw: Draw) -> Arrays:
+    return {
+        prefix + name: values
+        for prefix in layouts.SEQUENCES["preference"]
+        for name, values in causal(_tokens(records, prefix), style).items()
+    }
+
+
+def _labelled(records: Records, schema: Schema, style: Style, draw: Draw) -> Arrays:
+    arrays = {"input_ids": records["input_ids"]} | layouts.plain(schema.layout, records)
+    if any(field.name == "token_type_ids" for field in schema.fields):
+        arrays["token_type_ids"] = schema.unpack(records)["token_type_ids"]
+    return {name: values.astype(np.int64) for name, values in arrays.items()}
+
+
+def _custom(records: Records, schema: Schema, style: Style, draw: Draw) -> Arrays:
+    """Widen integers, but not bytes (often pixels) nor uint64, which int64 cannot hold."""
+    return {
+        name: values.astype(np.int64)
+        if values.dtype.kind in "iu" and values.dtype.name not in ("uint8", "uint64")
+        else values
+        for name, values in schema.unpack(records).items()
+    }
+
+
+def _stored_lengths(records: Records, schema: Schema) -> dict[str, NDArray[Any]]:
+    if schema.layout == "preference":  # one width, so that the two can be stacked
+        return {"": np.maximum(records["chosen_length"], records["rejected_length"])}
+    if schema.layout == "seq2seq":
+        return {"": records["length"], "labels": records["target_length"]}
+    return {"": records["length"]}
+
+
+def _no_lengths(records: Records, schema: Schema) -> dict[str, NDArray[Any]]:
+    raise UsageError("A store of your own fields does not say what is padding, so none is trimmed.")
+
+
+class Maker(NamedTuple):
+    """How one layout's batches are made."""
+
+    arrays: Callable[[Records, Schema, Style, Draw], Arrays]
+    styles: tuple[str, ...] = ("hf",)
+    isolates: bool = False
+    # Each row's real tokens, by the key they hold for. The empty key stands for all the others.
+    lengths: Callable[[Records, Schema], dict[str, NDArray[Any]]] = _stored_lengths
+
+
+MAKERS = {
+    "text": Maker(_text, ("hf", "shifted", "mlm"), isolates=True),
+    "preference": Maker(_preference, ("hf", "shifted")),
+    "classification": Maker(_labelled),
+    "seq2seq": Maker(_labelled),
+    "custom": Maker(_custom, lengths=_no_lengths),
+}
+
+
+def choose_style(
+    maker: Maker, schema: Schema, name: str, isolate: bool | None, varlen: bool, chance: float
+) -> Style:
+    if name not in maker.styles:
+        known = " or ".join(map(repr, maker.styles))
+        raise UsageError(f"The style of a {schema.layout} store is {known}, not {name!r}.")
+    if name == "mlm" and (not schema.tokenizer or schema.tokenizer.mask_id is None):
+        raise UsageError("style='mlm' needs a mask token, and this store's tokenizer has none.")
+    if not 0 < chance <= 1:
+        raise UsageError(f"mlm_probability must lie between 0 and 1, not {chance}.")
+    possible = maker.isolates and name != "mlm"
+    if (isolate or varlen) and not possible:
+        raise UsageError(f"{name!r} batches of a {schema.layout} store cannot isolate documents.")
+    if varlen and isolate is False:
+        raise UsageError("varlen=True isolates documents, so isolate_documents cannot be False.")
+    if isolate is None:
+        isolate = varlen or (possible and schema.packing == "best-fit")
+    return Style(name, bool(isolate), bool(varlen), chance)
+
+
+def make_filler(arrays: dict[str, Any], rows: Any) -> bool:
+    """Take the targets and the index from some rows. Return whether there was any to take."""
+    values = {"labels": IGNORE, "loss_mask": 0, "index": -1}
+    marked = False
+    for name, array in arrays.items():
+        for ending, value in values.items():
+            if name == ending or name.endswith(f"_{ending}"):
+                array[rows], marked = value, True
+    return marked

@@ -1,0 +1,199 @@
+"""From draws to batches, in this process or in torch's workers."""
+
+import shutil
+import warnings
+from collections import deque
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, default_collate
+
+from h5store import errors
+from h5store.hashing import key
+from h5store.loaders import device as devices
+from h5store.loaders.dealing import Resolve
+from h5store.loaders.draws import Batched, Draw, Request
+from h5store.loaders.ranks import RankSampler
+
+_REQUEST_BYTES, _REQUEST_BATCHES = 1 << 20, 8  # a message costs more than a batch's reads
+_SHARED_MEMORY = "/dev/shm"
+
+
+class Loader(DataLoader[Any]):
+    """What all of h5store's loaders share. The public attributes describe an equal stock loader.
+
+    With workers, a private DataLoader does the work, so that only batches handed out count.
+    """
+
+    batch_sampler: RankSampler
+
+    def __init__(
+        self,
+        dataset: Any,
+        batch_sampler: RankSampler,
+        *,
+        collate_fn: Any = None,
+        device: devices.Device | None = None,
+        trim_padding: bool = False,
+        **options: Any,
+    ) -> None:
+        if "sampler" in options:
+            raise errors.UsageError("Pass batch_sampler=ResumableSampler(...), not sampler=.")
+        if not options.get("in_order", True):
+            raise errors.UsageError("in_order=False cannot be resumed exactly. Leave it out.")
+        if trim_padding and not isinstance(dataset, Batched):
+            raise errors.UsageError("trim_padding needs an HDF5Dataset or a Mixture.")
+        if collate_fn is None:
+            collate_fn = dataset.collate if isinstance(dataset, Batched) else default_collate
+        try:
+            super().__init__(dataset, batch_sampler=batch_sampler, collate_fn=collate_fn, **options)
+        except (TypeError, ValueError) as error:
+            raise errors.UsageError(str(error).removeprefix("DataLoader.__init__() ")) from None
+        self.__dict__["sampler"] = batch_sampler  # DataLoader refuses a plain assignment
+        self.device, self.trim_padding = devices.checked(device), trim_padding
+        self._workers: tuple[DataLoader[Any], _Feed] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_workers": None}
+
+    @property
+    def batch_size(self) -> int:
+        """The samples in one rank's batch."""
+        return self.batch_sampler.batch_size
+
+    @batch_size.setter
+    def batch_size(self, _: int | None) -> None:
+        """DataLoader sets it to None once, and refuses later changes by itself."""
+
+    @property
+    def _raw(self) -> Batched | None:
+        """The dataset, if none of the user's code comes between its records and its batches."""
+        dataset: Any = self.dataset
+        ours = isinstance(dataset, Batched) and dataset._raw and self.collate_fn == dataset.collate
+        return dataset if ours else None
+
+    @property
+    def _resolve(self) -> Resolve | None:
+        return raw._rows if (raw := self._raw) is not None else None
+
+    def _load(self, draws: Iterator[Draw], here: bool = False) -> Iterator[Any]:
+        if self.trim_padding:
+            draws = map(_trimmed, draws)
+        here = here or not self.num_workers
+        batches = self._here(draws) if here else self._in_workers(draws)
+        if self.pin_memory and (here or self._raw is not None):
+            if torch.accelerator.is_available():
+                batches = map(devices.pinned, batches)
+            else:
+                warnings.warn("pin_memory is set, but there is no accelerator.", stacklevel=2)
+        if (device := self.device) is not None:
+            batches = (devices.to_device(batch, device) for batch in batches)
+        return batches
+
+    def _here(self, draws: Iterator[Draw]) -> Iterator[Any]:
+        dataset: Any = self.dataset
+        if (raw := self._raw) is not None:
+            return (raw._widen(raw._fetch(draw.rows, draw.ahead), draw) for draw in draws)
+        if getattr(dataset, "__getitems__", None):
+            return (self.collate_fn(dataset.__getitems__(draw)) for draw in draws)
+        return (self.collate_fn([dataset[index] for index in draw]) for draw in draws)
+
+    def _in_workers(self, draws: Iterator[Draw]) -> Iterator[Any]:
+        if (raw := self._raw) is None:
+            for number, batch in enumerate(self._replies(draws, self.collate_fn)):
+                if not number:
+                    _check_shared_memory(batch, self.num_workers * (self.prefetch_factor or 1))
+                yield batch
+            return
+        dtype = raw._dtype
+        count = min(_REQUEST_BATCHES, _REQUEST_BYTES // (dtype.itemsize * self.batch_size) or 1)
+        waiting: deque[list[Draw]] = deque()
+
+        def requests() -> Iterator[Request]:
+            while some := list(islice(draws, count)):
+                waiting.append(some)
+                yield Request([row for draw in some for row in draw.rows])
+
+        for reply in self._replies(requests(), _unchanged):
+            records, start = np.frombuffer(reply, dtype), 0
+            for draw in waiting.popleft():
+                yield raw._widen(records[start : start + len(draw)], draw)
+                start += len(draw)
+
+    def _replies(self, requests: Iterator[Any], collate_fn: Any) -> Iterator[Any]:
+        if not self._workers or self._workers[0].collate_fn != collate_fn:
+            self._workers = self._start(collate_fn)
+        workers, feed = self._workers
+        if not self.persistent_workers:
+            self._workers = None
+        feed.requests = requests
+        try:
+            yield from workers
+        except Exception as error:
+            self._workers = None
+            raise _from_worker(error) from error
+
+    def _start(self, collate_fn: Any) -> tuple[DataLoader[Any], "_Feed"]:
+        # Workers' own random states differ by rank and by start, and leave torch's global one be.
+        sampler, feed = self.batch_sampler, _Feed()
+        seed = key("workers", getattr(sampler, "seed", 0), sampler.rank, getattr(sampler, "step", 0))
+        workers = DataLoader(
+            self.dataset,
+            batch_sampler=feed,
+            collate_fn=collate_fn,
+            num_workers=self.num_workers,
+            pin_memory=self.pin_memory and collate_fn is not _unchanged,
+            timeout=self.timeout,
+            worker_init_fn=self.worker_init_fn,
+            multiprocessing_context=self.multiprocessing_context,
+            generator=self.generator or torch.Generator().manual_seed(int(seed) >> 1),
+            prefetch_factor=self.prefetch_factor,
+            persistent_workers=self.persistent_workers,
+        )
+        return workers, feed
+
+
+class _Feed:
+    """A batch sampler that is told what to yield before each pass."""
+
+    requests: Iterable[Any] = ()
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.requests)
+
+
+def _unchanged(reply: Any) -> Any:
+    return reply
+
+
+def _trimmed(draw: Draw) -> Draw:
+    draw.trim = True
+    return draw
+
+
+def _from_worker(error: Exception) -> errors.Error:
+    """torch wraps a worker's message in its traceback. That stays with the cause."""
+    text = str(error).strip()
+    if isinstance(error, errors.Error):
+        return type(error)(text.rpartition(f"{type(error).__name__}: ")[2])
+    return errors.Error(f"A loader worker failed: {text}")
+
+
+def _check_shared_memory(batch: Any, batches: int) -> None:
+    values = batch.values() if isinstance(batch, dict) else batch
+    values = values if isinstance(batch, dict | list | tuple) else [batch]
+    needed = batches * sum(value.nbytes for value in values if isinstance(value, torch.Tensor))
+    try:
+        total = shutil.disk_usage(_SHARED_MEMORY).total
+    except OSError:
+        return
+    if needed > total:
+        warnings.warn(
+            f"The workers prefetch about {needed / 1e6:,.0f} MB, and {_SHARED_MEMORY} holds "
+            f"{total / 1e6:,.0f} MB, so they may die with a bus error. Lower num_workers or "
+            "prefetch_factor, or enlarge it (docker run --shm-size).",
+            stacklevel=2,
+        )

@@ -1,0 +1,141 @@
+"""Named, disjoint parts of a dataset, and the small file that records them."""
+
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, Literal, Self
+
+import numpy as np
+import yaml
+from pydantic import BaseModel, StrictInt, ValidationError
+from torch.utils.data import Dataset
+
+from h5store import picks
+from h5store.errors import StateError, UnknownNameError, UsageError
+from h5store.folder import Location, replace_file
+from h5store.hashing import Indices, digest
+from h5store.loaders.draws import Batched, fingerprint_of, size_of
+from h5store.stream import Source
+from h5store.validation import explain, integer, position_of, read_yaml
+
+_FORMAT, _VERSION = "h5store-split", 1
+
+
+class _File(BaseModel, extra="forbid"):
+    format: Literal["h5store-split"]
+    version: Literal[1]
+    size: int
+    fingerprint: str
+    seed: int = 0
+    ratios: dict[str, float] = {}
+    indices: dict[str, list[StrictInt]] = {}
+
+
+class Split(Mapping[str, Any]):
+    """Disjoint random parts of any sized dataset, by name. `split["val"]` is a dataset."""
+
+    def __init__(self, dataset: Any, ratios: Mapping[str, float], seed: int = 0) -> None:
+        self._attach(dataset)
+        self._picks = picks.split(len(dataset), ratios, integer("seed", seed))
+        self._made_by: dict[str, Any] = {"seed": int(seed)}
+        self._made_by["ratios"] = {name: float(ratio) for name, ratio in ratios.items()}
+
+    def __getitem__(self, name: str) -> Any:
+        part = self._dataset
+        for pick in self._named(name):
+            part = part._picked(pick) if isinstance(part, Batched) else _Part(part, pick)  # type: ignore[attr-defined]
+        return part
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._picks)
+
+    def __len__(self) -> int:
+        return len(self._picks)
+
+    def __repr__(self) -> str:
+        return f"<Split {', '.join(f'{name}: {len(self[name]):,}' for name in self)}>"
+
+    def indices(self, name: str) -> Indices:
+        """Return the indices of a part's samples in the whole dataset."""
+        found = np.arange(len(self[name]))
+        for pick in reversed(self._named(name)):
+            found = pick(found)
+        return found
+
+    def save(self, path: Location) -> None:
+        """Write the split to a YAML file, atomically."""
+        identity = {"size": len(self._dataset), "fingerprint": fingerprint_of(self._dataset)}
+        body = {"format": _FORMAT, "version": _VERSION} | identity | self._made_by
+        with replace_file(path) as file:
+            file.write(yaml.safe_dump(body, sort_keys=False, default_flow_style=None).encode())
+
+    @classmethod
+    def load(cls, path: Location, dataset: Any) -> Self:
+        """Read a saved split of `dataset`, or a YAML file of `name: [indices]`."""
+        body = read_yaml(os.path.expanduser(path), StateError)
+        now = Source(fingerprint_of(dataset), size_of(dataset), "")
+        if body.get("format") != _FORMAT:
+            identity = {"size": now.size, "fingerprint": now.fingerprint}
+            body = {"format": _FORMAT, "version": _VERSION, "indices": body} | identity
+        elif body.get("version") != _VERSION:
+            raise StateError(f"{path} has version {body.get('version')!r}. Upgrade h5store.")
+        try:
+            saved = _File.model_validate(body)
+        except ValidationError as error:
+            raise StateError(f"{path} is not a split file: {explain(error):.300}.") from None
+        if not (was := Source(saved.fingerprint, saved.size, "")).same_data(now):
+            raise StateError(f"{path} is a split of {was}, and this dataset has {now}.")
+        try:
+            if saved.indices:
+                return cls._listed(dataset, saved.indices)
+            return cls(dataset, saved.ratios, saved.seed)
+        except UsageError as error:
+            raise StateError(f"{path}: {error}") from None
+
+    @staticmethod
+    def exists(path: Location) -> bool:
+        """Say whether a split file is there."""
+        return Path(path).expanduser().is_file()
+
+    @classmethod
+    def _listed(cls, dataset: Any, indices: dict[str, list[int]]) -> Self:
+        split = cls.__new__(cls)
+        split._attach(dataset)
+        split._made_by = {"indices": indices}
+        split._picks = {name: [picks.Listed(some, len(dataset))] for name, some in indices.items()}
+        taken = np.sort(np.concatenate([split.indices(name) for name in indices]))
+        if len(twice := taken[1:][taken[1:] == taken[:-1]]):
+            raise UsageError(f"Index {twice[0]} is listed twice, so the parts are not disjoint.")
+        return split
+
+    def _attach(self, dataset: Any) -> None:
+        size_of(dataset)
+        if isinstance(dataset, Batched) and not hasattr(dataset, "_picked"):
+            raise UsageError("A Mixture repeats samples, so split its sources, then mix the parts.")
+        self._dataset = dataset
+
+    def _named(self, name: str) -> list[picks.Pick]:
+        if name not in self._picks:
+            raise UnknownNameError(f"There is no part {name!r}, only {', '.join(self._picks)}.")
+        return self._picks[name]
+
+
+class _Part(Dataset[Any]):
+    """Some samples of another library's dataset."""
+
+    def __init__(self, dataset: Any, pick: picks.Pick) -> None:
+        self._dataset, self._pick = dataset, pick
+        self.fingerprint = digest(pick.recipe, [fingerprint_of(dataset)])
+
+    def __len__(self) -> int:
+        return self._pick.size
+
+    def __getitem__(self, index: int) -> Any:
+        return self.__getitems__([index])[0]
+
+    def __getitems__(self, indices: list[int]) -> list[Any]:
+        wanted = np.array([position_of(index, len(self)) for index in indices], np.int64)
+        picked = self._pick(wanted).tolist()
+        if hasattr(self._dataset, "__getitems__"):
+            return list(self._dataset.__getitems__(picked))
+        return [self._dataset[index] for index in picked]

@@ -8,6 +8,7 @@ __path__ = pkgutil.extend_path(__path__, __name__)
 from h5store.errors import DataError, Error, StateError, StoreError, UsageError
 from h5store.opening import open
 from h5store.store import Store
+from h5store.tracing import trace
 from h5store.writer import Writer
 
 __all__ = [
@@ -19,4 +20,5 @@ __all__ = [
     "UsageError",
     "Writer",
     "open",
+    "trace",
 ]

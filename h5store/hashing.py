@@ -24,7 +24,7 @@ def key(*values: object) -> np.uint64:
 
 def mix(words: Words) -> Words:
     """Scramble 64-bit words one to one, with the finalizer of SplitMix64."""
-    words = words ^ (words >> 30)
+    words = (words ^ words >> 30).astype(np.uint64, copy=False)
     words *= 0xBF58476D1CE4E5B9
     words ^= words >> 27
     words *= 0x94D049BB133111EB

@@ -71,3 +71,14 @@ def plain(layout: Layout, records: Records) -> Arrays:
         elif layout != "seq2seq":
             found[f"{prefix}labels"] = labels(ids, records[f"{prefix}loss_mask"])
     return found
+
+
+def targets(layout: Layout, records: Records) -> NDArray[np.int64]:
+    """Return the number of target tokens in each record."""
+    found = np.zeros(len(records), np.int64)
+    for prefix in SEQUENCES.get(layout, ()):
+        if prefix == "target_":
+            found += records["target_length"]
+        elif layout in ("text", "preference"):
+            found += np.bitwise_count(records[f"{prefix}loss_mask"]).sum(axis=1, dtype=np.int64)
+    return found

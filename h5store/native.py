@@ -51,7 +51,9 @@ class NativeStore(Store):
             yield from map(json.loads, self.side_file(name).splitlines())
 
     def decode(self, ids: Sequence[int]) -> str:
-        return self._decoder([int(i) for i in ids]) if self._schema.tokenizer else super().decode(ids)
+        return (
+            self._decoder([int(i) for i in ids]) if self._schema.tokenizer else super().decode(ids)
+        )
 
     def info(self) -> dict[str, Any]:
         found = self.manifest

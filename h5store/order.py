@@ -60,4 +60,4 @@ def _feistel(values: Words, bits: int, keys: Words) -> Words:
     for number in range(_ROUNDS):
         side = number % 2
         halves[side] ^= mix(halves[1 - side] + keys + number * GOLDEN % 2**64) & masks[side]
-    return halves[0] << low_bits | halves[1]
+    return (halves[0] << low_bits | halves[1]).astype(np.uint64, copy=False)

@@ -35,8 +35,8 @@ class Ranges:
 
     def __call__(self, indices: Indices) -> Indices:
         which = np.searchsorted(self._firsts, indices, "right") - 1
-        picked: Indices = self._starts[which] + (indices - self._firsts[which]) * self._steps[which]
-        return picked
+        picked = self._starts[which] + (indices - self._firsts[which]) * self._steps[which]
+        return np.asarray(picked, np.int64)
 
 
 class Listed:
@@ -46,7 +46,7 @@ class Listed:
             raise UsageError(f"Indices must be a flat list of whole numbers, not {indices!r:.60}.")
         if len(outside := listed[(listed < -total) | (listed >= total)]):
             raise OutOfRangeError(f"Index {outside[0]} is out of range for {total:,} samples.")
-        self._listed = listed.astype("<i8") % max(total, 1)
+        self._listed: Indices = listed.astype("<i8") % max(total, 1)
         self.size = len(listed)
         self.ascending = bool((np.diff(self._listed) >= 0).all())
         self.recipe: list[Any] = (

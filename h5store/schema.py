@@ -21,7 +21,9 @@ class Model(pydantic.BaseModel, frozen=True, extra="forbid"):
 
 class Field(Model, frozen=True):
     name: Annotated[str, pydantic.Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
-    dtype: Annotated[str, pydantic.Field(pattern=r"^(bits|bool|u?int(8|16|32|64)|float(16|32|64))$")]
+    dtype: Annotated[
+        str, pydantic.Field(pattern=r"^(bits|bool|u?int(8|16|32|64)|float(16|32|64))$")
+    ]
     shape: tuple[pydantic.PositiveInt, ...] = ()
 
     @property

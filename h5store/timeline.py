@@ -113,7 +113,9 @@ class Timeline:
     def runs(self, start: int, stop: int) -> Iterator[range]:
         """Yield the unbroken runs of steps that are not skipped, from `start` up to `stop`."""
         while (start := self.settle(start)) < stop:
-            end = min([stop] + [steps.start for steps in self.skipped if steps and steps[0] > start])
+            end = min(
+                [stop] + [steps.start for steps in self.skipped if steps and steps[0] > start]
+            )
             yield range(start, end)
             start = end
 

@@ -1,35 +1,91 @@
 """From a step to its samples, their source lines and their text, without replaying the run."""
 
-from collections.abc import Mapping
+import json
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from h5store import layouts
-from h5store.errors import UsageError
+from h5store import state as states
+from h5store.errors import StateError, UsageError
+from h5store.folder import Location
 from h5store.hashing import Indices
+from h5store.opening import open
 from h5store.store import Store
 from h5store.stream import Stream
 from h5store.timeline import Timeline
 from h5store.validation import integer
-from h5store.views import View
+from h5store.views import View, rebuild
+
+STATE_FILE = "h5store_loader.json"  # its name in the checkpoints of RestartableTrainer
 
 
 def trace(
+    state: Mapping[str, Any] | Location,
+    stores: Location | Store | Sequence[Location | Store],
+    step: int,
+    *,
+    accumulation: int | None = None,
+    world_size: int | None = None,
+) -> list[dict[str, Any]]:
+    """Describe each sample of a step, from a saved loader state and the stores that the run read.
+
+    `state` is the dict, a JSON file that holds it at any depth, or a folder with
+    h5store_loader.json. The stores may come in any order. With `accumulation`, `step` counts
+    optimizer steps of that many batches; with `world_size`, each sample names its rank.
+    """
+    stream, timeline, _ = states.load(state if isinstance(state, Mapping) else _read_state(state))
+    given = list(stores) if isinstance(stores, list | tuple) else [stores]
+    known = {store.fingerprint: store for store in map(open, given)}
+    ranks = None if world_size is None else integer("world_size", world_size, 1)
+    steps = timeline.update_steps(integer("step", step), accumulation)
+    views = {
+        name: rebuild(recipe, known)
+        for name in _sources(stream, timeline, steps)
+        if (recipe := stream.sources[name].recipe) is not None
+    }
+    return samples_of(stream, timeline, views, steps, ranks)
+
+
+def _read_state(path: Location) -> Any:
+    file = Path(path) / STATE_FILE if os.path.isdir(path) else Path(path)
+    try:
+        level = [json.loads(file.read_bytes())]
+    except OSError as error:
+        raise StateError(f"Cannot read {file}: {error.strerror}.") from None
+    except (ValueError, RecursionError):
+        advice = "Save the state with json.dump(loader.state_dict(), file)."
+        raise StateError(f"{file} is not JSON. {advice}") from None
+    while level := [value for value in level if isinstance(value, dict)]:
+        for value in level:
+            if "history" in value and "order" in value:
+                return value
+        level = [inner for value in level for inner in value.values()]
+    raise StateError(f"{file} holds no h5store loader state.")
+
+
+def _sources(stream: Stream, timeline: Timeline, steps: list[int]) -> set[str]:
+    start, stop = timeline.at(steps[0]).start, timeline.at(steps[-1]).stop
+    stages = [stream.stage_at(start), *(s for s in stream.stages if start < s.position < stop)]
+    return {name for stage in stages for name in stage.names}
+
+
+def samples_of(
     stream: Stream,
     timeline: Timeline,
     views: Mapping[str, View],
-    step: int,
-    accumulation: int | None,
+    steps: list[int],
     world_size: int | None,
 ) -> list[dict[str, Any]]:
-    """Describe each sample of a step. Of a source with no view, only the index is known."""
+    """Describe each sample of some steps. Of a source with no view, only the index is known."""
     found = []
-    for number in timeline.update_steps(integer("step", step), accumulation):
+    shard_rows = _shard_rows(views, _sources(stream, timeline, steps)) if stream.window else {}
+    for number in steps:
         place = timeline.at(number)
         positions = np.arange(place.start, place.stop)
-        sources = stream.stage_at(place.start).names + stream.stage_at(place.stop - 1).names
-        shard_rows = _shard_rows(views, sources) if stream.window else {}
         samples: list[dict[str, Any]] = [
             {"step": number, "epoch": place.epoch, "position": position, "rank": None}
             | {"skipped": timeline.settle(number) != number}
@@ -49,8 +105,8 @@ def trace(
     return found
 
 
-def _shard_rows(views: Mapping[str, View], sources: list[str]) -> dict[str, Indices]:
-    if absent := sorted(set(sources) - views.keys()):
+def _shard_rows(views: Mapping[str, View], sources: set[str]) -> dict[str, Indices]:
+    if absent := sorted(sources - views.keys()):
         raise UsageError(f"That step read from {absent[0]!r}, which is no longer a source.")
     return {name: view.shard_rows() for name, view in views.items()}
 

@@ -40,7 +40,7 @@ def causal(tokens: Tokens, style: Style) -> Arrays:
         starts[:, 0] = starts[padded, lengths[padded]] = True
         firsts = np.flatnonzero(starts)
         labels.flat[firsts] = IGNORE  # no document is asked to predict the next one
-        positions = np.arange(ids.size)
+        positions: Indices = np.arange(ids.size)
         positions -= np.repeat(firsts, np.diff(firsts, append=ids.size))
         positions = positions.reshape(ids.shape)
     if style.name == "shifted":

@@ -139,7 +139,9 @@ class Loader(DataLoader[Any]):
     def _start(self, collate_fn: Any) -> tuple[DataLoader[Any], "_Feed"]:
         # Workers' own random states differ by rank and by start, and leave torch's global one be.
         sampler, feed = self.batch_sampler, _Feed()
-        seed = key("workers", getattr(sampler, "seed", 0), sampler.rank, getattr(sampler, "step", 0))
+        seed = key(
+            "workers", getattr(sampler, "seed", 0), sampler.rank, getattr(sampler, "step", 0)
+        )
         workers = DataLoader(
             self.dataset,
             batch_sampler=feed,

@@ -62,7 +62,9 @@ class RestartableDataLoader(Loader):
             fingerprint_of(batch_sampler.dataset) not in ("", fingerprint_of(dataset))
         ):
             raise UsageError("The batch_sampler was made for another dataset.")
-        super().__init__(dataset, batch_sampler, trim_padding=trim_padding, device=device, **options)
+        super().__init__(
+            dataset, batch_sampler, trim_padding=trim_padding, device=device, **options
+        )
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         return self.batch_sampler._hand_out(self._load, self._resolve)

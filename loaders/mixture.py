@@ -60,7 +60,9 @@ class Mixture(Batched):
             allow_change,
         )
         stages = staged(self._supply.schedule)
-        self.fingerprint = digest(self._supply.fingerprints, [[s.position, s.weights] for s in stages])
+        self.fingerprint = digest(
+            self._supply.fingerprints, [[s.position, s.weights] for s in stages]
+        )
         plain = {name: Source("", size, name) for name, size in sizes.items()}
         self._unshuffled = Stream(0, False, 0, plain, stages)
         self._first = self.sources[self.names[0]]
@@ -118,7 +120,11 @@ class Mixture(Batched):
             parts.append((number, slots, source, part, records))
         samples: list[Any] = [None] * len(draw)
         for number, slots, source, part, records in parts:
-            found = [source[i] for i in part] if records is None else source._apart(records, part, widths)
+            found = (
+                [source[i] for i in part]
+                if records is None
+                else source._apart(records, part, widths)
+            )
             for slot, sample in zip(slots, found, strict=True):
                 if records is not None and source._with_index and isinstance(sample, dict):
                     filler = slot >= len(draw) - draw.filler
@@ -207,9 +213,13 @@ def _schedule(
     for position, some in given.items():
         shares = picks.shares(some, "weight")
         for name in shares.keys() - sizes.keys():
-            raise UsageError(f"There is a weight for {name!r}, but no source{suggest(name, sizes)}.")
+            raise UsageError(
+                f"There is a weight for {name!r}, but no source{suggest(name, sizes)}."
+            )
         total = sum(shares.values())
-        schedule[position] = {n: float(s / total) for n, s in sorted(shares.items()) if s / total > 1e-300}
+        schedule[position] = {
+            n: float(s / total) for n, s in sorted(shares.items()) if s / total > 1e-300
+        }
     for name in sizes.keys() - {name for some in given.values() for name in some}:
         raise UsageError(f"Source {name!r} has no weight. Give it one, even if that is 0.")
     return schedule

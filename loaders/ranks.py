@@ -77,9 +77,12 @@ class RankSampler(DistributedSampler[Any]):
 
     def _launched(self) -> tuple[int | None, int]:
         """Look again each time until a process group exists: trainers start theirs late."""
-        if not self._group and torch.distributed.is_available():
-            if torch.distributed.is_initialized():
-                self._group = torch.distributed.get_rank(), torch.distributed.get_world_size()
+        if (
+            not self._group
+            and torch.distributed.is_available()
+            and torch.distributed.is_initialized()
+        ):
+            self._group = torch.distributed.get_rank(), torch.distributed.get_world_size()
         return self._group or (_variable("RANK"), _variable("WORLD_SIZE") or 1)
 
     def _refuse_wrappers(self, skipping_is_safe: bool) -> None:

@@ -145,7 +145,8 @@ class ResumableSampler(RankSampler):
         """
         stream, timeline, _ = self._current()
         ranks = self.world_size if world_size is None else integer("world_size", world_size, 1)
-        return tracing.trace(stream, timeline, self._supply.views, step, accumulation, ranks)
+        steps = timeline.update_steps(integer("step", step), accumulation)
+        return tracing.samples_of(stream, timeline, self._supply.views, steps, ranks)
 
     def progress(self) -> dict[str, dict[str, float]]:
         """Return for each source the `samples` drawn so far, their `share`, and its `passes`."""
@@ -180,10 +181,10 @@ class ResumableSampler(RankSampler):
 
     def _leave_out(self, steps: range) -> None:
         stream, timeline, step = self._current()
-        if ahead := range(max(step, steps.start), steps.stop):  # the past cannot be changed
-            if any(timeline.runs(ahead.start, ahead.stop)):
-                timeline = timeline.without(ahead)
-                self._cursor = state.Cursor(stream, timeline, timeline.settle(step))
+        ahead = range(max(step, steps.start), steps.stop)  # the past cannot be changed
+        if any(timeline.runs(ahead.start, ahead.stop)):
+            timeline = timeline.without(ahead)
+            self._cursor = state.Cursor(stream, timeline, timeline.settle(step))
 
     def _dealer(self, cursor: state.Cursor) -> Dealer:
         ranks = self.rank, self.world_size, self.batch_size

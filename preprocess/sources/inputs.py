@@ -77,9 +77,13 @@ class Rows:
         self._rest: Iterator[Any] | None = None
         self._started = False
 
+    @property
+    def once(self) -> bool:
+        return isinstance(self._source, Iterator)
+
     def _resume(self) -> Iterator[Any]:
         if self._rest is None:
-            if self._started and isinstance(self._source, Iterator):
+            if self._started and self.once:
                 raise UsageError("A generator of records can be read only once. Pass a list.")
             # Copied because a generator may fill one dict again and again.
             self._rest = (dict(row) if type(row) is dict else row for row in self._source)

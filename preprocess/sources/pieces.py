@@ -46,6 +46,10 @@ class _FilePiece:
     groups: range | None = None  # Parquet row groups
     origin: int = 0  # where the file's first piece starts
 
+    @property
+    def local(self) -> bool:
+        return self.file.filesystem is None
+
     def digest(self) -> str:
         state = xxhash.xxh3_128(self.shared)
         with opened(self.file) as raw:
@@ -93,6 +97,7 @@ class _CarriedPiece:
     lines: int = 0
     hashed: str = ""
     records: list[Numbered] = field(default_factory=list, repr=False)
+    local = False
 
     def digest(self) -> str:
         return self.hashed

@@ -1,0 +1,3 @@
+from h5store.cli import main
+
+main()

@@ -1,0 +1,85 @@
+"""The commands that look at a store: info, show and verify."""
+
+import json
+import os
+import sys
+from typing import Annotated
+
+import typer
+
+import h5store
+from h5store import display
+from h5store.display import Run, harmless
+
+Folder = Annotated[str, typer.Argument(metavar="DIR", help="A store, or Model Zoo shards.")]
+Folders = Annotated[list[str], typer.Argument(metavar="DIR...", help="Read as one store.")]
+SeqLen = Annotated[int | None, typer.Option(help="Cut a concat store or a corpus to this length.")]
+Features = Annotated[
+    str | None, typer.Option(help="Model Zoo features, where data_params.json is missing: a,b,c.")
+]
+
+
+def opened(folders: list[str], seq_len: int | None, features: str | None) -> h5store.Store:
+    names = features.split(",") if features else None
+    return h5store.open(folders, seq_len=seq_len, features=names)
+
+
+def info(
+    folders: Folders,
+    as_json: Annotated[bool, typer.Option("--json", help="Print everything, as JSON.")] = False,
+    seq_len: SeqLen = None,
+    features: Features = None,
+) -> None:
+    """Say what a store holds and how it was made."""
+    found = opened(folders, seq_len, features).info()
+    print(json.dumps(found, indent=2) if as_json else display.describe(found))
+
+
+def verify(folders: Folders, seq_len: SeqLen = None, features: Features = None) -> None:
+    """Read every byte of a store, and name each damaged file."""
+    store = opened(folders, seq_len, features)
+    store.verify()
+    print(harmless(f"{store.path} is whole: {len(store):,} rows checked."))
+
+
+def show(
+    folders: Folders,
+    index: Annotated[int, typer.Argument(metavar="INDEX", help="The row, from 0.")],
+    color: Annotated[bool | None, typer.Option(help="Default: on a terminal.")] = None,
+    seq_len: SeqLen = None,
+    features: Features = None,
+) -> None:
+    """Print one row as text, with its targets, padding and document starts marked."""
+    store = opened(folders, seq_len, features)
+    if color is None:
+        color = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
+    sample, sequences = store[index], display.runs(store, index)
+    print(harmless(f"{store.path}, row {index % len(store)} of {len(store):,}"))
+    origins = store.origin(index)
+    for file in dict(origins):
+        lines = [str(line) for name, line in origins if name == file]
+        print(harmless(f"from {file}, line{'s' * (len(lines) > 1)} {', '.join(lines)}"))
+    if sequences:
+        print("⟦targets⟧ are in brackets, and ▶ starts a document")
+    for name, runs in sequences.items():
+        print(f"\n{name}:" if len(sequences) > 1 else "")
+        print("".join(_marked(run, color) for run in runs))
+    if "label" in sample and (names := store.info()["class_names"]):
+        print(harmless(f"\nlabel {sample['label']}: {names[sample['label']]}"))
+    for image in store.images(index):
+        print(harmless(f"image: {image if isinstance(image, str) else f'{len(image):,} bytes'}"))
+    for name, values in sample.items() if not sequences else ():
+        print(f"{name}: {values}")
+
+
+def _marked(run: Run, color: bool) -> str:
+    def styled(text: str, code: int) -> str:
+        return f"\x1b[{code}m{text}\x1b[0m" if color else text
+
+    if run.kind == "padding":
+        return styled(f"… {run.tokens:,} tokens of padding", 2)
+    text = harmless(run.text)
+    for mark in "⟦⟧▶":  # only the marks themselves may look like marks
+        text = text.replace(mark, ascii(mark)[1:-1])
+    start = styled("▶", 33) if run.starts_document else ""
+    return start + (styled(f"⟦{text}⟧", 32) if run.kind == "target" else text)

@@ -1,0 +1,113 @@
+"""Where tasks run: in threads, in processes of this machine, or on someone else's executor."""
+
+import contextlib
+import multiprocessing
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from typing import Any
+
+from h5store.errors import Error, UsageError
+from h5store.preprocess.job import Job
+from h5store.urls import redact
+
+# Starting processes takes about a second. Below these sizes that is more than it saves, since
+# tokenizers let go of the GIL and plain text needs little else.
+_TEXT_BYTES, _OTHER_BYTES = 400 << 20, 3 << 20
+_REMOTE_TASKS = 64
+
+
+class Pool:
+    def __init__(self, job: Job, executor: Executor | None, size: int) -> None:
+        self._job, self._executor, self._known_size = job, executor, size
+        self._workers = job.settings.workers or _cores()
+        self._threads = ThreadPoolExecutor(self._workers)
+        self._processes: Any = None
+        self._cancelled = threading.Event()
+        self._submitted = 0
+
+    @property
+    def room(self) -> int:
+        """How many tasks may be waiting or running."""
+        if self._executor is None:
+            return 3 * self._workers
+        client = getattr(self._executor, "_client", None)  # a Dask cluster may grow
+        workers = sum(client.nthreads().values()) if client else 0
+        return max(_REMOTE_TASKS, 2 * workers, 2 * (self._job.settings.workers or 0))
+
+    def submit(self, size: int, task: Callable[..., Any], *arguments: Any) -> Future[Any]:
+        self._submitted += size
+        if self._executor:
+            return self._executor.submit(task, *arguments)
+        if self._processes is None and self._wants_processes():
+            self._processes = self._start_processes()
+        if self._processes:
+            future: Future[Any] = self._processes.submit(task, *arguments)
+            return future
+        return self._threads.submit(task, *arguments, self._cancelled)
+
+    def close(self) -> None:
+        self._cancelled.set()
+        if self._processes:
+            self._processes.shutdown(kill_workers=True)
+        self._threads.shutdown(cancel_futures=True)
+
+    def _wants_processes(self) -> bool:
+        job = self._job
+        light = job.columns.task == "text" and not job.record_fn and job.tokenizer.whole is None
+        enough = _TEXT_BYTES * 2 // max(self._workers, 2) if light else _OTHER_BYTES
+        allowed = self._workers > 1 and not multiprocessing.current_process().daemon
+        return allowed and max(self._known_size, self._submitted) > enough
+
+    def _start_processes(self) -> Any:
+        """loky needs no `__main__` guard, and can send a function from a notebook."""
+        import cloudpickle
+        import loky
+
+        try:
+            cloudpickle.dumps(self._job.record_fn)
+        except Exception:  # it holds a lock or a connection, so it stays in this process
+            return False
+        names = ("RAYON_NUM_THREADS", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS")
+        return loky.ProcessPoolExecutor(
+            self._workers,
+            initializer=_follow_parent,
+            initargs=(os.getpid(),),
+            env=dict.fromkeys(names, "1"),
+        )
+
+
+def _cores() -> int:
+    import loky
+
+    return int(loky.cpu_count())  # heeds affinity and a container's quota
+
+
+def _follow_parent(parent: int) -> None:
+    """Leave Ctrl-C to the parent, and do not outlive it."""
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.2)
+        os._exit(1)
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=watch, daemon=True).start()
+
+
+@contextlib.contextmanager
+def dask_executor(address: str) -> Iterator[Executor]:
+    try:
+        from distributed import Client
+    except ImportError:
+        raise UsageError("--scheduler needs a library: pip install 'h5store[dask]'.") from None
+    try:
+        client = Client(address, set_as_default=False)
+    except (OSError, ValueError) as error:
+        cause = redact(str(error))
+        raise Error(f"Cannot reach the Dask scheduler at {redact(address)}: {cause}.") from None
+    with client:
+        yield client.get_executor(pure=False)

@@ -1,0 +1,262 @@
+"""Work out from the settings and the first records all that every task needs."""
+
+import inspect
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+import orjson
+import xxhash
+
+from h5store import layouts
+from h5store.errors import DataError, Error, RecordError, UsageError
+from h5store.folder import Folder
+from h5store.hashing import digest
+from h5store.preprocess import chat, classes, sources
+from h5store.preprocess import tokenizer as tokenizers
+from h5store.preprocess.classes import Classes
+from h5store.preprocess.columns import Columns, recognise
+from h5store.preprocess.documents import Fit
+from h5store.preprocess.settings import Settings
+from h5store.preprocess.shapes import NO_TEMPLATE, SHAPES, is_conversational
+from h5store.preprocess.sources import Input
+from h5store.preprocess.sources.inputs import Record
+from h5store.preprocess.tokenizer import Tokenizer
+from h5store.schema import Schema, id_dtype
+
+RecordFn = Callable[[Record], Any]
+
+_PEEK = 64
+_HOW_NOT_WHAT = {"workers", "on_error", "fast_tokenizer", "streaming"}  # these change no shard
+
+
+@dataclass(frozen=True)
+class Job:
+    folder: Folder
+    settings: Settings
+    schema: Schema
+    columns: Columns
+    fit: Fit
+    tokenizer: Tokenizer
+    template: chat.Template | None
+    template_text: str | None  # where it is not the tokenizer's own
+    classes: Classes
+    record_fn: RecordFn | None
+    identity: dict[str, Any]  # all that decides the shards, beside the inputs
+
+    @property
+    def splits(self) -> list[str]:
+        """The names of the stores in the folder. The folder itself has the empty name."""
+        return list(self.settings.splits or [""])
+
+
+def reshaped(record: Record, record_fn: RecordFn | None) -> list[Record]:
+    """Return what the user's function makes of a record: none, one or several."""
+    if record_fn is None:
+        return [record]
+    try:
+        made = record_fn(_copied(record))  # it may change a record that is read again
+        made = [] if made is None else [made] if isinstance(made, Mapping | str) else list(made)
+        return [{"text": one} if isinstance(one, str) else {**one} for one in made]
+    except Exception as error:
+        raise RecordError(f"the record function failed: {error!r}", "record function") from error
+
+
+def make_job(
+    folder: Folder,
+    settings: Settings,
+    inputs: Sequence[Input],
+    loaded: Any,
+    record_fn: RecordFn | None,
+) -> Job:
+    first = _first_records(inputs, record_fn)
+    columns = recognise(first, settings, inputs[0].name)
+    tokenizer = tokenizers.describe(loaded, settings.tokenizer)
+    fit, packing = _fit(settings, columns, tokenizer)
+    settings = settings.model_copy(update={"packing": packing, "overlong": fit.overlong})
+    given, source = _template_source(settings, columns, first, loaded)
+    template = None
+    if source:
+        template = chat.Template(
+            source,
+            *tokenizers.template_inputs(loaded),
+            variables=settings.template_variables,
+            assistant_header=settings.assistant_header,
+            end_of_turn=settings.end_of_turn,
+        )
+    found = _classes(settings, columns, inputs, record_fn)
+    pair = tokenizer.pair_frame if "pair" in columns.needed else None
+    typed = pair is not None and any(chain(*pair.types))
+    schema = Schema(
+        layout=fit.layout,
+        fields=layouts.fields(fit.layout, id_dtype(tokenizer.info.vocab_size), fit.widths, typed),
+        tokenizer=tokenizer.info,
+        packing=packing,
+        class_names=found.names,
+    )
+    named = {name for name in Settings.model_fields if name.endswith("_column")}
+    identity = settings.model_dump(mode="json", exclude=_HOW_NOT_WHAT | named) | {
+        "tokenizer": tokenizer.rules,
+        "chat_template": source and digest(source),
+        "task": columns.task,
+        "columns": columns.found,
+        "class_names": list(found.names),
+        "record_fn": record_fn and _identify(record_fn, first),
+    }
+    return Job(
+        folder,
+        settings,
+        schema,
+        columns,
+        fit,
+        tokenizer,
+        template,
+        given,
+        found,
+        record_fn,
+        identity,
+    )
+
+
+def _first_records(inputs: Sequence[Input], record_fn: RecordFn | None) -> list[Record]:
+    peeked = sources.peek(inputs, _PEEK)
+    if not peeked:
+        for input in inputs:
+            for line, error in islice(sources.records(input), 1):
+                raise DataError(f"{input.name}, line {line}: {error}, and no good record follows.")
+        raise DataError(f"{inputs[0].name} holds no records.")
+    failure = None
+    for count in (_PEEK, 100_000):  # a function may leave out most records
+        found = []
+        for record in peeked if count == _PEEK else sources.peek(inputs, count):
+            try:
+                found += reshaped(record, record_fn)
+            except RecordError as error:
+                failure = failure or error
+        if found:
+            return found[:_PEEK]
+        if failure:
+            raise DataError(f"{inputs[0].name}: on its first records, {failure}.") from failure
+    raise DataError(
+        f"{inputs[0].name}: the record function kept none of the first {count:,} records."
+    )
+
+
+def _copied(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _copied(inner) for name, inner in value.items()}
+    return [_copied(inner) for inner in value] if isinstance(value, list) else value
+
+
+def _fit(settings: Settings, columns: Columns, tokenizer: Tokenizer) -> tuple[Fit, Any]:
+    """Return how documents are fitted and packed, with the defaults for their kind filled in."""
+    layout = SHAPES[columns.task].layout
+    masked = columns.task == "tokens" and bool(columns.found.keys() & {"label", "mask"})
+    plain = columns.task in ("text", "tokens") and not masked
+    packing = settings.packing or ("concat" if plain else "none")
+    if packing == "none":
+        overlong = settings.overlong or (
+            "truncate" if plain or layout == "classification" else "drop"
+        )
+    else:
+        overlong = settings.overlong or ("split" if plain else "drop")
+    if layout != "text" and packing != "none":
+        raise UsageError(f"A row holds one record of {columns.title}, so leave --packing out.")
+    if not plain and (packing == "concat" or overlong == "split"):
+        option = "--packing concat" if packing == "concat" else "--overlong split"
+        better = "--packing best-fit" if packing == "concat" else "--overlong truncate or drop"
+        raise UsageError(f"{option} would cut {columns.title} into fragments. Use {better}.")
+    if "pair" in columns.needed and tokenizer.pair_frame is None:
+        raise UsageError(
+            "Cannot tell how this tokenizer joins two texts. Join them with --record-fn."
+        )
+    if settings.target_seq_len and layout != "seq2seq":
+        raise UsageError(f"--target-seq-len is for seq2seq, and these are {columns.title}.")
+    both = (settings.seq_len, settings.target_seq_len or settings.seq_len)
+    widths = both[: len(layouts.SEQUENCES[layout])]
+    parts = [tokenizer.frame.before, tokenizer.frame.after]
+    if "pair" in columns.needed and tokenizer.pair_frame:
+        parts = list(tokenizer.pair_frame.parts)
+    if min(widths) <= (added := sum(map(len, parts))):
+        raise UsageError(
+            f"The tokenizer adds {added} special tokens, which fill a row of {min(widths)}."
+        )
+    return Fit(layout, widths, overlong, not plain and layout in ("text", "preference")), packing
+
+
+def _template_source(
+    settings: Settings, columns: Columns, first: list[Record], loaded: Any
+) -> tuple[str | None, Any]:
+    """Return the template that the user gave, and the one to use if the records need one."""
+    given = settings.chat_template
+    needed = columns.task == "chat"
+    if columns.task in ("completion", "preference"):
+        needed = any(is_conversational(columns.present(record)) for record in first)
+    if not needed:
+        options = (
+            "chat_template",
+            "template_variables",
+            "assistant_header",
+            "end_of_turn",
+            "per_turn",
+        )
+        for option in filter(lambda name: getattr(settings, name), options):
+            hint = " To render them as chats, pass --task chat." * (columns.task == "completion")
+            name = option.replace("_", "-")
+            raise UsageError(f"--{name} is for conversations, and these are {columns.title}.{hint}")
+        return None, None
+    if given == "plain" or (given is None and loaded is None):
+        given = chat.PLAIN_TEMPLATE
+    elif given is not None and "{{" not in given and "{%" not in given:
+        try:
+            given = Path(os.path.expanduser(given)).read_text("utf-8-sig")
+        except (OSError, UnicodeDecodeError) as error:
+            reason = getattr(error, "strerror", error)
+            raise UsageError(f"Cannot read the chat template {given}: {reason}.") from None
+    if not (source := given or loaded.chat_template):
+        raise UsageError(NO_TEMPLATE)
+    return given, source
+
+
+def _classes(
+    settings: Settings, columns: Columns, inputs: Sequence[Input], record_fn: RecordFn | None
+) -> Classes:
+    if columns.task != "classification":
+        return Classes()
+    own = None if record_fn else classes.declared(inputs, columns.found["label"])
+    if settings.class_names:
+        return Classes(settings.class_names, numbered=own is not None)
+
+    def labels() -> Iterator[Any]:
+        every = chain.from_iterable(map(sources.records, inputs))
+        for _, record in islice(every, settings.limit):
+            try:
+                made = [] if isinstance(record, Error) else reshaped(record, record_fn)
+            except RecordError:
+                continue
+            yield from (columns.present(one).get("label") for one in made)
+
+    if not own and any(input.rows and input.rows.once for input in inputs):
+        raise UsageError("A generator cannot be searched for its classes first. Pass class_names.")
+    return own or classes.collected(labels())
+
+
+def _identify(record_fn: RecordFn, first: list[Record]) -> str:
+    """Name a function by its source, where that is at hand, and by what it has made so far."""
+    try:
+        source = inspect.getsource(getattr(record_fn, "func", record_fn))
+    except (OSError, TypeError):
+        code = getattr(record_fn, "__code__", None)
+        source = code.co_code.hex() if code else type(record_fn).__qualname__
+    return digest(source, xxhash.xxh3_64_hexdigest(canonical(first)))
+
+
+def canonical(value: Any) -> bytes:
+    options = orjson.OPT_SORT_KEYS | orjson.OPT_NON_STR_KEYS | orjson.OPT_SERIALIZE_NUMPY
+    try:
+        return orjson.dumps(value, lambda other: type(other).__name__, options)
+    except orjson.JSONEncodeError:  # lone surrogates and huge integers
+        return ascii(value).encode()

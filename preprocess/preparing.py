@@ -1,0 +1,180 @@
+"""`prepare`: the whole job, from naming the inputs to opening the store."""
+
+import contextlib
+import logging
+import re
+import warnings
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Executor
+from typing import Any
+
+from h5store import publish
+from h5store.errors import Error, UsageError
+from h5store.folder import WORK, Location, folder_at
+from h5store.native import NativeStore
+from h5store.preprocess import reruns, running, sources
+from h5store.preprocess import tokenizer as tokenizers
+from h5store.preprocess.executors import dask_executor
+from h5store.preprocess.finishing import finish
+from h5store.preprocess.job import Job, RecordFn, make_job
+from h5store.preprocess.running import Part
+from h5store.preprocess.settings import Settings, settings_from
+from h5store.preprocess.sources import Input
+from h5store.validation import read_yaml
+
+_log = logging.getLogger("h5store")
+
+
+def prepare(
+    inputs: Any = None,
+    out: Location | None = None,
+    *,
+    config: Location | Mapping[str, Any] | Settings | None = None,
+    record_fn: RecordFn | None = None,
+    overwrite: bool = False,
+    progress: bool = True,
+    executor: Executor | None = None,
+    scheduler: str | None = None,
+    part: str | tuple[int, int] | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    trust_remote_code: bool = False,
+    **settings: Any,
+) -> Any:
+    """Tokenize `inputs` into a store at `out`, and return it. With `splits`, return one by name.
+
+    `inputs` is paths, globs, URLs, a Hugging Face data set, or an iterable of dicts. The other
+    keywords are the fields of `Settings`, which override those of a YAML file given as `config`;
+    `tokenizer` may also be a loaded one. `record_fn` turns each record into another, a list of
+    them, or None. Tasks run on this machine, on `executor`, or on a Dask `scheduler`. With
+    `part="I/N"`, this call does one share of the tasks, and returns None if others are unfinished.
+
+    A rerun does only the unfinished tasks. A store of other inputs or settings is refused unless
+    `overwrite`, and then stays whole until the new one is.
+    """
+    values = _configured(config)
+    inputs, out = _either(inputs, values.pop("inputs", None)), _either(out, values.pop("out", None))
+    if inputs is None or not out:
+        raise UsageError("Name the inputs, and the folder for the store with --out.")
+    values |= settings
+    loaded = values.get("tokenizer") if hasattr(values.get("tokenizer"), "get_vocab") else None
+    if loaded is not None:
+        values["tokenizer"] = getattr(loaded, "name_or_path", "") or type(loaded).__name__
+    checked, share = settings_from(values), _part(part)
+    if executor and scheduler:
+        raise UsageError("Give an executor or a scheduler, not both.")
+    folder, options = folder_at(out, storage_options), dict(storage_options or {})
+    found = sources.find_inputs(inputs, checked, exclude=folder.root, storage_options=options)
+    if loaded is None:
+        loaded = tokenizers.load(checked.tokenizer, trust_remote_code)
+    job = make_job(folder, checked, found, loaded, record_fn)
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(folder.locked(shared=share.of > 1))
+        if scheduler:
+            executor = stack.enter_context(dask_executor(scheduler))
+        if not _build(job, found, loaded, overwrite, share, executor, progress):
+            return None
+    stores = {}
+    for name in job.splits:
+        whole = publish.read_manifest(folder / name)
+        assert whole
+        stores[name] = store = NativeStore(folder / name, whole)
+        for warning in whole.summary["warnings"]:
+            warnings.warn(f"{store.path}: {warning}", SummaryWarning, stacklevel=2)
+    return stores if checked.splits else stores[""]
+
+
+class SummaryWarning(UserWarning):
+    """One of the warnings in a store's summary."""
+
+
+def _build(
+    job: Job,
+    inputs: Sequence[Input],
+    loaded: Any,
+    overwrite: bool,
+    part: Part,
+    executor: Executor | None,
+    progress: bool,
+) -> bool:
+    """Do what is left to do, and return whether the stores are whole."""
+    stores = reruns.stores_in(job, overwrite)
+    # A late part of an array must not start again what the others have finished.
+    if stores and (not overwrite or part.of > 1):
+        found = reruns.differences(job, inputs, stores)
+        if found and not overwrite:
+            raise reruns.refusal(job, found, "a store of other inputs or settings")
+        if not found and stores.keys() == set(job.splits):
+            reruns.check_whole(job, stores)
+            if part.of == 1:
+                job.folder.remove(WORK)
+            _log.info("%s is up to date.", job.folder.shown)
+            return True
+    try:
+        reruns.claim(job, inputs, overwrite)
+        _log.info("Recognised %s.", job.columns)
+        done, count = running.run(job, inputs, part, executor, progress)
+        if part.of > 1:
+            done = _all_parts(job, inputs, count)
+        if len(done) == count:
+            finish(job, inputs, [done[number] for number in range(count)], loaded)
+            reruns.remove_others(job, stores)
+            return True
+    except Error:
+        if part.of == 1 or not _finished_by_another(job, inputs):
+            raise
+        return True
+    if _finished_by_another(job, inputs):
+        return True
+    _log.info("Part %d of %d is done. The last part to end finishes the store.", *part)
+    return False
+
+
+def _all_parts(job: Job, inputs: Sequence[Input], count: int) -> dict[int, Any]:
+    """Return every task's receipt, if all are there and for today's inputs."""
+    ledger = running.Ledger(job)
+    if not all(map(ledger.has, range(count))):
+        return {}
+    return {
+        number: receipt
+        for number, pieces in enumerate(reruns.digests(job, inputs))
+        if (receipt := ledger.get(number))
+        and [(p.input, p.digest) for p in receipt.pieces] == [(p.input, p.digest) for p in pieces]
+    }
+
+
+def _finished_by_another(job: Job, inputs: Sequence[Input]) -> bool:
+    stores = reruns.stores_in(job, overwrite=True)
+    return stores.keys() == set(job.splits) and not reruns.differences(job, inputs, stores)
+
+
+def _either(given: Any, configured: Any) -> Any:
+    return configured if given is None else given
+
+
+def _configured(config: Location | Mapping[str, Any] | Settings | None) -> dict[str, Any]:
+    if isinstance(config, Settings):
+        return config.model_dump(exclude_unset=True)
+    if config is None or isinstance(config, Mapping):
+        return dict(config or {})
+    values = {str(name).replace("-", "_"): value for name, value in read_yaml(config).items()}
+    for name in values.keys() & {
+        "record_fn",
+        "trust_remote_code",
+        "overwrite",
+        "scheduler",
+        "part",
+    }:
+        raise UsageError(
+            f"{config}: {name} cannot be set in a file. Pass --{name.replace('_', '-')}."
+        )
+    return values
+
+
+def _part(given: str | tuple[int, int] | None) -> Part:
+    if given is None:
+        return Part()
+    text = given if isinstance(given, str) else "/".join(map(str, given))
+    found = re.fullmatch(r"(\d+)/(\d+)", text.strip())
+    if not found or int(found[1]) >= int(found[2]):
+        raise UsageError(f"--part is I/N, with I from 0 to N-1 as in 0/4, not {text!r}.")
+    return Part(int(found[1]), int(found[2]))

@@ -1,0 +1,149 @@
+"""The settings of `prepare`, the same from flags, YAML and Python."""
+
+import json
+import math
+import os
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from pydantic import Field, ValidationError, field_validator
+
+from h5store import picks
+from h5store.errors import UsageError
+from h5store.preprocess.sources import ReadOptions
+from h5store.validation import explain
+
+Task = Literal["text", "tokens", "completion", "chat", "preference", "classification", "seq2seq"]
+
+
+def _column(what: str) -> Any:
+    return Field(default=None, description=f"The column with {what}.")
+
+
+class Settings(ReadOptions):
+    """Each field is a keyword of `prepare`, a key of its YAML file and a flag of the command."""
+
+    tokenizer: str = Field(description="A transformers tokenizer's name or folder, or 'bytes'.")
+    seq_len: int = Field(ge=2, le=1 << 26, description="Tokens in a row.")
+    packing: Literal["concat", "best-fit", "none"] | None = Field(
+        default=None, description="How documents fill rows. Default: concat for text, else none."
+    )
+    overlong: Literal["split", "truncate", "drop"] | None = Field(
+        default=None, description="What becomes of a document that is longer than a row."
+    )
+    compact: bool = Field(
+        default=False, description="Leave the plain labels and attention_mask out of the shards."
+    )
+    splits: dict[str, float] | None = Field(
+        default=None, description="One store a split, by content: train=0.99,val=0.01."
+    )
+    on_error: Literal["fail", "skip"] = Field(
+        default="fail", description="Stop at a bad record, or list it in the store and go on."
+    )
+    workers: int | None = Field(default=None, ge=1, description="Tasks at once. Default: cores.")
+    fast_tokenizer: bool = Field(
+        default=True, description="Use fastokens wherever it gives transformers' ids."
+    )
+    special_as_text: bool = Field(
+        default=False, description="Tokenize a special token's text in the data as plain text."
+    )
+
+    task: Task | None = Field(
+        default=None, description="What the records are. Default: by columns."
+    )
+    text_column: str | None = _column("the text")
+    pair_column: str | None = _column("the second text of a pair to classify")
+    label_column: str | None = _column("the class, or the labels of tokenized records")
+    ids_column: str | None = _column("token ids")
+    prompt_column: str | None = _column("the prompt, or the source for seq2seq")
+    completion_column: str | None = _column("the completion, or the target for seq2seq")
+    messages_column: str | None = _column("the conversation")
+    chosen_column: str | None = _column("the preferred reply")
+    rejected_column: str | None = _column("the other reply")
+    class_names: tuple[str, ...] | None = Field(
+        default=None, description="Classes in order: neg,pos. Default: found in the data."
+    )
+    target_seq_len: int | None = Field(
+        default=None, ge=2, le=1 << 26, description="Tokens in a seq2seq target. Default: seq_len."
+    )
+
+    chat_template: str | None = Field(
+        default=None, description="A Jinja file, or 'plain'. Default: the tokenizer's template."
+    )
+    template_variables: dict[str, Any] | None = Field(
+        default=None, description="For the chat template: enable_thinking=false,today=2030-01-02."
+    )
+    assistant_header: str | None = Field(
+        default=None, description="The text before a reply. Default: found in the template."
+    )
+    end_of_turn: str | None = Field(
+        default=None, description="The text that ends a reply. Default: found in the template."
+    )
+    per_turn: bool = Field(default=False, description="One sample for each assistant turn.")
+
+    @field_validator("tokenizer", "chat_template", mode="before")
+    @classmethod
+    def _path_as_text(cls, given: Any) -> Any:
+        return os.fspath(given) if isinstance(given, os.PathLike) else given
+
+    @field_validator("class_names", mode="before")
+    @classmethod
+    def _distinct_names(cls, given: Any) -> Any:
+        if isinstance(given, str):
+            given = [name.strip() for name in given.split(",")]
+        if isinstance(given, list | tuple):
+            given = tuple(map(str, given))
+            if len(set(given)) < len(given):
+                raise ValueError("a class is named twice")
+        return given
+
+    @field_validator("splits", "template_variables", mode="before")
+    @classmethod
+    def _pairs(cls, given: Any) -> Any:
+        if not isinstance(given, str):
+            return given
+        if given.lstrip().startswith("{"):
+            return json.loads(given)
+        pairs = [part.partition("=") for part in given.split(",")]
+        if not all(sign for _, sign, _ in pairs) or len({p[0] for p in pairs}) < len(pairs):
+            raise ValueError("write each name once, as name=value,name=value")
+        return {name.strip(): _json_or_text(value) for name, _, value in pairs}
+
+    @field_validator("template_variables")
+    @classmethod
+    def _plain_data(cls, given: dict[str, Any] | None) -> Any:
+        return json.loads(json.dumps(given, default=str))  # YAML reads 2030-01-02 as a date
+
+    @field_validator("splits")
+    @classmethod
+    def _whole_split(cls, given: dict[str, float] | None) -> dict[str, float] | None:
+        if given is None:
+            return None
+        total = sum(picks.shares(given, "ratio").values())
+        if not math.isclose(total, 1) or not all(given.values()):
+            raise ValueError(f"the ratios must be positive and add up to 1, not {float(total):g}")
+        for name in given:
+            if not name.replace("-", "").replace("_", "").isalnum():
+                raise ValueError(f"{name!r} cannot name a folder; use letters, digits, - and _")
+        return given
+
+
+def _json_or_text(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError:
+        return text.strip()
+
+
+def settings_from(values: Mapping[str, Any], where: str = "") -> Settings:
+    try:
+        return Settings.model_validate(dict(values))
+    except ValidationError as error:
+        problems = explain(error, Settings.model_fields)
+        raise UsageError(
+            f"Bad settings{where}: {problems}. See `h5store prepare --help`."
+        ) from None
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")

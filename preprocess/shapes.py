@@ -1,0 +1,242 @@
+"""From one record's values to what is to be tokenized. A new shape is a function and a row."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from h5store.errors import RecordError, UsageError
+from h5store.preprocess import chat
+from h5store.preprocess.chat.messages import Message
+from h5store.preprocess.classes import Classes
+from h5store.preprocess.encoding import Encoder, Text
+from h5store.preprocess.tokens import TARGET, Tokens
+from h5store.schema import IGNORE, Layout
+
+Values = dict[str, Any]
+
+NO_TEMPLATE = (
+    "The records are conversations, and the tokenizer has no chat template. "
+    "Pass --chat-template FILE, or --chat-template plain for `User:` and `Assistant:` lines."
+)
+
+
+class Example(NamedTuple):
+    """One sample to be. `content` is what it says, whichever tokenizer or template is used."""
+
+    texts: tuple[Text, ...]
+    content: Any
+    label: int = 0
+    notes: tuple[str, ...] = ()
+    images: tuple[bytes, ...] = ()
+
+
+class Dropped(RecordError):
+    """A record with nothing to train on. It is counted and listed, and never stops a run."""
+
+
+@dataclass(frozen=True)
+class Context:
+    encoder: Encoder
+    template: chat.Template | None
+    classes: Classes
+    per_turn: bool
+
+
+def _string(values: Values, role: str) -> str:
+    value = values.get(role, "")
+    if not isinstance(value, str):
+        if role != "text" and type(value) is int:  # an answer such as 42
+            return str(value)
+        raise RecordError(f"the {role} is {value!r:.60}, not a string", "not a string")
+    return value
+
+
+def _text(values: Values, context: Context) -> list[Example]:
+    text = _string(values, "text")
+    return [Example((Text(text),), text)]
+
+
+def _tokens(values: Values, context: Context) -> list[Example]:
+    ids = _integers(values, "ids", None)
+    mask = np.ones(len(ids), bool)
+    real = (
+        _integers(values, "attention_mask", ids) > 0 if "attention_mask" in values else mask.copy()
+    )
+    if "mask" in values:
+        mask = _integers(values, "mask", ids) > 0
+    if "label" in values:
+        labels = _integers(values, "label", ids)
+        mask &= labels != IGNORE
+        if len(wrong := np.flatnonzero(mask & real & (labels != ids))):
+            raise RecordError(
+                f"label {wrong[0]} is neither its token's id nor -100; labels must not be shifted",
+                "labels differ from ids",
+            )
+    ids, size = ids[real], context.encoder.tokenizer.info.vocab_size
+    if len(outside := ids[(ids < 0) | (ids >= size)]):
+        message = f"the id {outside[0]} is outside the tokenizer's {size:,} ids"
+        raise RecordError(message, "id out of range")
+    tokens = Tokens.of(ids, [len(ids)])
+    tokens.flags[mask[real]] = TARGET
+    return [Example((Text(tokens, rendered=True),), tokens.ids)]
+
+
+def _integers(values: Values, role: str, like: Any) -> Any:
+    value, found = values[role], None
+    try:
+        if isinstance(value, str):  # a CSV cell
+            value = [int(cell) for cell in value.strip("[] ").replace(",", " ").split()]
+        found = np.asarray(value)
+    except (ValueError, TypeError):
+        pass
+    if found is None or found.ndim != 1 or (found.size and found.dtype.kind not in "iub"):
+        raise RecordError(f"the {role} must be a list of integers, not {value!r:.60}", "not ids")
+    if like is not None and len(found) != len(like):
+        raise RecordError(f"{len(like)} ids, but {len(found)} values in the {role}", "not ids")
+    return found.astype(np.int64)
+
+
+def _question(values: Values) -> str:
+    parts = (_string(values, role) for role in ("instruction", "prompt", "input"))
+    return "\n\n".join(part for part in parts if part)
+
+
+def _history(values: Values) -> list[list[str]]:
+    history = values.get("history") or []
+    if not isinstance(history, list) or not all(
+        isinstance(pair, list) and [*map(type, pair)] == [str, str] for pair in history
+    ):
+        raise RecordError("the history must be a list of [question, answer] pairs", "bad history")
+    return history
+
+
+def _prompt(values: Values) -> str:
+    """Return the text before a completion: a prompt as it is, an instruction under headings."""
+    system = _string(values, "system")
+    text = f"{system}\n\n" if system else ""
+    for question, answer in _history(values):
+        text += f"### Instruction:\n{question}\n\n### Response:\n{answer}\n\n"
+    if "instruction" not in values:
+        return text + _question(values)
+    given = _string(values, "input")
+    text += f"### Instruction:\n{_string(values, 'instruction')}\n\n"
+    return text + (f"### Input:\n{given}\n\n" if given.strip() else "") + "### Response:\n"
+
+
+def _answered(prompt: str, answer: str) -> Text:
+    if not answer:
+        raise Dropped("the completion is empty", "empty completion")
+    return Text(prompt + answer, [(len(prompt), len(prompt) + len(answer))])
+
+
+def _completion(values: Values, context: Context) -> list[Example]:
+    if is_conversational(values):
+        return _chat(values, context)
+    text = _answered(_prompt(values), _string(values, "completion"))
+    return [Example((text,), text.text)]
+
+
+def is_conversational(values: Values) -> bool:
+    roles = ("messages", "prompt", "instruction", "completion", "chosen")
+    return "messages" in values or any(isinstance(values.get(r), list | dict) for r in roles)
+
+
+def _turns(values: Values, reply_role: str) -> tuple[list[Message], int]:
+    """Return a prompt and a reply as one conversation, and how many turns are the prompt's."""
+    reply, prompt = values[reply_role], values.get("prompt", values.get("instruction"))
+    if not isinstance(reply, list | dict):
+        reply = {"role": "assistant", "content": _string(values, reply_role)}
+    reply = chat.normalize(reply if isinstance(reply, list) else [reply])
+    if not isinstance(prompt, list):
+        prompt = [
+            {"role": role, "content": said}
+            for pair in [*_history(values), [_question(values)]]
+            for role, said in zip(("user", "assistant"), pair, strict=False)
+            if said
+        ]
+        if reply and reply[0]["role"] in ("system", "user"):  # the reply repeats the prompt
+            prompt = []
+    prompt = chat.normalize(prompt)
+    prompt = [] if reply[: len(prompt)] == prompt else prompt
+    turns = chat.normalize([*prompt, *reply], system=_string(values, "system"))
+    return turns, len(turns) - len(reply)
+
+
+def _render(
+    turns: list[Message], given: int, values: Values, context: Context, per_turn: bool = False
+) -> list[chat.Rendered]:
+    """Render a conversation whose first `given` turns are no targets."""
+    if context.template is None:
+        raise UsageError(NO_TEMPLATE)
+    turns = [
+        turn | {"train": False} if number < given and turn["role"] == "assistant" else turn
+        for number, turn in enumerate(turns)
+    ]
+    tools = chat.normalize_tools(values.get("tools"))
+    if context.encoder.as_text:
+        turns, tools = context.encoder.guarded(turns), context.encoder.guarded(tools)
+    if per_turn:
+        return context.template.render_turns(turns, tools)
+    return [context.template.render(turns, tools)]
+
+
+def _chat(values: Values, context: Context) -> list[Example]:
+    if "messages" in values:
+        turns, given = chat.normalize(values["messages"], system=_string(values, "system")), 0
+    elif values["completion"] == "":
+        raise Dropped("the completion is empty", "empty completion")
+    else:
+        turns, given = _turns(values, "completion")
+    return [
+        Example((Text(text, spans, rendered=True),), turns, notes=notes)
+        for text, spans, notes in _render(turns, given, values, context, context.per_turn)
+    ]
+
+
+def _preference(values: Values, context: Context) -> list[Example]:
+    sides = ("chosen", "rejected")
+    if is_conversational(values):
+        (chosen, _), (rejected, _) = (_turns(values, side) for side in sides)
+        same = [a == b for a, b in zip(chosen[:-1], rejected[:-1], strict=False)]
+        given = [*same, False].index(False)
+        both = [_render(turns, given, values, context)[0] for turns in (chosen, rejected)]
+        texts = tuple(Text(side.text, side.spans, rendered=True) for side in both)
+        notes = tuple(dict.fromkeys(both[0].notes + both[1].notes))
+        return [Example(texts, [chosen, rejected], notes=notes)]
+    answers = [_string(values, side) for side in sides]
+    if not (prompt := _prompt(values)):  # each side holds the prompt, up to where they part
+        shared = os.path.commonprefix([answer[:-1] for answer in answers])
+        prompt = shared[: max(shared.rfind(" "), shared.rfind("\n"), 0)]
+        answers = [answer[len(prompt) :] for answer in answers]
+    return [Example(tuple(_answered(prompt, answer) for answer in answers), [prompt, *answers])]
+
+
+def _classification(values: Values, context: Context) -> list[Example]:
+    texts = [_string(values, role) for role in ("text", "pair") if role in values]
+    return [Example(tuple(map(Text, texts)), texts, context.classes.number(values["label"]))]
+
+
+def _seq2seq(values: Values, context: Context) -> list[Example]:
+    texts = [_question(values), _string(values, "completion")]
+    if not texts[1]:
+        raise Dropped("the target is empty", "empty completion")
+    return [Example(tuple(map(Text, texts)), texts)]
+
+
+class Shape(NamedTuple):
+    examples: Callable[[Values, Context], list[Example]]
+    layout: Layout
+
+
+SHAPES = {
+    "text": Shape(_text, "text"),
+    "tokens": Shape(_tokens, "text"),
+    "completion": Shape(_completion, "text"),
+    "chat": Shape(_chat, "text"),
+    "preference": Shape(_preference, "preference"),
+    "classification": Shape(_classification, "classification"),
+    "seq2seq": Shape(_seq2seq, "seq2seq"),
+}

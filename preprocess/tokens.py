@@ -1,0 +1,73 @@
+"""Many token sequences in flat arrays, and the few ways in which they are cut and joined."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from h5store.hashing import Indices
+
+Ids = NDArray[np.uint32]
+
+# The bits of a token's flags
+TARGET, START, SECOND = 1, 2, 4  # SECOND is token type 1
+
+
+class Tokens(NamedTuple):
+    ids: Ids
+    flags: NDArray[np.uint8]
+    lengths: Indices
+
+    @staticmethod
+    def of(ids: Any, lengths: Any, flags: int = 0) -> "Tokens":
+        ids = np.asarray(ids, np.uint32)
+        return Tokens(ids, np.full(len(ids), flags, np.uint8), np.asarray(lengths, np.int64))
+
+    @staticmethod
+    def join(parts: Sequence["Tokens"]) -> "Tokens":
+        if len(parts) == 1:
+            return parts[0]
+        return Tokens(*(np.concatenate(arrays) for arrays in zip(*parts, strict=True)))
+
+    @property
+    def starts(self) -> Indices:
+        return np.cumsum(self.lengths) - self.lengths
+
+    def runs(self, starts: Indices, lengths: Indices) -> "Tokens":
+        """Return the given runs of the flat arrays, each as a sequence."""
+        picked = ranges(starts, lengths)
+        return Tokens(self.ids[picked], self.flags[picked], lengths)
+
+    def take(self, sequences: Indices) -> "Tokens":
+        if np.array_equal(sequences, np.arange(len(self.lengths))):
+            return self
+        return self.runs(self.starts[sequences], self.lengths[sequences])
+
+    def wrapped(
+        self, which: NDArray[np.bool_], before: Sequence[int], after: Sequence[int], flags: Any
+    ) -> "Tokens":
+        """Put ids around some sequences. `flags` has one value for each of those ids."""
+        added = [*before, *after]
+        if not added or not which.any():
+            return self
+        starts = self.starts[which]
+        edges = [starts] * len(before) + [starts + self.lengths[which]] * len(after)
+        places = np.stack(edges, axis=1).ravel()
+        return Tokens(
+            np.insert(self.ids, places, np.tile(added, len(starts))),
+            np.insert(self.flags, places, np.tile(flags, len(starts))),
+            self.lengths + which * len(added),
+        )
+
+    def each(self, chosen: NDArray[Any]) -> Indices:
+        """Return for each sequence how many of its tokens are chosen."""
+        places = np.flatnonzero(chosen)
+        return np.diff(np.searchsorted(places, np.cumsum(self.lengths)), prepend=0)
+
+
+def ranges(starts: Indices, lengths: Indices) -> Indices:
+    """Return the numbers of several ranges, one after another."""
+    found = np.repeat(starts - (np.cumsum(lengths) - lengths), lengths)
+    found += np.arange(len(found))
+    return found

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Mapping
 from fractions import Fraction
 from functools import cached_property
+from itertools import accumulate, pairwise
 from typing import Any, Protocol
 
 import numpy as np
@@ -12,7 +13,7 @@ import xxhash
 from h5store.errors import OutOfRangeError, StateError, UsageError
 from h5store.hashing import Indices, derive, key
 
-_LISTED_IN_STATE = 1000
+_LISTED_IN_STATE = 256
 _TABLE_LEVELS = 12
 
 
@@ -26,9 +27,11 @@ class Pick(Protocol):
 
 class Ranges:
     def __init__(self, ranges: Iterable[range]) -> None:
-        kept = [r for r in ranges if r]
+        kept = [r if len(r) > 1 else range(r[0], r[0] + 1) for r in ranges if r]
         self.size = sum(map(len, kept))
-        self.ascending = all(r.step > 0 for r in kept)
+        self.ascending = all(r.step > 0 for r in kept) and all(
+            one[-1] <= next_[0] for one, next_ in pairwise(kept)
+        )
         self.recipe: list[Any] = ["ranges", *([r.start, len(r), r.step] for r in kept)]
         self._starts, sizes, self._steps = np.array(self.recipe[1:], np.int64).reshape(-1, 3).T
         self._firsts = np.cumsum(sizes) - sizes
@@ -41,7 +44,10 @@ class Ranges:
 
 class Listed:
     def __init__(self, indices: Any, total: int) -> None:
-        listed = np.asarray(indices if hasattr(indices, "__len__") else list(indices))
+        try:
+            listed = np.asarray(indices if hasattr(indices, "__len__") else list(indices))
+        except (TypeError, ValueError):
+            listed = np.array(None)
         if listed.ndim != 1 or (listed.size and listed.dtype.kind not in "iu"):
             raise UsageError(f"Indices must be a flat list of whole numbers, not {indices!r:.60}.")
         if len(outside := listed[(listed < -total) | (listed >= total)]):
@@ -110,7 +116,7 @@ class Sampled:
         half = width >> 1
         noise = derive(self._key, start + half)  # no two nodes have the same middle
         # Only operations that IEEE 754 rounds exactly, so that every machine agrees.
-        variance = chosen / width * (width - chosen) / 4
+        variance = chosen / np.maximum(width - 1, 1) * (width - chosen) / 4
         reach = np.sqrt(3 * np.maximum(variance - 0.25, 0))
         spread = reach * ((noise >> 32) * 2.0**-31 - 1)
         rounding = (noise & 0xFFFFFFFF) * 2.0**-32
@@ -118,18 +124,31 @@ class Sampled:
         return half, np.clip(left, chosen - (width - half), np.minimum(half, chosen))
 
 
-def from_recipe(recipe: list[Any], total: int) -> Pick:
-    kind, *values = recipe
-    if kind == "ranges":
-        return Ranges(range(start, start + size * step, step) for start, size, step in values)
-    if kind == "listed":
-        return Listed(values, total)
-    if kind == "sampled":
-        return Sampled(*values)
-    raise StateError(
-        f"This run read a list of over {_LISTED_IN_STATE:,} indices, which its state does not "
-        "hold. Build the loader as the run did, load the state, and call loader.trace(step)."
-    )
+def from_recipe(recipe: Any, total: int) -> Pick:
+    """Make a pick from `total` indices again. The recipe comes from a state, so it is checked."""
+    match recipe:
+        case ["ranges", *spans] if all(_is_span(span, total) for span in spans):
+            return Ranges(range(start, start + size * step, step) for start, size, step in spans)
+        case ["listed", *indices] if all(type(i) is int and 0 <= i < total for i in indices):
+            return Listed(indices, total)
+        case ["sampled", int(whole), int(count), int(seed), str(salt), bool(rest)] if (
+            0 <= count <= whole == total
+        ):
+            return Sampled(total, count, seed, salt, rest)
+        case ["long list", str()]:
+            raise StateError(
+                f"This run read a list of over {_LISTED_IN_STATE:,} indices, which its state does "
+                "not hold. Build the loader as the run did, load the state, and call "
+                "loader.trace(step)."
+            )
+    raise StateError(f"This loader state is damaged: {recipe!r:.60} picks from no {total:,} rows.")
+
+
+def _is_span(span: Any, total: int) -> bool:
+    match span:
+        case [int(start), int(size), int(step)] if size > 0 and 0 < abs(step) <= total:
+            return 0 <= start < total and 0 <= start + (size - 1) * step < total
+    return False
 
 
 def subset(text: str, total: int) -> Ranges:
@@ -137,8 +156,8 @@ def subset(text: str, total: int) -> Ranges:
     ranges, end = [], Fraction(0)
     for part in str(text).split(","):
         try:
-            start, stop = map(Fraction, part.split("-"))
-        except (ValueError, ZeroDivisionError):
+            start, stop = (Fraction(str(float(edge))) for edge in part.split("-"))
+        except ValueError:
             raise UsageError(f"{part!r} is not a range of fractions such as 0.1-0.3.") from None
         if not start < stop <= 1:
             raise UsageError(f"The range {part!r} must rise and lie between 0 and 1.")
@@ -159,10 +178,10 @@ def shares(numbers: Mapping[str, float], what: str) -> dict[str, Fraction]:
             raise UsageError(f"The name of a {what} must be text, not {name!r}.")
         try:
             found[name] = Fraction(str(float(number)))
-        except (TypeError, ValueError):
+        except (TypeError, ValueError, OverflowError):
             found[name] = Fraction(-1)
         if found[name] < 0:
-            raise UsageError(f"The {what} of {name!r} is {number!r}. It must be 0 or more.")
+            raise UsageError(f"The {what} of {name!r} is {number!r}. Give a number, 0 or more.")
     if not any(found.values()):
         raise UsageError(f"Every {what} in {dict(numbers)} is 0. One must be positive.")
     return found
@@ -176,14 +195,21 @@ def split(total: int, ratios: Mapping[str, float], seed: int) -> dict[str, list[
         exact = {name: ratio / whole for name, ratio in exact.items()}
     elif whole > 1:
         raise UsageError(f"The ratios {dict(ratios)} add up to {float(whole):g}, more than 1.")
-    parts: dict[str, list[Pick]] = {}
-    rests: list[Pick] = []
-    taken, share = 0, Fraction(0)
-    for name in sorted(exact):  # the order of a dict does not change the split
-        share += exact[name]
-        left, count = total - taken, round(share * total) - taken
-        salt = f"split {len(parts)} of {total}"
-        parts[name] = [*rests] if count == left else [*rests, Sampled(left, count, seed, salt)]
-        rests.append(Sampled(left, count, seed, salt, rest=True))
-        taken += count
+    names = sorted(exact)  # the order of a dict does not change the split
+    edges = [0, *(round(share * total) for share in accumulate(exact[name] for name in names))]
+    edges += [total] * (edges[-1] < total)  # the samples that no part takes
+
+    def path(part: int) -> list[Pick]:
+        """Halve the parts again and again, so that a thousand of them nest only ten deep."""
+        found: list[Pick] = []
+        low, high = 0, len(edges) - 1
+        while high - low > 1:
+            middle = (low + high) // 2
+            size, count = edges[high] - edges[low], edges[middle] - edges[low]
+            salt = f"split {low}-{high} of {total}"
+            found.append(Sampled(size, count, seed, salt, rest=part >= middle))
+            low, high = (middle, high) if part >= middle else (low, middle)
+        return found
+
+    parts = {name: path(part) for part, name in enumerate(names)}
     return {name: parts[name] for name in ratios}

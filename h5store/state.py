@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping
 from functools import lru_cache
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 from pydantic import BaseModel, ValidationError
@@ -10,11 +11,12 @@ from pydantic import BaseModel, ValidationError
 from h5store.errors import StateError
 from h5store.hashing import digest
 from h5store.stream import Source, Stage, Stream
-from h5store.timeline import Leg, Timeline
+from h5store.timeline import LAST, Leg, Timeline
 from h5store.validation import explain
 
 VERSION = 1
 ORDER = "feistel8-huffman"
+_UNREAL = "This loader state is damaged: no run could have saved it."
 
 
 class Cursor(NamedTuple):
@@ -23,7 +25,7 @@ class Cursor(NamedTuple):
     step: int  # the next one to hand out
 
 
-class _History(BaseModel, extra="forbid"):
+class _History(BaseModel, extra="forbid", strict=True):
     """All that can grow. Checkpoint libraries lose nested keys, so it is saved as one string."""
 
     shuffle_window: int
@@ -51,14 +53,17 @@ KEYS = tuple(_State.model_fields)
 
 @lru_cache(maxsize=4)  # a training loop may ask for the state at every step
 def _history(stream: Stream, timeline: Timeline) -> str:
-    history = _History.model_construct(
-        shuffle_window=stream.window,
-        sources=stream.sources,
-        stages=stream.stages,
-        legs=timeline.legs,
-        skips=timeline.skips,
-    )
-    return json.dumps(history.model_dump(), sort_keys=True, separators=(",", ":"))
+    history = {
+        "shuffle_window": stream.window,
+        "sources": {name: vars(source) for name, source in stream.sources.items()},
+        "stages": [
+            {"position": stage.position, "weights": stage.weights, "draws": stage.draws}
+            for stage in stream.stages
+        ],
+        "legs": timeline.legs,
+        "skips": timeline.skips,
+    }
+    return json.dumps(history, sort_keys=True, separators=(",", ":"))
 
 
 def dump(cursor: Cursor) -> dict[str, Any]:
@@ -81,10 +86,12 @@ def dump(cursor: Cursor) -> dict[str, Any]:
 def load(saved: Mapping[str, Any]) -> Cursor:
     if not isinstance(saved, Mapping):
         raise StateError(f"A loader state is the dict from state_dict(), not {saved!r:.60}.")
+    if any(isinstance(value, int) and value.bit_length() > 4096 for value in saved.values()):
+        raise StateError(_UNREAL)  # Python refuses even to print such a number
     version, order = saved.get("version"), saved.get("order")
     if isinstance(version, int) and isinstance(order, str) and (version, order) != (VERSION, ORDER):
         raise StateError(
-            f"This loader state has version {version} and order {order!r}, and this h5store "
+            f"This loader state has version {version} and order {order!r:.60}, and this h5store "
             f"reads version {VERSION} with order {ORDER!r}. Upgrade h5store."
         )
     try:
@@ -96,22 +103,55 @@ def load(saved: Mapping[str, Any]) -> Cursor:
             )
         history = _History.model_validate_json(state.history)
     except ValidationError as error:
-        raise StateError(f"This is not a whole h5store loader state: {explain(error)}.") from None
-    if state.step < 0 or not _sound(history):
-        raise StateError("This loader state is damaged: its history is not one of a real run.")
+        problem = f"{explain(error):.400}"
+        raise StateError(f"This is not a whole h5store loader state: {problem}.") from None
     stream = Stream(
         state.seed, bool(state.shuffle), history.shuffle_window, history.sources, history.stages
     )
-    return Cursor(stream, Timeline(history.legs, history.skips), state.step)
+    timeline = Timeline(history.legs, history.skips)
+    if not (_real_stream(stream) and _real_timeline(timeline) and _real_place(state, timeline)):
+        raise StateError(_UNREAL)
+    return Cursor(stream, timeline, state.step)
 
 
-def _sound(history: _History) -> bool:
-    legs, stages = history.legs, history.stages
+def _real_stream(stream: Stream) -> bool:
+    stages = stream.stages
     return (
-        bool(legs and stages)
-        and legs[0].step == stages[0].position == 0
-        and all(leg.pace.batch_size > 0 and leg.pace.steps(leg.pace.epoch_size) > 0 for leg in legs)
-        and all(s.weights and s.weights.keys() <= history.sources.keys() for s in stages)
+        bool(stages)
+        and (stages[0].position, stages[0].draws) == (0, {})
+        and 0 <= stream.window <= LAST
+        and all(0 < source.size <= LAST for source in stream.sources.values())
+        and ("" not in stream.sources or len(stream.sources) == 1)
+        and all(s.weights and s.weights.keys() <= stream.sources.keys() for s in stages)
         and all(0 < weight <= 1 for stage in stages for weight in stage.weights.values())
-        and all(source.size > 0 for source in history.sources.values())
+        and all(
+            one.position < next_.position <= LAST and one.draws_at(next_.position) == next_.draws
+            for one, next_ in pairwise(stages)
+        )
+    )
+
+
+def _real_timeline(timeline: Timeline) -> bool:
+    legs = timeline.legs
+    edges = [-1, *(edge for skip in timeline.skips for edge in skip), LAST + 1]
+    return (
+        bool(legs)
+        and legs[0][:4] == (0, 0, 0, 0)
+        and all(0 < size <= LAST for leg in legs for size in leg.pace[:2])
+        and all(leg.pace.steps(leg.pace.epoch_size) for leg in legs)
+        and all(
+            one.step <= next_.step and Timeline((one,)).at(next_.step)[:3] == next_[1:4]
+            for one, next_ in pairwise(legs)
+        )
+        and legs[-1].position <= LAST
+        and all(one < next_ for one, next_ in pairwise(edges))
+    )
+
+
+def _real_place(state: _State, timeline: Timeline) -> bool:
+    return (
+        state.shuffle in (0, 1)
+        and state.step >= 0
+        and state.position <= LAST
+        and timeline.at(state.step)[:3] == (state.epoch, state.epoch_start, state.position)
     )

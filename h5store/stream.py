@@ -124,9 +124,10 @@ class Stream:
             if was != now
         ]
         if ("" in saved.sources) != ("" in self.sources):
-            kinds = "a mixture", "one dataset"
-            was, now = kinds["" in saved.sources], kinds["" in self.sources]
-            return self, [*differences, f"the data was {was}, and is now {now} without it"]
+            change = "a mixture, and is now one dataset (a Mixture may have a single source)"
+            if "" in saved.sources:
+                change = f"one dataset of {saved.sources['']}, and is now a mixture without it"
+            return self, [*differences, f"the data was {change}"]
         sources = dict(saved.sources)
         for name, source in self.sources.items():
             differences += self._source_differences(name, saved)

@@ -13,6 +13,10 @@ from h5store.hashing import Indices, digest
 from h5store.rechunk import Rechunked
 from h5store.store import Chain, Store
 from h5store.stream import groups
+from h5store.timeline import LAST
+
+_DEEPEST = 100  # a state's JSON nests as deep as its view, and parsers give up at some point
+_LONGEST_ROW = 1 << 24
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,14 +27,38 @@ class View:
     parents: tuple["View", ...] = ()
     pick: picks.Pick | None = None
 
+    def __post_init__(self) -> None:
+        if self.size > LAST:
+            raise UsageError(f"A view holds at most {LAST:,} samples.")
+        if self._depth > _DEEPEST:
+            raise UsageError(
+                f"Views nest at most {_DEEPEST} deep. Keep the indices that you want, and "
+                "select them from the first dataset."
+            )
+
     def picked(self, pick: picks.Pick) -> "View":
         return View(self.store, (self,), pick)
 
     @staticmethod
     def join(views: Sequence["View"]) -> "View":
+        """Join the parts of views, so that a + b + c is the same as a list of the three."""
+        return View.beside([part for view in views for part in view._parts])
+
+    @staticmethod
+    def beside(views: Sequence["View"]) -> "View":
         if len(views) == 1:
             return views[0]
         return View(Chain([view.store for view in views]), tuple(views))
+
+    @property
+    def _parts(self) -> Sequence["View"]:
+        if self.pick or not isinstance(self.store, Chain):
+            return [self]
+        return self.parents or [View(store) for store in self.store.stores]
+
+    @cached_property
+    def _depth(self) -> int:
+        return max((view._depth + 1 for view in self.parents), default=0)
 
     @cached_property
     def size(self) -> int:
@@ -89,19 +117,31 @@ class View:
         return counts[counts > 0]
 
 
-def rebuild(recipe: Any, stores: Mapping[str, Store]) -> View:
-    """Make a view again from its recipe and the stores, by fingerprint."""
-    if isinstance(recipe, str):
-        if recipe not in stores:
+def rebuild(recipe: Any, stores: Mapping[str, Store], size: int | None = None) -> View:
+    """Make a view again from a state's recipe and the stores, by fingerprint."""
+    try:
+        view = _rebuild(recipe, stores)
+    except UsageError as error:
+        raise StateError(f"This loader state is damaged: {error}") from None
+    if size not in (None, view.size):
+        raise StateError(f"This loader state is damaged: {view.size:,} samples are not {size:,}.")
+    return view
+
+
+def _rebuild(recipe: Any, stores: Mapping[str, Store]) -> View:
+    match recipe:
+        case str() if recipe in stores:
+            return View(stores[recipe])
+        case str():
             raise StateError(
-                f"The run read a store with the fingerprint {recipe}, which is not among those "
-                "given. `h5store info` shows a store's fingerprint."
+                f"The run read a store with the fingerprint {recipe:.60}, which is not among "
+                "those given. `h5store info` shows a store's fingerprint."
             )
-        return View(stores[recipe])
-    step, *parts = recipe
-    parents = [rebuild(part, stores) for part in parts]
-    if step == "join":
-        return View.join(parents)
-    if step[0] == "seq_len":
-        return View(Rechunked(parents[0].store, step[1]))
-    return parents[0].picked(picks.from_recipe(step, parents[0].size))
+        case ["join", *parts] if parts:
+            return View.beside([_rebuild(part, stores) for part in parts])
+        case [["seq_len", int(length)], str(store)] if 0 < length <= _LONGEST_ROW:
+            return View(Rechunked(_rebuild(store, stores).store, length))
+        case [pick, part]:
+            parent = _rebuild(part, stores)
+            return parent.picked(picks.from_recipe(pick, parent.size))
+    raise UsageError(f"{recipe!r:.60} names no view.")

@@ -44,7 +44,7 @@ class Dealer:
         size, rank = self.batch_size, self.rank
         first, last = self.timeline.at(steps[0]), self.timeline.at(steps[-1])
         starts = np.arange(first.start, last.start, size * self.world_size)
-        whole = starts[:, None] + rank * size + np.arange(size)
+        whole = starts[:, None] + rank * size + np.arange(size if len(starts) else 0)
         share, extra = divmod(last.stop - last.start, self.world_size)
         if count := share + (rank < extra):
             mine = rank * share + min(rank, extra) + np.arange(count)

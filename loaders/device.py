@@ -1,6 +1,7 @@
 """Move and pin batches of any shape."""
 
 import copy
+import dataclasses
 from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any
 
@@ -17,6 +18,7 @@ def to_device(batch: Any, device: Device, non_blocking: bool | None = None) -> A
     By default, pinned tensors are copied without blocking. `use_cache` stays where it is, since a
     model reads it as a Python flag.
     """
+    device = _parsed(device)
 
     def move(value: Any) -> Any:
         if isinstance(value, torch.Tensor):
@@ -33,8 +35,12 @@ def pinned(batch: Any) -> Any:
 
 def checked(device: Device | None) -> torch.device | None:
     """Parse a device without touching it: "cuda" must mean the one that is current later."""
+    return None if device is None else _parsed(device)
+
+
+def _parsed(device: Device) -> torch.device:
     try:
-        return None if device is None else torch.device(device)
+        return torch.device(device)
     except (RuntimeError, TypeError) as error:
         reason = str(error).splitlines()[0]
         raise UsageError(f"device={device!r} cannot be used: {reason}") from None
@@ -45,8 +51,15 @@ def _each(value: Any, change: Callable[[Any], Any]) -> Any:
         changed = {k: v if k == "use_cache" else _each(v, change) for k, v in value.items()}
         if not isinstance(value, MutableMapping):
             return changed
-        same_kind = copy.copy(value)
+        same_kind: Any = copy.copy(value)
         same_kind.update(changed)
+        return same_kind
+    if hasattr(value, "to"):  # it knows best: a PackedSequence keeps its sizes on the CPU
+        return change(value)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        same_kind = copy.copy(value)
+        for name in (field.name for field in dataclasses.fields(value)):
+            object.__setattr__(same_kind, name, _each(getattr(value, name), change))
         return same_kind
     if isinstance(value, list | tuple):
         items = [_each(item, change) for item in value]

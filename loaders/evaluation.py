@@ -1,5 +1,6 @@
 """Loaders with no cursor, which give every sample once on each pass."""
 
+import contextlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -12,10 +13,11 @@ from h5store.loaders.batches import make_filler
 from h5store.loaders.dealing import Resolve, cut
 from h5store.loaders.device import Device
 from h5store.loaders.draws import Batched, Draw, supply_of
-from h5store.loaders.fetching import Loader
+from h5store.loaders.fetching import Loader, samples_at
 from h5store.loaders.ranks import RankSampler
 
-_BLOCK = 1 << 12
+_BLOCK = 1 << 15
+_PLAIN = (int, bool, float, list)
 
 
 def evaluation_loader(
@@ -36,6 +38,8 @@ def evaluation_loader(
     loss, so add up losses and targets, then divide. Other keywords are DataLoader's.
     """
     if not isinstance(dataset, Batched) or len(dataset._supply.views) < len(dataset._supply.sizes):
+        if isinstance(dataset, Batched) and options.get("collate_fn") is None:
+            options["collate_fn"] = dataset.collate
         dataset = _Fillable(dataset)
     sampler = OnceSampler(dataset, batch_size, global_batch_size, rank, world_size)
     if not len(sampler):
@@ -56,8 +60,8 @@ class OnceSampler(RankSampler):
         total, first = sum(supply.sizes.values()), min(supply.firsts.values())
         size, stride, rank = self.batch_size, self.global_batch_size, self.rank
         whole, left = divmod(total, stride)
-        for step in range(0, whole, _BLOCK):
-            starts = np.arange(step, min(step + _BLOCK, whole)) * stride + rank * size
+        for step in range(0, whole, block := max(1, _BLOCK // size)):
+            starts = np.arange(step, min(step + block, whole)) * stride + rank * size
             positions = (starts[:, None] + np.arange(size)).ravel()
             yield from cut(positions + first, positions, size, 0, resolve)
         if size := -(-left // self.world_size):  # the filler ends up last over all ranks
@@ -88,7 +92,7 @@ class _Fillable(Dataset[Any]):
         return self.dataset[self._first + index]
 
     def __getitems__(self, draw: list[int]) -> list[Any]:
-        samples = [self[index] for index in draw]
+        samples = samples_at(self.dataset, [self._first + index for index in draw])
         for slot in range(len(draw) - getattr(draw, "filler", 0), len(draw)):
             samples[slot] = _filler(samples[slot])
         return samples
@@ -97,12 +101,14 @@ class _Fillable(Dataset[Any]):
 def _filler(sample: Any) -> Any:
     if isinstance(sample, Mapping):
         copies = {name: _copied(value) for name, value in sample.items()}
-        if make_filler(copies, ...):
-            plain = (name for name, value in sample.items() if isinstance(value, int | list))
-            return copies | {name: copies[name].tolist() for name in plain}
+        # Labels that are text or bytes cannot hold -100.
+        with contextlib.suppress(TypeError, OverflowError, RuntimeError):
+            if make_filler(copies, ...):
+                plain = (name for name, value in sample.items() if type(value) in _PLAIN)
+                return copies | {name: copies[name].tolist() for name in plain}
     raise UsageError(
         "The ranks cannot share this dataset evenly, and its samples have no key to mark filler "
-        "by. Give them `labels` or `index`."
+        "by. Give them `labels` or `index`, as signed numbers."
     )
 
 
@@ -111,4 +117,4 @@ def _copied(value: Any) -> Any:
         return value.clone()
     if isinstance(value, list):
         return np.array(value, object)
-    return np.array(value) if isinstance(value, int | np.ndarray | np.number) else value
+    return np.array(value) if isinstance(value, int | float | np.ndarray | np.number) else value

@@ -1,6 +1,5 @@
 """From draws to batches, in this process or in torch's workers."""
 
-import shutil
 import warnings
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -14,12 +13,12 @@ from torch.utils.data import DataLoader, default_collate
 from h5store import errors
 from h5store.hashing import key
 from h5store.loaders import device as devices
+from h5store.loaders import failures
 from h5store.loaders.dealing import Resolve
 from h5store.loaders.draws import Batched, Draw, Request
 from h5store.loaders.ranks import RankSampler
 
 _REQUEST_BYTES, _REQUEST_BATCHES = 1 << 20, 8  # a message costs more than a batch's reads
-_SHARED_MEMORY = "/dev/shm"
 
 
 class Loader(DataLoader[Any]):
@@ -97,15 +96,14 @@ class Loader(DataLoader[Any]):
         dataset: Any = self.dataset
         if (raw := self._raw) is not None:
             return (raw._widen(raw._fetch(draw.rows, draw.ahead), draw) for draw in draws)
-        if getattr(dataset, "__getitems__", None):
-            return (self.collate_fn(dataset.__getitems__(draw)) for draw in draws)
-        return (self.collate_fn([dataset[index] for index in draw]) for draw in draws)
+        return (self.collate_fn(samples_at(dataset, draw)) for draw in draws)
 
     def _in_workers(self, draws: Iterator[Draw]) -> Iterator[Any]:
         if (raw := self._raw) is None:
             for number, batch in enumerate(self._replies(draws, self.collate_fn)):
                 if not number:
-                    _check_shared_memory(batch, self.num_workers * (self.prefetch_factor or 1))
+                    prefetched = self.num_workers * (self.prefetch_factor or 1)
+                    failures.check_shared_memory(batch, prefetched)
                 yield batch
             return
         dtype = raw._dtype
@@ -117,24 +115,32 @@ class Loader(DataLoader[Any]):
                 waiting.append(some)
                 yield Request([row for draw in some for row in draw.rows])
 
-        for reply in self._replies(requests(), _unchanged):
-            records, start = np.frombuffer(reply, dtype), 0
-            for draw in waiting.popleft():
-                yield raw._widen(records[start : start + len(draw)], draw)
-                start += len(draw)
+        try:
+            for reply in self._replies(requests(), _unchanged):
+                records, start = np.frombuffer(reply, dtype), 0
+                for draw in waiting.popleft():
+                    yield raw._widen(records[start : start + len(draw)], draw)
+                    start += len(draw)
+        except errors.StoreError:
+            # A request holds several batches. Stop at the damaged one, as without workers.
+            yield from self._here(iter(waiting[0] if waiting else ()))
+            raise
 
     def _replies(self, requests: Iterator[Any], collate_fn: Any) -> Iterator[Any]:
-        if not self._workers or self._workers[0].collate_fn != collate_fn:
-            self._workers = self._start(collate_fn)
-        workers, feed = self._workers
-        if not self.persistent_workers:
-            self._workers = None
-        feed.requests = requests
+        # A pass owns its workers, or two passes at once would take each other's replies.
+        pool, self._workers = self._workers, None
+        if not pool or pool[0].collate_fn != collate_fn:
+            pool = self._start(collate_fn)
+        pool[1].requests = requests
         try:
-            yield from workers
+            yield from failures.watched(pool[0])
         except Exception as error:
-            self._workers = None
-            raise _from_worker(error) from error
+            pool = None
+            failures.release(error)
+            raise failures.from_worker(error) from error
+        finally:
+            if pool and self.persistent_workers:
+                self._workers = pool
 
     def _start(self, collate_fn: Any) -> tuple[DataLoader[Any], "_Feed"]:
         # Workers' own random states differ by rank and by start, and leave torch's global one be.
@@ -167,6 +173,13 @@ class _Feed:
         return iter(self.requests)
 
 
+def samples_at(dataset: Any, indices: list[int]) -> Any:
+    """Read from any map-style dataset as DataLoader does."""
+    if getattr(dataset, "__getitems__", None):
+        return dataset.__getitems__(indices)
+    return [dataset[index] for index in indices]
+
+
 def _unchanged(reply: Any) -> Any:
     return reply
 
@@ -174,28 +187,3 @@ def _unchanged(reply: Any) -> Any:
 def _trimmed(draw: Draw) -> Draw:
     draw.trim = True
     return draw
-
-
-def _from_worker(error: Exception) -> errors.Error:
-    """torch wraps a worker's message in its traceback. That stays with the cause."""
-    text = str(error).strip()
-    if isinstance(error, errors.Error):
-        return type(error)(text.rpartition(f"{type(error).__name__}: ")[2])
-    return errors.Error(f"A loader worker failed: {text}")
-
-
-def _check_shared_memory(batch: Any, batches: int) -> None:
-    values = batch.values() if isinstance(batch, dict) else batch
-    values = values if isinstance(batch, dict | list | tuple) else [batch]
-    needed = batches * sum(value.nbytes for value in values if isinstance(value, torch.Tensor))
-    try:
-        total = shutil.disk_usage(_SHARED_MEMORY).total
-    except OSError:
-        return
-    if needed > total:
-        warnings.warn(
-            f"The workers prefetch about {needed / 1e6:,.0f} MB, and {_SHARED_MEMORY} holds "
-            f"{total / 1e6:,.0f} MB, so they may die with a bus error. Lower num_workers or "
-            "prefetch_factor, or enlarge it (docker run --shm-size).",
-            stacklevel=2,
-        )

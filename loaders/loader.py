@@ -5,7 +5,7 @@ from typing import Any
 
 from h5store.errors import UsageError
 from h5store.loaders.device import Device
-from h5store.loaders.draws import fingerprint_of, size_of
+from h5store.loaders.draws import Batched, fingerprint_of, size_of, supply_of
 from h5store.loaders.fetching import Loader
 from h5store.loaders.sampler import ResumableSampler
 
@@ -58,9 +58,7 @@ class RestartableDataLoader(Loader):
             raise UsageError(f"batch_sampler must be a ResumableSampler, not a {kind}.")
         elif given := [name for name, value in order.items() if value]:
             raise UsageError(f"With a batch_sampler, give {' and '.join(given)} to the sampler.")
-        elif size_of(dataset) != size_of(batch_sampler.dataset) or (
-            fingerprint_of(batch_sampler.dataset) not in ("", fingerprint_of(dataset))
-        ):
+        elif not _made_for(batch_sampler, dataset):
             raise UsageError("The batch_sampler was made for another dataset.")
         super().__init__(
             dataset, batch_sampler, trim_padding=trim_padding, device=device, **options
@@ -112,3 +110,11 @@ class RestartableDataLoader(Loader):
     def progress(self) -> dict[str, dict[str, float]]:
         """Return for each source the `samples` drawn so far, their `share`, and its `passes`."""
         return self.batch_sampler.progress()
+
+
+def _made_for(sampler: ResumableSampler, dataset: Any) -> bool:
+    """A sampler may come from a stand-in such as `range(n)`, or from what the dataset wraps."""
+    fingerprints = {fingerprint_of(sampler.dataset), fingerprint_of(dataset)} - {""}
+    if size_of(dataset) != size_of(sampler.dataset) or len(fingerprints) > 1:
+        return False
+    return not isinstance(dataset, Batched) or supply_of(dataset).firsts == sampler._supply.firsts

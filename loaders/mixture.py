@@ -19,6 +19,7 @@ from h5store.loaders.draws import Batched, Draw, Supply, fingerprint_of, size_of
 from h5store.schema import Records
 from h5store.store import Chain, Store, record_differences
 from h5store.stream import Source, Stream, groups, staged
+from h5store.timeline import LAST
 from h5store.validation import integer, position_of, suggest
 from h5store.views import View
 
@@ -65,7 +66,7 @@ class Mixture(Batched):
         )
         plain = {name: Source("", size, name) for name, size in sizes.items()}
         self._unshuffled = Stream(0, False, 0, plain, stages)
-        self._first = self.sources[self.names[0]]
+        self._first = next((self.sources[name] for name in self._supply.views), None)
         self._joined = _joined(list(self.sources.values()))
         self._raw = self._joined is not None
 
@@ -81,7 +82,7 @@ class Mixture(Batched):
     def collate(self, samples: list[Any]) -> Any:
         """Make a batch. A stock DataLoader needs this as its `collate_fn` to isolate documents."""
         first = self._first
-        return first.collate(samples) if isinstance(first, Batched) else default_collate(samples)
+        return default_collate(samples) if first is None else first.collate(samples)
 
     def with_transform(self, fn: Transform) -> Self:
         """Return this mixture with `fn` added to each source's transforms."""
@@ -195,7 +196,7 @@ def _joined(sources: list[Any]) -> HDF5Dataset | None:
             return None
         if record_differences(first.store._schema, source.store._schema):
             return None
-    joined: HDF5Dataset = first._with(_view=View.join([source._view for source in sources]))
+    joined: HDF5Dataset = first._with(_view=View.beside([source._view for source in sources]))
     return joined
 
 
@@ -205,14 +206,18 @@ def _schedule(
     later: Mapping[int, Mapping[str, float]],
 ) -> dict[int, dict[str, float]]:
     """Return shares that sum to 1 by position. Sources of weight 0 are left out."""
+    if not isinstance(later, Mapping):
+        raise UsageError(f"A schedule is a dict of weights by position, not {later!r:.60}.")
     given = {integer("A position in the schedule", at, 0): some for at, some in later.items()}
+    if (last := max(given, default=0)) > LAST:
+        raise UsageError(f"The schedule names position {last:,}, and a run ends at {LAST:,}.")
     if weights is not None and 0 in given:
         raise UsageError("Both weights and the schedule give the weights at position 0.")
     given.setdefault(0, sizes if weights is None else weights)
     schedule = {}
     for position, some in given.items():
         shares = picks.shares(some, "weight")
-        for name in shares.keys() - sizes.keys():
+        for name in sorted(shares.keys() - sizes.keys()):
             raise UsageError(
                 f"There is a weight for {name!r}, but no source{suggest(name, sizes)}."
             )
@@ -220,6 +225,6 @@ def _schedule(
         schedule[position] = {
             n: float(s / total) for n, s in sorted(shares.items()) if s / total > 1e-300
         }
-    for name in sizes.keys() - {name for some in given.values() for name in some}:
+    for name in sorted(sizes.keys() - {name for some in given.values() for name in some}):
         raise UsageError(f"Source {name!r} has no weight. Give it one, even if that is 0.")
     return schedule

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from itertools import chain
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from h5store import state, tracing
 from h5store.errors import StateError, UsageError
@@ -12,10 +12,15 @@ from h5store.loaders.dealing import Dealer, Resolve
 from h5store.loaders.draws import Draw, supply_of
 from h5store.loaders.ranks import RankSampler
 from h5store.stream import Source, Stream, staged
-from h5store.timeline import Pace, Timeline
+from h5store.timeline import LAST, Pace, Timeline
 from h5store.validation import integer
 
 T = TypeVar("T")
+
+
+class _Move(NamedTuple):
+    number: int
+    in_epochs: bool
 
 
 class ResumableSampler(RankSampler):
@@ -68,8 +73,12 @@ class ResumableSampler(RankSampler):
             for name, size in supply.sizes.items()
         }
         self._declared = Stream(self.seed, self.shuffle, window, sources, staged(supply.schedule))
+        # Trainers start their ranks late, and that changes what a step is. So moves are kept as
+        # they were asked for, on top of the last cursor that was loaded or handed out.
         self._cursor = state.Cursor(self._declared, Timeline().paced(0, self._pace), 0)
+        self._moves: list[_Move] = []
         self._skips: list[range] = []
+        self._now: tuple[Pace, state.Cursor] | None = None  # all of that together, under a pace
         self._restored = self._empty_pass = False
 
     def __len__(self) -> int:
@@ -96,13 +105,12 @@ class ResumableSampler(RankSampler):
         """Move to the start of another epoch. Just after a restore, an earlier one is empty."""
         epoch = integer("epoch", epoch, 0)
         if epoch > self.epoch or (epoch < self.epoch and not self._restored):
-            stream, timeline, _ = self._current()
-            self._cursor = state.Cursor(stream, timeline, timeline.first_step(epoch))
+            self._move(_Move(epoch, in_epochs=True))
         self._empty_pass = epoch != self.epoch
 
     def seek(self, step: int) -> None:
         """Make `step` the next one, without reading what lies between."""
-        self._cursor = self._current()._replace(step=integer("step", step, 0))
+        self._move(_Move(integer("step", step, 0), in_epochs=False))
         self._empty_pass = False
 
     def skip(self, start: int, stop: int | None = None) -> None:
@@ -112,13 +120,16 @@ class ResumableSampler(RankSampler):
         """
         start = integer("start", start, 0)
         stop = start + 1 if stop is None else integer("stop", stop, start + 1)
+        self._cursor.timeline.paced(self._cursor.step, self._pace).reachable(stop)
         self._skips.append(range(start, stop))
-        self._leave_out(self._skips[-1])
+        self._now = None
 
     def state_dict(self) -> dict[str, Any]:
         """Return the cursor as a flat dict of ints and strings, the same on every rank."""
-        untouched = not (self._cursor.step or self._restored)  # the ranks may have changed since
-        return state.dump(self._current() if untouched else self._cursor)
+        now = self._current()
+        if self._restored and not self._moves and now.timeline.skips == self._cursor.timeline.skips:
+            return state.dump(self._cursor)  # another batch size counts from its first batch
+        return state.dump(now)
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> None:
         """Go on from a saved state. Other data, seed or shuffle is refused if `strict`."""
@@ -130,10 +141,8 @@ class ResumableSampler(RankSampler):
             if strict:
                 raise StateError(f"{problem} To keep its position anyway, pass strict=False.")
             warnings.warn(f"{problem} Samples may repeat or be missed.", stacklevel=2)
-        self._cursor = state.Cursor(stream, timeline, step)
+        self._cursor, self._moves, self._now = state.Cursor(stream, timeline, step), [], None
         self._restored, self._empty_pass = True, False
-        for steps in self._skips:
-            self._leave_out(steps)
 
     def trace(
         self, step: int, *, accumulation: int | None = None, world_size: int | None = None
@@ -165,6 +174,8 @@ class ResumableSampler(RankSampler):
     @property
     def _pace(self) -> Pace:
         pace = Pace(self.global_batch_size, self.num_samples, self.drop_last)
+        if (most := max(pace[:2])) > LAST:
+            raise UsageError(f"A batch or an epoch has at most {LAST:,} samples, not {most:,}.")
         if not pace.steps(pace.epoch_size):
             raise UsageError(
                 f"An epoch has {pace.epoch_size:,} samples, fewer than one global batch of "
@@ -175,16 +186,34 @@ class ResumableSampler(RankSampler):
 
     def _current(self) -> state.Cursor:
         """Return the cursor as it stands under today's batch size and ranks."""
-        stream, timeline, step = self._cursor
-        timeline = timeline.paced(step, self._pace)
+        pace = self._pace
+        if not self._now or self._now[0] != pace:
+            cursor = self._settled(self._cursor)
+            for move in self._moves:
+                cursor = self._moved(cursor, move)
+            self._now = pace, cursor
+        return self._now[1]
+
+    def _settled(self, cursor: state.Cursor) -> state.Cursor:
+        stream, timeline, step = cursor
+        ahead = (range(max(step, steps.start), steps.stop) for steps in self._skips)
+        timeline = timeline.paced(step, self._pace).without(ahead)  # the past cannot be changed
         return state.Cursor(stream, timeline, timeline.settle(step))
 
-    def _leave_out(self, steps: range) -> None:
-        stream, timeline, step = self._current()
-        ahead = range(max(step, steps.start), steps.stop)  # the past cannot be changed
-        if any(timeline.runs(ahead.start, ahead.stop)):
-            timeline = timeline.without(ahead)
-            self._cursor = state.Cursor(stream, timeline, timeline.settle(step))
+    def _moved(self, cursor: state.Cursor, move: _Move) -> state.Cursor:
+        step = cursor.timeline.first_step(move.number) if move.in_epochs else move.number
+        return self._settled(cursor._replace(step=cursor.timeline.reachable(step)))
+
+    def _move(self, move: _Move) -> None:
+        stream, timeline, step = cursor = self._moved(self._current(), move)
+        for weights in stream.schedule_from(timeline.at(step).start).values():
+            if gone := sorted(weights.keys() - self._supply.sizes.keys()):
+                raise UsageError(
+                    f"From step {step:,} on, this run read {gone[0]!r}, which is no longer a "
+                    "source. Add it to the Mixture with weight 0, or load a state from that time."
+                )
+        self._moves.append(move)
+        self._now = self._pace, cursor
 
     def _dealer(self, cursor: state.Cursor) -> Dealer:
         ranks = self.rank, self.world_size, self.batch_size
@@ -203,12 +232,13 @@ class ResumableSampler(RankSampler):
             return
         epoch = self.epoch
         while self.epoch == epoch:
-            stream, timeline, first = cursor = self._current()
+            pace, (stream, timeline, first) = self._pace, self._current()
             runs = list(timeline.runs(first, timeline.first_step(epoch + 1)))
-            batches = load(self._dealer(cursor).draws(runs, resolve))
+            batches = load(self._dealer(self._current()).draws(runs, resolve))
             for batch, step in zip(batches, chain(*runs), strict=True):
-                self._cursor = cursor = state.Cursor(stream, timeline, timeline.settle(step + 1))
-                self._restored = False
+                cursor = state.Cursor(stream, timeline, timeline.settle(step + 1))
+                self._now = now = pace, cursor
+                self._cursor, self._moves, self._restored = cursor, [], False
                 yield batch
-                if self._cursor is not cursor:  # moved by someone else: plan again from there
+                if self._now is not now:  # moved by someone else: plan again from there
                     break

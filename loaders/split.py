@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -15,7 +14,9 @@ from h5store.errors import StateError, UnknownNameError, UsageError
 from h5store.folder import Location, replace_file
 from h5store.hashing import Indices, digest
 from h5store.loaders.draws import Batched, fingerprint_of, size_of
+from h5store.loaders.fetching import samples_at
 from h5store.stream import Source
+from h5store.urls import is_url, redact
 from h5store.validation import explain, integer, position_of, read_yaml
 
 _FORMAT, _VERSION = "h5store-split", 1
@@ -24,9 +25,9 @@ _FORMAT, _VERSION = "h5store-split", 1
 class _File(BaseModel, extra="forbid"):
     format: Literal["h5store-split"]
     version: Literal[1]
-    size: int
+    size: StrictInt
     fingerprint: str
-    seed: int = 0
+    seed: StrictInt = 0
     ratios: dict[str, float] = {}
     indices: dict[str, list[StrictInt]] = {}
 
@@ -45,6 +46,9 @@ class Split(Mapping[str, Any]):
         for pick in self._named(name):
             part = part._picked(pick) if isinstance(part, Batched) else _Part(part, pick)  # type: ignore[attr-defined]
         return part
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._picks
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._picks)
@@ -66,25 +70,27 @@ class Split(Mapping[str, Any]):
         """Write the split to a YAML file, atomically."""
         identity = {"size": len(self._dataset), "fingerprint": fingerprint_of(self._dataset)}
         body = {"format": _FORMAT, "version": _VERSION} | identity | self._made_by
-        with replace_file(path) as file:
+        with replace_file(_local(path)) as file:
             file.write(yaml.safe_dump(body, sort_keys=False, default_flow_style=None).encode())
 
     @classmethod
     def load(cls, path: Location, dataset: Any) -> Self:
         """Read a saved split of `dataset`, or a YAML file of `name: [indices]`."""
-        body = read_yaml(os.path.expanduser(path), StateError)
+        body = read_yaml(_local(path), StateError)
         now = Source(fingerprint_of(dataset), size_of(dataset), "")
         if body.get("format") != _FORMAT:
             identity = {"size": now.size, "fingerprint": now.fingerprint}
             body = {"format": _FORMAT, "version": _VERSION, "indices": body} | identity
-        elif body.get("version") != _VERSION:
-            raise StateError(f"{path} has version {body.get('version')!r}. Upgrade h5store.")
+        elif isinstance(version := body.get("version"), int) and version != _VERSION:
+            raise StateError(f"{path} has version {version}, not {_VERSION}. Upgrade h5store.")
         try:
             saved = _File.model_validate(body)
         except ValidationError as error:
             raise StateError(f"{path} is not a split file: {explain(error):.300}.") from None
         if not (was := Source(saved.fingerprint, saved.size, "")).same_data(now):
             raise StateError(f"{path} is a split of {was}, and this dataset has {now}.")
+        if bool(saved.indices) == bool(saved.ratios):
+            raise StateError(f"{path} must hold either ratios or lists of indices.")
         try:
             if saved.indices:
                 return cls._listed(dataset, saved.indices)
@@ -95,7 +101,7 @@ class Split(Mapping[str, Any]):
     @staticmethod
     def exists(path: Location) -> bool:
         """Say whether a split file is there."""
-        return Path(path).expanduser().is_file()
+        return os.path.isfile(_local(path))
 
     @classmethod
     def _listed(cls, dataset: Any, indices: dict[str, list[int]]) -> Self:
@@ -120,6 +126,12 @@ class Split(Mapping[str, Any]):
         return self._picks[name]
 
 
+def _local(path: Location) -> str:
+    if not isinstance(path, str | os.PathLike) or is_url(os.fspath(path)):
+        raise UsageError(f"A split file has a local path, not {redact(repr(path)):.60}.")
+    return os.path.expanduser(path)
+
+
 class _Part(Dataset[Any]):
     """Some samples of another library's dataset."""
 
@@ -135,7 +147,4 @@ class _Part(Dataset[Any]):
 
     def __getitems__(self, indices: list[int]) -> list[Any]:
         wanted = np.array([position_of(index, len(self)) for index in indices], np.int64)
-        picked = self._pick(wanted).tolist()
-        if hasattr(self._dataset, "__getitems__"):
-            return list(self._dataset.__getitems__(picked))
-        return [self._dataset[index] for index in picked]
+        return samples_at(self._dataset, self._pick(wanted).tolist())

@@ -9,19 +9,18 @@ from dataclasses import dataclass
 import xxhash
 
 from h5store.errors import StoreError, UsageError
-from h5store.folder import Folder, lock
-from h5store.manifest import SHARD, Shard
+from h5store.folder import Folder, lock, temporary
+from h5store.manifest import REPAIR, SHARD, Shard
 
 _OURS = re.compile(SHARD + r"(\.[0-9a-f]{8}\.tmp)?")
-_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
 
 
 def parse_size(size: int | str) -> int:
     """Return a number of bytes, given as such or as text like "50GB"."""
-    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([kmgt]?)b?", str(size).lower())
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([kmgt])(i?))?b?", str(size).lower())
     if not match:
         raise UsageError(f'cache_size must be a number of bytes or like "50GB", not {size!r}.')
-    return int(float(match[1]) * _UNITS[match[2]])
+    return int(float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " "))
 
 
 @dataclass(frozen=True)
@@ -42,30 +41,32 @@ class Cache:
                 found = _reopen(path, shard)
                 return self._fill(source, shard) if found is None else found
 
+    def drop(self, shard: Shard) -> None:
+        with contextlib.suppress(StoreError):
+            self.folder.remove(shard.name)
+
     def _fill(self, source: Folder, shard: Shard) -> int:
         draft = self.folder.path(f"{shard.name}.{secrets.token_hex(4)}.tmp")
-        try:
-            with open(draft, "x+b") as file:
-                with lock(self.folder.path(".lock")):
-                    self._evict(shard, draft)
-                    file.truncate(shard.size)  # others now count it in full
-                hasher = xxhash.xxh3_64()
-                for block in source.blocks(shard.name):
-                    hasher.update(block)
-                    file.write(block)
-                if hasher.hexdigest() != shard.hash:
-                    raise StoreError(
-                        f"{source.show(shard.name)} is damaged: its hash is not the manifest's. "
-                        "Copy the store again, or prepare it with --overwrite."
-                    )
-                file.flush()
-                os.fsync(file.fileno())
-                with contextlib.suppress(FileNotFoundError):
-                    os.replace(draft, self.folder.path(shard.name))
-                return os.dup(file.fileno())
-        finally:
-            with contextlib.suppress(FileNotFoundError):
-                os.unlink(draft)
+        with temporary(draft) as file:
+            with lock(self.folder.path(".lock")):
+                self._evict(shard, draft)
+                file.truncate(shard.size)  # others now count it in full
+            hasher = xxhash.xxh3_64()
+            for block in source.blocks(shard.name):
+                hasher.update(block)
+                if file.tell() + len(block) > shard.size:
+                    break
+                file.write(block)
+            if (hasher.hexdigest(), file.tell()) != (shard.hash, shard.size):
+                raise StoreError(
+                    f"{source.show(shard.name)} is damaged: its hash is not the manifest's. "
+                    f"{REPAIR}"
+                )
+            file.flush()
+            os.fsync(file.fileno())
+            with contextlib.suppress(FileNotFoundError):  # evicted already, but still good to us
+                os.replace(draft, self.folder.path(shard.name))
+            return os.dup(file.fileno())
 
     def _evict(self, shard: Shard, draft: str) -> None:
         """Delete the copies that were opened longest ago until the shard fits."""

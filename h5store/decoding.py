@@ -1,15 +1,18 @@
 """From ids back to text, with the tokenizer that is saved in a store."""
 
+import json
+import re
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from h5store.errors import UsageError
+from h5store.errors import Error, StoreError, UsageError
 from h5store.manifest import TOKENIZER
 from h5store.native import NativeStore
 
 BYTES = "bytes"  # the built-in tokenizer: UTF-8 bytes, and this id for EOS and padding
 BYTES_EOS, BYTES_EOS_TEXT = 256, "<eos>"
+_NAMES_FILE = re.compile(r"file|path|^(vocab|merges)$|_(vocab|spm)$")
 
 
 def decoder(store: NativeStore) -> Callable[[list[int]], str]:
@@ -18,6 +21,15 @@ def decoder(store: NativeStore) -> Callable[[list[int]], str]:
         if info and info.name == BYTES:
             return _decode_bytes
         raise UsageError(f"{store.path} holds no tokenizer, so its ids cannot be decoded.")
+    try:
+        return _loaded(store, folder)
+    except Error:
+        raise
+    except Exception as error:  # neither library has a class of its own for this
+        raise StoreError(f"Cannot load {store.folder.show(folder)}: {error}.") from error
+
+
+def _loaded(store: NativeStore, folder: str) -> Callable[[list[int]], str]:
     if f"{folder}/tokenizer.json" in store.manifest.files:
         from tokenizers import Tokenizer
 
@@ -29,8 +41,14 @@ def decoder(store: NativeStore) -> Callable[[list[int]], str]:
     with tempfile.TemporaryDirectory() as copy:
         for name in store.manifest.files:
             if name.startswith(folder):
+                data = store.side_file(name)
+                if name.endswith("tokenizer_config.json"):  # it could name any file as a vocabulary
+                    items = json.loads(data).items()
+                    data = json.dumps(
+                        {k: v for k, v in items if not _NAMES_FILE.search(k)}
+                    ).encode()
                 Path(copy, name).parent.mkdir(parents=True, exist_ok=True)
-                Path(copy, name).write_bytes(store.side_file(name))
+                Path(copy, name).write_bytes(data)
         slow = AutoTokenizer.from_pretrained(Path(copy, folder), trust_remote_code=False)
     return lambda ids: str(slow.decode(ids))
 

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Iterator
 from typing import Annotated, Any
 
 import pydantic
@@ -9,14 +10,15 @@ from pydantic import NonNegativeInt, PositiveInt
 
 from h5store.errors import StoreError
 from h5store.hashing import digest
-from h5store.schema import Model, Schema
+from h5store.schema import ATTACHED, Model, Schema
 from h5store.validation import explain
 
 NAME = "manifest.json"
 VERSION = 1
+REPAIR = "Copy the store again, or prepare it with --overwrite."
 
 # These are the only names that a manifest may hold, and the only ones that h5store deletes.
-SHARD = r"shard-\d{6,}-\d{5,}-[0-9a-f]{16}\.h5"
+SHARD = r"shard-[0-9]{6,}-[0-9]{5,}-[0-9a-f]{16}\.h5"
 REJECTED = r"rejected-[0-9a-f]{16}\.jsonl"
 TOKENIZER = r"tokenizer-[0-9a-f]{16}"
 _FILE = rf"{REJECTED}|{TOKENIZER}(/\w[\w.-]*)+"
@@ -37,7 +39,7 @@ class Shard(Model, frozen=True):
     id: Hash  # of its records; seeds their checksums
     rows: PositiveInt
     tokens: NonNegativeInt
-    size: PositiveInt
+    size: Annotated[int, pydantic.Field(gt=0, lt=1 << 62)]
     offset: NonNegativeInt  # of the first record
     hash: Hash  # of the whole file
     first_line: NonNegativeInt = 0  # lines of all inputs before its task
@@ -75,29 +77,47 @@ def dump(manifest: Manifest) -> bytes:
 
 
 def load(data: bytes, path: str) -> Manifest:
-    damaged = f"{path} is damaged: %s. Copy the store again, or prepare it with --overwrite."
+    damaged = f"{path.replace('%', '%%')} is damaged: %s. {REPAIR}"
     try:
         body = json.loads(data)
     except (ValueError, RecursionError) as error:
         raise StoreError(damaged % error) from None
     if not isinstance(body, dict) or body.get("format") != "h5store":
         raise StoreError(f"{path} is not an h5store manifest.")
-    if isinstance(body.get("version"), int) and body["version"] > VERSION:
+    if isinstance(version := body.get("version"), int) and version > VERSION:
         raise StoreError(
-            f"{path} has format version {body['version']}, and this h5store reads up to "
+            f"{path} has format version {version}, and this h5store reads up to "
             f"version {VERSION}. Upgrade h5store."
         )
     if body.pop("checksum", None) != digest(body):
         raise StoreError(damaged % "its checksum is wrong")
+    if version != VERSION:
+        raise StoreError(damaged % f"there is no format version {version!r:.20}")
+    del body["format"], body["version"]
     try:
-        manifest = Manifest(**{k: v for k, v in body.items() if k not in ("format", "version")})
-        size = manifest.dtype.itemsize
+        manifest = Manifest.model_validate(body)
+        problem = next(_contradictions(manifest), None)
     except pydantic.ValidationError as error:
-        raise StoreError(damaged % explain(error)) from None
-    except (ValueError, IndexError) as error:
-        raise StoreError(damaged % f"its fields make no record ({error})") from None
+        problem = explain(error)
+    except (ValueError, IndexError, OverflowError) as error:
+        problem = f"its fields make no record ({error})"
+    if problem:
+        raise StoreError(damaged % problem)
+    return manifest
+
+
+def _contradictions(manifest: Manifest) -> Iterator[str]:
+    size = manifest.dtype.itemsize
+    if not (manifest.fields and manifest.shards):
+        yield "it has no fields or no shards"
+    if manifest.images and ATTACHED not in (field.name for field in manifest.fields):
+        yield "it has images, and no field for them"
     for shard in manifest.shards:
         ends = [span.offset + span.size for span in shard.side.values()]
         if max(shard.offset + shard.rows * size, *ends, 0) > shard.size:
-            raise StoreError(damaged % f"the data of {shard.name} would not fit in it")
-    return manifest
+            yield f"the data of {shard.name} would not fit in it"
+        if not shard.name.endswith(f"{shard.hash}.h5"):  # a cache knows shards by name alone
+            yield f"the name of {shard.name} does not end in its hash"
+        origins = shard.side.get("origins")
+        if origins and (origins.size % 4 or origins.size < 4 * shard.rows or not manifest.inputs):
+            yield f"the origins of {shard.name} do not match its rows and the inputs"

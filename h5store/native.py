@@ -15,7 +15,8 @@ from h5store.cache import Cache
 from h5store.errors import StoreError, UsageError
 from h5store.folder import Folder
 from h5store.hashing import Indices
-from h5store.reader import REPAIR, Reader, ShardFile
+from h5store.manifest import REPAIR
+from h5store.reader import Reader, ShardFile
 from h5store.schema import ATTACHED, Records
 from h5store.store import Store
 
@@ -104,9 +105,13 @@ class NativeStore(Store):
         span = file.shard.side.get("attachments")
         data = file.read(span.offset + offset, size) if span and offset + size <= span.size else b""
         if xxhash.xxh3_64_intdigest(data) != checksum:
-            raise StoreError(f"{file}, row {row}: the checksum of its images is wrong. {REPAIR}")
+            raise file.damaged(f", row {row}: the checksum of its images is wrong")
         items = attachments.split(data)
-        return [item.decode() for item in items] if self._schema.images == "paths" else items
+        return (
+            [item.decode(errors="surrogateescape") for item in items]
+            if self._schema.images == "paths"
+            else items
+        )
 
     @cached_property
     def _first_lines(self) -> list[int]:
@@ -125,6 +130,6 @@ def _origins(file: ShardFile) -> tuple[Indices, Indices]:
     span = file.shard.side["origins"]
     data = file.read(span.offset, span.size)
     if xxhash.xxh3_64_hexdigest(data) != span.hash:
-        raise StoreError(f"{file}: the checksum of its origins is wrong. {REPAIR}")
+        raise file.damaged(": the checksum of its origins is wrong")
     values = np.frombuffer(data, "<u4").astype(np.int64)
     return np.append(0, np.cumsum(values[: file.shard.rows])), values[file.shard.rows :]

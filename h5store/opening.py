@@ -13,6 +13,7 @@ from h5store.native import NativeStore
 from h5store.publish import read_manifest
 from h5store.rechunk import Rechunked
 from h5store.store import Chain, Store
+from h5store.urls import is_url, redact
 from h5store.validation import integer
 
 
@@ -34,9 +35,11 @@ def open(
     """
     given = list(path) if isinstance(path, list | tuple) else [path]
     if not given or not all(isinstance(item, str | os.PathLike | Store) for item in given):
-        raise UsageError(f"A store is a path or a list of paths, not {path!r:.60}.")
+        raise UsageError(f"A store is a path or a list of paths, not {redact(repr(path)):.60}.")
     if seq_len is not None:
         seq_len = integer("seq_len", seq_len, 1)
+    if cache_dir is not None and is_url(os.fspath(cache_dir)):
+        raise UsageError(f"cache_dir must be a local folder, not {redact(os.fspath(cache_dir))}.")
     cache = None if cache_dir is None else Cache(folder_at(cache_dir), parse_size(cache_size))
     stores: list[Store] = []
     foreign: list[Folder] = []

@@ -1,5 +1,6 @@
 """Read checked records from shards with `preadv`. The HDF5 library plays no part in it."""
 
+import contextlib
 import os
 import weakref
 from bisect import bisect_right
@@ -14,15 +15,14 @@ from xxhash import xxh3_64_intdigest
 from h5store.cache import Cache
 from h5store.errors import StoreError
 from h5store.folder import Folder
-from h5store.manifest import Shard
+from h5store.manifest import REPAIR, Shard
 from h5store.remote import RemoteFolder
 from h5store.schema import Records
-
-REPAIR = "Copy the store again, or prepare it with --overwrite."
 
 _NOWAIT: int = getattr(os, "RWF_NOWAIT", 0)
 _COLD_READS = 64  # batches to keep reading ahead for, after one had to wait for the disk
 _opened: deque["weakref.ref[ShardFile]"] = deque()
+_swept: dict[str, int] = {}  # each cache's time of change, when its evicted copies were last closed
 
 
 class _Descriptor:
@@ -48,21 +48,37 @@ class ShardFile:
         return self.__dict__ | {"descriptor": None}
 
     def __str__(self) -> str:
-        copy = f" (cached in {self.cache.folder.shown})" if self.cache else ""
-        return self.folder.show(self.shard.name) + copy
+        return self.folder.show(self.shard.name)
 
     def open(self) -> _Descriptor:
-        _make_room(evicted_too=self.cache is not None)
+        _make_room()
         if self.cache:
             descriptor = _Descriptor(self.cache.open(self.folder, self.shard))
+            _close_evicted(self.cache)
         else:
-            with self.folder.failing("read", self.shard.name):
-                descriptor = _Descriptor(os.open(self.folder.path(self.shard.name), os.O_RDONLY))
+            descriptor = self._open_in_place()
         if (size := os.fstat(descriptor.number).st_size) != self.shard.size:
             raise StoreError(f"{self} has {size:,} bytes, not {self.shard.size:,}. {REPAIR}")
         self.descriptor = descriptor
         _opened.append(weakref.ref(self))
         return descriptor
+
+    def _open_in_place(self) -> _Descriptor:
+        # A link may lead to any file. Only someone who knows its content can give its checksums.
+        self.checked = self.checked or os.path.islink(self.folder.path(self.shard.name))
+        with self.folder.failing("read", self.shard.name):
+            try:
+                return _Descriptor(self.folder.open(self.shard.name))
+            except FileNotFoundError:
+                raise StoreError(f"{self} is missing. {REPAIR}") from None
+
+    def damaged(self, what: str) -> StoreError:
+        if not self.cache:
+            return StoreError(f"{self}{what}. {REPAIR}")
+        self.descriptor = None
+        self.cache.drop(self.shard)  # it was whole when it was copied
+        cache = self.cache.folder.shown
+        return StoreError(f"{self}{what}. Its copy in {cache} is now deleted, so try again.")
 
     def read(self, offset: int, size: int) -> bytes:
         if self.remote:
@@ -71,26 +87,35 @@ class ShardFile:
         with self.folder.failing("read", self.shard.name):
             while len(data) < size:
                 if not (more := os.pread(descriptor.number, size - len(data), offset + len(data))):
-                    raise StoreError(f"{self} was cut short while it was open. {REPAIR}")
+                    raise self.damaged(" was cut short while it was open")
                 data += more
         return data
 
     def advise(self, offset: int, size: int) -> None:
         """Ask the kernel to fetch a range. Never opens a file: that could mean a download."""
         if hasattr(os, "posix_fadvise") and (descriptor := self.descriptor):
-            os.posix_fadvise(descriptor.number, offset, size, os.POSIX_FADV_WILLNEED)
+            with contextlib.suppress(OSError):
+                os.posix_fadvise(descriptor.number, offset, size, os.POSIX_FADV_WILLNEED)
 
 
-def _make_room(evicted_too: bool) -> None:
-    """Keep to a quarter of the process's descriptors, and free the disk of evicted copies."""
-    if evicted_too:
-        for reference in list(_opened):
-            file = reference()
-            if file and (held := file.descriptor) and not os.fstat(held.number).st_nlink:
-                file.descriptor = None
-    while len(_opened) >= min(os.sysconf("SC_OPEN_MAX") // 4, 4096):
+def _make_room() -> None:
+    """Keep to a quarter of the process's descriptors."""
+    limit = os.sysconf("SC_OPEN_MAX")
+    while len(_opened) >= (min(limit // 4, 4096) if limit > 0 else 4096):
         if file := _opened.popleft()():
             file.descriptor = None
+
+
+def _close_evicted(cache: Cache) -> None:
+    """A deleted copy takes up the disk for as long as anyone has it open."""
+    root = cache.folder.root
+    with contextlib.suppress(OSError):
+        if _swept.get(root) != (changed := os.stat(root).st_mtime_ns):
+            _swept[root] = changed
+            for reference in list(_opened):
+                file = reference()
+                if file and file.cache and (held := file.descriptor):
+                    file.descriptor = held if os.fstat(held.number).st_nlink else None
 
 
 class Reader:
@@ -125,9 +150,9 @@ class Reader:
         for (file, row), checksum in zip(places, records["checksum"].tolist(), strict=True):
             payload = buffer[start : start + size - 8]
             if file.checked and xxh3_64_intdigest(payload, file.seed ^ row) != checksum:
-                raise StoreError(
-                    f"{file}, row {row}: the checksum is wrong, so the shard is damaged or "
-                    f"belongs to another store. {REPAIR}"
+                raise file.damaged(
+                    f", row {row}: the checksum is wrong, so the shard is damaged or belongs to "
+                    "another store"
                 )
             start += size
         return records

@@ -1,7 +1,9 @@
 """Write records as shards. The same records give the same bytes and the same names."""
 
+import contextlib
 import json
 import tempfile
+import weakref
 from collections.abc import Iterator, Sequence
 from typing import IO, Any
 
@@ -10,6 +12,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from h5store import attachments, layouts
+from h5store.errors import StoreError
 from h5store.folder import Folder
 from h5store.manifest import VERSION, Shard, Span
 from h5store.schema import ATTACHED, Records, Schema
@@ -36,7 +39,9 @@ class ShardWriter:
         self._dtype = schema.dtype
         self._shard_rows = shard_rows or max(1, _SHARD_BYTES // self._dtype.itemsize)
         self._spools: dict[str, IO[bytes]] = {}
-        self._reset()
+        self._failure = ""
+        weakref.finalize(self, _close, self._spools)
+        self.discard()
 
     def write(
         self,
@@ -50,7 +55,8 @@ class ShardWriter:
         while start < len(records):
             stop = min(len(records), start + self._shard_rows - self._rows)
             part = records[start:stop]
-            with self._folder.failing("write", "shard-*.h5"):
+            part["checksum"] = 0
+            with self._writing():
                 if origins:
                     self._spool("counts", origins[0][start:stop].astype("<u4"))
                     self._spool("lines", origins[1][firsts[start] : firsts[stop]].astype("<u4"))
@@ -59,27 +65,44 @@ class ShardWriter:
                     offset = self._spool("attachments", data)
                     part[ATTACHED][row] = offset, len(data), xxhash.xxh3_64_intdigest(data)
                 self._spool("samples", part.view(np.uint8))
+                full = self._size("attachments") >= _SHARD_BYTES
             self._id.update(part.view(np.uint8).data)
             for prefix in layouts.SEQUENCES.get(self._schema.layout, ()):
                 self._tokens += int(part[f"{prefix}length"].sum())
             self._rows += len(part)
-            if self._rows == self._shard_rows or self._size("attachments") >= _SHARD_BYTES:
+            if self._rows == self._shard_rows or full:
                 self.flush()
             start = stop
 
     def flush(self) -> None:
         """End the current shard."""
-        if self._rows:
-            with self._folder.draft("shard-*.h5") as file:
-                shard = self._write_file(file)
-                self._folder.publish(file, shard.name)
-            self.shards.append(shard)
-        self._reset()
+        with self._writing():
+            if self._rows:
+                with self._folder.draft(self._name("*")) as file:
+                    shard = self._write_file(file)
+                    self._folder.publish(file, shard.name)
+                self.shards.append(shard)
+        self.discard()
 
-    def _reset(self) -> None:
-        for spool in self._spools.values():
-            spool.close()
-        self._spools, self._id, self._rows, self._tokens = {}, xxhash.xxh3_64(), 0, 0
+    def discard(self) -> None:
+        """Forget the rows that are in no shard yet."""
+        _close(self._spools)
+        self._id, self._rows, self._tokens = xxhash.xxh3_64(), 0, 0
+
+    def _name(self, hashed: str) -> str:
+        return f"shard-{self._task:06d}-{len(self.shards):05d}-{hashed}.h5"
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        """A failed write may leave half a row behind, so nothing is written after one."""
+        if self._failure:
+            raise StoreError(self._failure)
+        try:
+            with self._folder.failing("write", self._name("*")):
+                yield
+        except StoreError as error:
+            self._failure = str(error)
+            raise
 
     def _spool(self, name: str, data: Any) -> int:
         if name not in self._spools:
@@ -124,7 +147,7 @@ class ShardWriter:
         emit(skeleton.between(file.tell(), skeleton.size))
         return Shard.model_validate(
             {
-                "name": f"shard-{self._task:06d}-{len(self.shards):05d}-{whole.hexdigest()}.h5",
+                "name": self._name(whole.hexdigest()),
                 "id": self._id.hexdigest(),
                 "rows": self._rows,
                 "tokens": self._tokens,
@@ -160,3 +183,9 @@ class ShardWriter:
         self._spools[name].seek(0)
         while block := self._spools[name].read(max(1, _BLOCK_BYTES // unit) * unit):
             yield block
+
+
+def _close(spools: dict[str, IO[bytes]]) -> None:
+    while spools:
+        with contextlib.suppress(OSError):  # closing flushes, and the disk may be full
+            spools.popitem()[1].close()

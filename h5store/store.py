@@ -2,14 +2,15 @@
 
 from abc import ABC, abstractmethod
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import accumulate
 from typing import Any
 
 import numpy as np
 
-from h5store.errors import UsageError
+from h5store.errors import StoreError, UsageError
 from h5store.hashing import digest
+from h5store.manifest import REPAIR
 from h5store.reader import Reader
 from h5store.schema import Records, Schema
 from h5store.stream import groups
@@ -115,8 +116,7 @@ class Chain(Store):
         return self.stores[0].decode(ids)
 
     def verify(self) -> None:
-        for store in self.stores:
-            store.verify()
+        check_all(store.verify for store in self.stores)
 
     def _read(self, rows: Sequence[int], ahead: Sequence[int] = ()) -> Records:
         if self._reader:
@@ -134,6 +134,18 @@ class Chain(Store):
     def _leaf(self, row: int) -> tuple[Store, int]:
         part = bisect_right(self.starts, row) - 1
         return self.stores[part]._leaf(row - self.starts[part])
+
+
+def check_all(checks: Iterable[Callable[[], object]]) -> None:
+    """Run every check, and raise one error with a line for each that failed."""
+    problems = []
+    for check in checks:
+        try:
+            check()
+        except StoreError as error:
+            problems.append(str(error).removesuffix(REPAIR).strip())
+    if problems:
+        raise StoreError("\n".join([*problems, REPAIR]))
 
 
 def record_differences(first: Schema, second: Schema) -> list[str]:

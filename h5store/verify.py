@@ -10,7 +10,8 @@ from h5store import layouts
 from h5store.errors import StoreError
 from h5store.manifest import Shard
 from h5store.native import NativeStore
-from h5store.reader import REPAIR, Reader, ShardFile
+from h5store.reader import Reader, ShardFile
+from h5store.store import check_all
 
 _BLOCK_BYTES = 4 << 20
 
@@ -19,14 +20,7 @@ def verify(store: NativeStore) -> None:
     checks: list[Callable[[], object]] = []
     checks += [partial(_check_shard, store, shard) for shard in store.manifest.shards]
     checks += [partial(store.side_file, name) for name in store.manifest.files]
-    problems = []
-    for check in checks:
-        try:
-            check()
-        except StoreError as error:
-            problems.append(str(error).removesuffix(REPAIR).strip())
-    if problems:
-        raise StoreError("\n".join([*problems, REPAIR]))
+    check_all(checks)
 
 
 def _check_shard(store: NativeStore, shard: Shard) -> None:

@@ -1,7 +1,9 @@
 """Write a store of any fixed-shape fields."""
 
 import contextlib
+import math
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -28,6 +30,8 @@ def new_store(
         old = publish.existing(folder, overwrite)
         if old and not overwrite:
             raise StoreError(f"{folder.shown} already holds a store. Pass overwrite to replace it.")
+        if not overwrite and any(name.endswith(".receipt") for name in (folder / WORK).sizes()):
+            raise StoreError(f"{folder.shown} holds an unfinished prepare job. Pass overwrite.")
         before = folder.sizes()
         writer = ShardWriter(folder, schema, True, shard_rows=shard_rows)
         try:
@@ -35,12 +39,13 @@ def new_store(
             writer.flush()
             if not writer.shards:
                 raise DataError(f"No sample was written to {folder.shown}.")
+            fields = {name: getattr(schema, name) for name in Schema.model_fields}
+            found = Manifest(**fields, compact=True, shards=(*writer.shards,), **more)
+            publish.publish(folder, found, overwrite)
         except BaseException:
-            publish.sweep(folder, {shard.name for shard in writer.shards} - before.keys())
-            folder.remove_if_empty(WORK)
+            writer.discard()
+            publish.tidy(folder, {shard.name for shard in writer.shards} - before.keys())
             raise
-        fields = {name: getattr(schema, name) for name in Schema.model_fields}
-        publish.publish(folder, Manifest(**fields, compact=True, shards=(*writer.shards,), **more))
         folder.remove(WORK)
 
 
@@ -65,13 +70,19 @@ class Writer:
         if not fields:
             raise UsageError("A store needs at least one field.")
         self._schema = Schema(layout="custom", fields=tuple(_field(*f) for f in fields.items()))
+        if (
+            sum(math.prod(f.shape) * np.dtype(f.dtype).itemsize for f in self._schema.fields)
+            > 2**30
+        ):
+            raise UsageError("A sample of these fields would be larger than 1 GB. Split it.")
         self._folder = folder_at(out, storage_options)
         rows = None if shard_rows is None else integer("shard_rows", shard_rows, 1)
-        self._context = new_store(self._folder, self._schema, overwrite, rows)
+        self._begin = partial(new_store, self._folder, self._schema, overwrite, rows)
         self._shards: ShardWriter | None = None
         self._count = 0
 
     def __enter__(self) -> Self:
+        self._context, self._count = self._begin(), 0
         self._shards = self._context.__enter__()
         return self
 

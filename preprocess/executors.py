@@ -8,6 +8,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 from h5store.errors import Error, UsageError
@@ -27,32 +28,46 @@ class Pool:
         self._threads = ThreadPoolExecutor(self._workers)
         self._processes: Any = None
         self._cancelled = threading.Event()
-        self._submitted = 0
+        self._submitted, self._room = 0, 0
+        self._unfinished: set[Future[Any]] = set()
 
-    @property
-    def room(self) -> int:
-        """How many tasks may be waiting or running."""
+    def is_full(self, waiting: int) -> bool:
+        """Whether no more tasks should wait or run. Each may carry its records in memory."""
         if self._executor is None:
-            return 3 * self._workers
-        client = getattr(self._executor, "_client", None)  # a Dask cluster may grow
-        workers = sum(client.nthreads().values()) if client else 0
-        return max(_REMOTE_TASKS, 2 * workers, 2 * (self._job.settings.workers or 0))
+            return waiting >= 3 * self._workers
+        if waiting >= self._room:
+            self._room = max(_REMOTE_TASKS, 2 * (self._job.settings.workers or 0))
+            if client := getattr(self._executor, "_client", None):  # a Dask cluster may grow
+                with contextlib.suppress(Exception):  # if it is gone, its tasks will say so
+                    self._room = max(self._room, 2 * sum(client.nthreads().values()))
+        return waiting >= self._room
 
     def submit(self, size: int, task: Callable[..., Any], *arguments: Any) -> Future[Any]:
+        """Return the task's future, which also holds any error in starting it."""
         self._submitted += size
-        if self._executor:
-            return self._executor.submit(task, *arguments)
-        if self._processes is None and self._wants_processes():
+        if self._executor is None and self._processes is None and self._wants_processes():
             self._processes = self._start_processes()
-        if self._processes:
-            future: Future[Any] = self._processes.submit(task, *arguments)
-            return future
-        return self._threads.submit(task, *arguments, self._cancelled)
+        future: Future[Any]
+        try:
+            if elsewhere := self._executor or self._processes:
+                # As one object, so that Dask does not search the records for its own types.
+                future = elsewhere.submit(partial(task, *arguments))
+            else:
+                future = self._threads.submit(task, *arguments, self._cancelled)
+        except Exception as error:
+            future = Future()
+            future.set_exception(error)
+        self._unfinished.add(future)
+        future.add_done_callback(self._unfinished.discard)
+        return future
 
     def close(self) -> None:
         self._cancelled.set()
         if self._processes:
-            self._processes.shutdown(kill_workers=True)
+            self._processes.shutdown(kill_workers=bool(self._unfinished))
+        if self._executor:
+            for future in list(self._unfinished):
+                future.cancel()
         self._threads.shutdown(cancel_futures=True)
 
     def _wants_processes(self) -> bool:

@@ -1,5 +1,6 @@
 """From all the receipts of a job to its manifests."""
 
+import contextlib
 import json
 from bisect import bisect_right
 from collections.abc import Iterable, Sequence
@@ -14,9 +15,8 @@ from h5store.folder import WORK, Folder
 from h5store.hashing import digest
 from h5store.manifest import Manifest
 from h5store.preprocess import receipts
-from h5store.preprocess import tokenizer as tokenizers
 from h5store.preprocess.job import Job
-from h5store.preprocess.receipts import Claim, Covered, Receipt
+from h5store.preprocess.receipts import Covered, Receipt
 from h5store.preprocess.sources import Input
 from h5store.preprocess.tally import Tally
 from h5store.schema import Schema
@@ -37,7 +37,9 @@ def described(inputs: Sequence[Input], pieces: Iterable[Covered]) -> tuple[manif
     )
 
 
-def finish(job: Job, inputs: Sequence[Input], done: list[Receipt], loaded: Any) -> None:
+def finish(
+    job: Job, inputs: Sequence[Input], done: list[Receipt], loaded: Any, overwrite: bool
+) -> dict[str, Manifest]:
     tallies = {split: Tally() for split in job.splits}
     for receipt in done:
         for split, output in receipt.outputs.items():
@@ -47,7 +49,7 @@ def finish(job: Job, inputs: Sequence[Input], done: list[Receipt], loaded: Any) 
     for split, tally in tallies.items():
         if not tally.counts["rows"]:
             raise _nothing_kept(job, split, tally, read, done, before)
-    tokenizer_files = tokenizers.saved_files(loaded, job.template_text)
+    tokenizer_files = job.tokenizer_files(loaded)
     settings = job.settings.model_dump(mode="json", exclude={"workers"})
     about = {
         "recognised": str(job.columns),
@@ -55,18 +57,7 @@ def finish(job: Job, inputs: Sequence[Input], done: list[Receipt], loaded: Any) 
         "identity": job.identity,
         "probe_ids": " ".join(map(str, job.tokenizer.probe_ids)),
     }
-    warnings = []
-    if loaded is not None and tokenizers.differs_from_its_file(loaded, job.tokenizer):
-        warnings.append(
-            "transformers gives other ids than this tokenizer's tokenizer.json does by itself. "
-            "The store has transformers' ids."
-        )
-
-    def check() -> None:
-        claim = receipts.read(job.folder, receipts.CLAIM, Claim)
-        if not claim or claim.identity != job.identity:
-            raise StoreError(f"Another job has taken over {job.folder.shown}, so this one stops.")
-
+    warnings = job.warnings(loaded)
     found = {}
     for split, tally in tallies.items():
         folder = job.folder / split
@@ -88,9 +79,19 @@ def finish(job: Job, inputs: Sequence[Input], done: list[Receipt], loaded: Any) 
             ),
         )
     for split, whole in found.items():
-        publish.publish(job.folder / split, whole, check)
-    for split in {*job.splits, ""}:
-        (job.folder / split).remove(WORK)
+        if not receipts.holds_claim(job, inputs):
+            raise publish.taken_over(job.folder)
+        publish.publish(job.folder / split, whole, overwrite)
+    return found
+
+
+def clean_up(job: Job) -> None:
+    """Delete the job's work. Its receipts go last: until then, a rerun knows to do this again."""
+    for split in dict.fromkeys([*job.splits, ""]):
+        if WORK in (folder := job.folder / split).sizes():
+            publish.tidy(folder)
+            with contextlib.suppress(StoreError):
+                folder.remove(WORK)
 
 
 def _rejected(
@@ -143,9 +144,7 @@ def _nothing_kept(
         text += f" --seq-len is {job.settings.seq_len}; raise it."
     elif split:
         text += " Raise its ratio."
-    for name in {*job.splits, ""}:
-        folder = job.folder / name
-        if manifest.NAME not in (sizes := folder.sizes()):
-            publish.sweep(folder, sizes)
-        folder.remove(WORK)
+    clean_up(job)
+    for name in filter(None, job.splits):
+        job.folder.remove_if_empty(name)
     return DataError(text)

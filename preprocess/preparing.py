@@ -8,21 +8,23 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor
 from typing import Any
 
-from h5store import publish
-from h5store.errors import Error, UsageError
-from h5store.folder import WORK, Location, folder_at
+from h5store.errors import Error, StoreError, UsageError
+from h5store.folder import Location, folder_at
+from h5store.manifest import Manifest
 from h5store.native import NativeStore
-from h5store.preprocess import reruns, running, sources
+from h5store.preprocess import receipts, reruns, running, sources
 from h5store.preprocess import tokenizer as tokenizers
 from h5store.preprocess.executors import dask_executor
-from h5store.preprocess.finishing import finish
+from h5store.preprocess.finishing import clean_up, finish
 from h5store.preprocess.job import Job, RecordFn, make_job
 from h5store.preprocess.running import Part
 from h5store.preprocess.settings import Settings, settings_from
 from h5store.preprocess.sources import Input
+from h5store.urls import scrubbing
 from h5store.validation import read_yaml
 
 _log = logging.getLogger("h5store")
+_NOT_IN_FILES = {"record_fn", "trust_remote_code", "overwrite", "scheduler", "part"}
 
 
 def prepare(
@@ -62,23 +64,27 @@ def prepare(
     checked, share = settings_from(values), _part(part)
     if executor and scheduler:
         raise UsageError("Give an executor or a scheduler, not both.")
-    folder, options = folder_at(out, storage_options), dict(storage_options or {})
-    found = sources.find_inputs(inputs, checked, exclude=folder.root, storage_options=options)
-    if loaded is None:
-        loaded = tokenizers.load(checked.tokenizer, trust_remote_code)
-    job = make_job(folder, checked, found, loaded, record_fn)
-    with contextlib.ExitStack() as stack:
+    options = dict(storage_options or {})
+    named = list(inputs) if isinstance(inputs, list | tuple | set) else [inputs]
+    addresses = [name for name in [*named, out, scheduler] if isinstance(name, str)]
+    with scrubbing(addresses, options), contextlib.ExitStack() as stack:
+        folder = folder_at(out, options)
+        found = sources.find_inputs(inputs, checked, exclude=folder.root, storage_options=options)
+        if share.of > 1 and any(input.rows and input.rows.once for input in found):
+            raise UsageError("With part=, the inputs are read twice. Pass a list, not a generator.")
+        if loaded is None:
+            loaded = tokenizers.load(checked.tokenizer, trust_remote_code)
+        job = make_job(folder, checked, found, loaded, record_fn)
         stack.enter_context(folder.locked(shared=share.of > 1))
         if scheduler:
             executor = stack.enter_context(dask_executor(scheduler))
-        if not _build(job, found, loaded, overwrite, share, executor, progress):
-            return None
-    stores = {}
-    for name in job.splits:
-        whole = publish.read_manifest(folder / name)
-        assert whole
-        stores[name] = store = NativeStore(folder / name, whole)
-        for warning in whole.summary["warnings"]:
+        made = _build(job, found, loaded, overwrite, share, executor, progress)
+    if not made:
+        _log.info("Part %d of %d is done. The last part to end finishes the store.", *share)
+        return None
+    stores = {name: NativeStore(folder / name, made[name]) for name in job.splits}
+    for store in stores.values():
+        for warning in store.manifest.summary.get("warnings", ()):
             warnings.warn(f"{store.path}: {warning}", SummaryWarning, stacklevel=2)
     return stores if checked.splits else stores[""]
 
@@ -95,56 +101,51 @@ def _build(
     part: Part,
     executor: Executor | None,
     progress: bool,
-) -> bool:
-    """Do what is left to do, and return whether the stores are whole."""
+) -> dict[str, Manifest]:
+    """Do what is left to do, and return the manifests once the stores are whole."""
     stores = reruns.stores_in(job, overwrite)
+    lost = reruns.lost(job, stores)
     # A late part of an array must not start again what the others have finished.
-    if stores and (not overwrite or part.of > 1):
-        found = reruns.differences(job, inputs, stores)
+    if stores and (not overwrite or (part.of > 1 and not lost)):
+        found = reruns.differences(job, inputs, stores, progress)
         if found and not overwrite:
             raise reruns.refusal(job, found, "a store of other inputs or settings")
         if not found and stores.keys() == set(job.splits):
-            reruns.check_whole(job, stores)
-            if part.of == 1:
-                job.folder.remove(WORK)
+            if lost:
+                raise StoreError(f"{lost[0]} is missing or cut short. Pass --overwrite to mend it.")
             _log.info("%s is up to date.", job.folder.shown)
-            return True
+            return _tidied(job, inputs, stores)
+
+    def finished_by_another() -> dict[str, Manifest]:
+        with contextlib.suppress(Error):
+            now = reruns.stores_in(job, overwrite=True)
+            new = now.keys() == set(job.splits) and (now != stores or lost)
+            if new and not (
+                reruns.lost(job, now) or reruns.differences(job, inputs, now, progress)
+            ):
+                return _tidied(job, inputs, now)
+        return {}
+
     try:
         reruns.claim(job, inputs, overwrite)
         _log.info("Recognised %s.", job.columns)
-        done, count = running.run(job, inputs, part, executor, progress)
-        if part.of > 1:
-            done = _all_parts(job, inputs, count)
-        if len(done) == count:
-            finish(job, inputs, [done[number] for number in range(count)], loaded)
-            reruns.remove_others(job, stores)
-            return True
-    except Error:
-        if part.of == 1 or not _finished_by_another(job, inputs):
-            raise
-        return True
-    if _finished_by_another(job, inputs):
-        return True
-    _log.info("Part %d of %d is done. The last part to end finishes the store.", *part)
-    return False
+        mine, count = running.run(job, inputs, part, executor, progress)
+        done = running.all_receipts(job, inputs, count, progress) if len(mine) < count else mine
+        if len(done) < count:
+            return finished_by_another()
+        made = finish(job, inputs, done, loaded, overwrite)
+        reruns.remove_others(job, stores)
+    except StoreError:  # an equal job that ends first deletes this one's work
+        if made := finished_by_another():
+            return made
+        raise
+    return _tidied(job, inputs, made)
 
 
-def _all_parts(job: Job, inputs: Sequence[Input], count: int) -> dict[int, Any]:
-    """Return every task's receipt, if all are there and for today's inputs."""
-    ledger = running.Ledger(job)
-    if not all(map(ledger.has, range(count))):
-        return {}
-    return {
-        number: receipt
-        for number, pieces in enumerate(reruns.digests(job, inputs))
-        if (receipt := ledger.get(number))
-        and [(p.input, p.digest) for p in receipt.pieces] == [(p.input, p.digest) for p in pieces]
-    }
-
-
-def _finished_by_another(job: Job, inputs: Sequence[Input]) -> bool:
-    stores = reruns.stores_in(job, overwrite=True)
-    return stores.keys() == set(job.splits) and not reruns.differences(job, inputs, stores)
+def _tidied(job: Job, inputs: Sequence[Input], stores: dict[str, Manifest]) -> dict[str, Manifest]:
+    if receipts.holds_claim(job, inputs, or_nobody=True):  # else an overwrite is under way
+        clean_up(job)
+    return stores
 
 
 def _either(given: Any, configured: Any) -> Any:
@@ -157,13 +158,7 @@ def _configured(config: Location | Mapping[str, Any] | Settings | None) -> dict[
     if config is None or isinstance(config, Mapping):
         return dict(config or {})
     values = {str(name).replace("-", "_"): value for name, value in read_yaml(config).items()}
-    for name in values.keys() & {
-        "record_fn",
-        "trust_remote_code",
-        "overwrite",
-        "scheduler",
-        "part",
-    }:
+    for name in values.keys() & _NOT_IN_FILES:
         raise UsageError(
             f"{config}: {name} cannot be set in a file. Pass --{name.replace('_', '-')}."
         )

@@ -1,6 +1,7 @@
 """What an unfinished job keeps in its folder: a claim, and a receipt for each finished task."""
 
 import json
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
 from pydantic import BaseModel
@@ -8,6 +9,8 @@ from pydantic import BaseModel
 from h5store.folder import WORK, Folder
 from h5store.hashing import digest
 from h5store.manifest import Shard
+from h5store.preprocess.job import Job
+from h5store.preprocess.sources import Input
 from h5store.preprocess.tally import Tally
 
 CLAIM = f"{WORK}/claim.json"
@@ -43,6 +46,15 @@ class Receipt(BaseModel):
     pieces: list[Covered]
     outputs: dict[str, Output]  # by split
     engine: str
+
+
+def claim_of(job: Job, inputs: Sequence[Input]) -> Claim:
+    return Claim(identity=json.loads(json.dumps(job.identity)), inputs=[i.name for i in inputs])
+
+
+def holds_claim(job: Job, inputs: Sequence[Input], or_nobody: bool = False) -> bool:
+    found = read(job.folder, CLAIM, Claim)
+    return or_nobody if found is None else found == claim_of(job, inputs)
 
 
 def receipt_name(key: str, task: int) -> str:

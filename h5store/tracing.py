@@ -37,20 +37,20 @@ def trace(
     h5store_loader.json. The stores may come in any order. With `accumulation`, `step` counts
     optimizer steps of that many batches; with `world_size`, each sample names its rank.
     """
-    stream, timeline, _ = states.load(state if isinstance(state, Mapping) else _read_state(state))
+    stream, timeline, _ = states.load(state if isinstance(state, Mapping) else read_state(state))
     given = list(stores) if isinstance(stores, list | tuple) else [stores]
     known = {store.fingerprint: store for store in map(open, given)}
     ranks = None if world_size is None else integer("world_size", world_size, 1)
     steps = timeline.update_steps(integer("step", step), accumulation)
     views = {
-        name: rebuild(recipe, known)
+        name: rebuild(recipe, known, stream.sources[name].size)
         for name in _sources(stream, timeline, steps)
         if (recipe := stream.sources[name].recipe) is not None
     }
     return samples_of(stream, timeline, views, steps, ranks)
 
 
-def _read_state(path: Location) -> Any:
+def read_state(path: Location) -> Any:
     file = Path(path) / STATE_FILE if os.path.isdir(path) else Path(path)
     try:
         level = [json.loads(file.read_bytes())]

@@ -1,17 +1,29 @@
 """Stores and rows as people read them. The data's text is never taken for markup or commands."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from itertools import groupby
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from h5store import layouts
+from h5store.errors import UsageError
+from h5store.modelzoo.rows import as_native
 from h5store.store import Store
+
+Decode = Callable[[Sequence[int]], str]
 
 # Control characters but newline and tab, lone surrogates, and marks that reorder text
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+_KINDS = {
+    "causal": "next-token samples",
+    "corpus": "corpus",
+    "dpo": "preference pairs",
+    "mlm": "masked samples",
+    "unknown": "features of unknown meaning",
+}
 
 
 def harmless(text: str) -> str:
@@ -28,11 +40,24 @@ class Run(NamedTuple):
     starts_document: bool
 
 
-def runs(store: Store, index: int) -> dict[str, list[Run]]:
-    """Return each token sequence of a row, by name, as runs of decoded text."""
-    sample, layout = store[index], store._schema.layout
+def decoder(store: Store) -> Decode | None:
+    try:
+        store.decode([])
+    except UsageError:
+        return None
+    return store.decode
+
+
+def runs(store: Store, index: int, decode: Decode | None = None) -> dict[str, list[Run]]:
+    """Return each token sequence of a row, by name, as runs of text, or of ids for want of it."""
+    sample, schema = store[index], store._schema
+    prefixes = layouts.SEQUENCES.get(schema.layout, ())
+    if schema.layout == "modelzoo":
+        sample = as_native(schema.pack({name: [v] for name, v in sample.items()}), schema)
+        prefixes = tuple(n.removesuffix("input_ids") for n in sample if n.endswith("input_ids"))
+    decode = decode or decoder(store) or (lambda ids: "".join(f"{i} " for i in ids))
     found: dict[str, list[Run]] = {}
-    for prefix in layouts.SEQUENCES.get(layout, ()):
+    for prefix in prefixes:
         ids, length = sample[f"{prefix}input_ids"], int(sample[f"{prefix}length"])
         targets = sample.get(f"{prefix}loss_mask", np.full(len(ids), prefix == "target_"))
         starts = sample.get("doc_start", np.zeros(len(ids), int))
@@ -40,7 +65,7 @@ def runs(store: Store, index: int) -> dict[str, list[Run]]:
         at = 0
         for (_, target), run in groupby(zip(np.cumsum(starts[:length]), targets, strict=False)):
             count = len(list(run))
-            text = _decoded(store, ids, at, at + count)
+            text = _decoded(decode, ids, at, at + count)
             own.append(Run("target" if target else "context", text, count, bool(starts[at])))
             at += count
         if length < len(ids):
@@ -48,11 +73,11 @@ def runs(store: Store, index: int) -> dict[str, list[Run]]:
     return found
 
 
-def _decoded(store: Store, ids: Any, start: int, stop: int) -> str:
+def _decoded(decode: Decode, ids: Any, start: int, stop: int) -> str:
     """Decode with the tokens before, since many tokenizers drop a space at the start."""
     context = max(0, start - 4)
-    before, whole = store.decode(ids[context:start]), store.decode(ids[context:stop])
-    return whole[len(before) :] if whole.startswith(before) else store.decode(ids[start:stop])
+    before, whole = decode(ids[context:start]), decode(ids[context:stop])
+    return whole[len(before) :] if whole.startswith(before) else decode(ids[start:stop])
 
 
 def describe(info: Mapping[str, Any]) -> str:
@@ -66,6 +91,14 @@ def describe(info: Mapping[str, Any]) -> str:
         ("layout", f"{info['layout']}, packing {info['packing']}"),
         ("fields", ", ".join(fields)),
     ]
+    if info["layout"] == "modelzoo":
+        lines[2] = ("layout", f"modelzoo, {_KINDS[info['details']['kind']]}")
+        if info["packing"] == "best-fit":
+            lines[2] = ("layout", "modelzoo, variable-length documents")
+        if info["details"]["kind"] == "corpus" and info.get("tokens"):
+            lines.append(("tokens", f"{info['tokens']:,}"))
+    if images := info.get("images"):
+        lines.append(("images", "in the shards" if images == "embedded" else "kept as paths"))
     if tokenizer:
         engine = f", by {summary['engine']}" if "engine" in summary else ""
         lines.append(

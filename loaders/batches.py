@@ -1,7 +1,7 @@
 """From a batch of records to the arrays that a model takes, by layout and style."""
 
+import re
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,73 +9,10 @@ from numpy.typing import NDArray
 
 from h5store import layouts
 from h5store.errors import UsageError
-from h5store.hashing import Indices, derive, key
+from h5store.loaders import modelzoo
 from h5store.loaders.draws import Draw
+from h5store.loaders.styles import Style, Tokens, causal, masked
 from h5store.schema import IGNORE, Arrays, Records, Schema
-
-
-@dataclass(frozen=True)
-class Style:
-    name: str
-    isolated: bool
-    varlen: bool
-    mlm_probability: float
-
-
-class Tokens(NamedTuple):
-    """One token sequence of every record in a batch."""
-
-    ids: Indices
-    labels: Indices  # unshifted
-    lengths: NDArray[Any]
-    starts: NDArray[np.bool_] | None  # where documents start; needed only to isolate them
-
-
-def causal(tokens: Tokens, style: Style) -> Arrays:
-    ids, labels, lengths, starts = tokens
-    rows, width = ids.shape
-    if style.isolated:
-        starts = np.zeros(ids.shape, bool) if starts is None else starts
-        padded = np.flatnonzero(lengths < width)
-        starts[:, 0] = starts[padded, lengths[padded]] = True
-        firsts = np.flatnonzero(starts)
-        labels.flat[firsts] = IGNORE  # no document is asked to predict the next one
-        positions: Indices = np.arange(ids.size)
-        positions -= np.repeat(firsts, np.diff(firsts, append=ids.size))
-        positions = positions.reshape(ids.shape)
-    if style.name == "shifted":
-        shifted = np.empty_like(labels)
-        shifted[:, :-1], shifted[:, -1] = labels[:, 1:], IGNORE
-        return {
-            "input_ids": ids,
-            "shift_labels": shifted,
-            "loss_mask": (shifted != IGNORE).astype(np.int64),
-            "position_ids": positions if style.isolated else np.tile(np.arange(width), (rows, 1)),
-        }
-    if style.isolated:
-        return {"input_ids": ids, "position_ids": positions, "labels": labels}
-    mask = layouts.attention_mask(lengths, width, np.int64)
-    return {"input_ids": ids, "attention_mask": mask, "labels": labels}
-
-
-def masked(tokens: Tokens, schema: Schema, style: Style, draw: Draw) -> Arrays:
-    """Choose tokens as BERT does: mask 80% of them, replace 10% and keep 10%."""
-    ids, labels, lengths, _ = tokens
-    tokenizer = schema.tokenizer
-    assert tokenizer and tokenizer.mask_id is not None
-    keys = derive(key("mlm", draw.seed), np.array(draw.positions))
-    noise = derive(keys[:, None], np.arange(ids.shape[1]))
-    eligible = (labels != IGNORE) & ~np.isin(ids, tokenizer.special_ids)
-    chance = np.where(eligible, (noise >> 40) * 2.0**-24, 2)
-    # Every row keeps one target at least, or a batch of short rows could give a NaN loss.
-    luckiest = chance == chance.min(axis=1, keepdims=True)
-    chosen = eligible & ((chance < style.mlm_probability) | luckiest)
-    labels[~chosen] = IGNORE
-    rest, action = np.divmod(noise[chosen] & (1 << 40) - 1, 10)
-    random = (rest % tokenizer.vocab_size).astype(np.int64)
-    ids[chosen] = np.select([action < 8, action == 8], [tokenizer.mask_id, random], ids[chosen])
-    mask = layouts.attention_mask(lengths, ids.shape[1], np.int64)
-    return {"input_ids": ids, "attention_mask": mask, "labels": labels}
 
 
 def _tokens(records: Records, prefix: str, with_starts: bool = False) -> Tokens:
@@ -143,7 +80,21 @@ MAKERS = {
     "classification": Maker(_labelled),
     "seq2seq": Maker(_labelled),
     "custom": Maker(_custom, lengths=_no_lengths),
+    "modelzoo": Maker(modelzoo.arrays, ("hf", "shifted"), True, modelzoo.lengths),
 }
+
+
+def maker_of(schema: Schema) -> Maker:
+    maker = MAKERS[schema.layout]
+    kind = schema.details["kind"] if schema.layout == "modelzoo" else None
+    if kind == "unknown":
+        raise UsageError(
+            f"h5store cannot tell what the features {schema.details['features']} mean. Check "
+            "their names. To load them as they are, give h5store.open(...) to the loader."
+        )
+    if kind == "mlm":
+        return maker._replace(styles=("hf",), isolates=False)
+    return maker._replace(isolates=False) if kind == "dpo" else maker
 
 
 def choose_style(
@@ -172,6 +123,7 @@ def make_filler(arrays: dict[str, Any], rows: Any) -> bool:
     marked = False
     for name, array in arrays.items():
         for ending, value in values.items():
-            if name == ending or name.endswith(f"_{ending}"):
+            fits = value >= 0 or not re.search("uint|bool", str(getattr(array, "dtype", "")))
+            if fits and (name == ending or name.endswith(f"_{ending}")):
                 array[rows], marked = value, True
     return marked

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.utils.data import default_collate
 
-from h5store.loaders.batches import Style
+from h5store.loaders.styles import Style
 
 
 def collate(samples: list[Any], style: Style) -> Any:

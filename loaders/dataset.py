@@ -3,6 +3,7 @@
 import copy
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
@@ -13,8 +14,9 @@ from h5store import picks
 from h5store.errors import DataError, Error, UsageError
 from h5store.folder import Location
 from h5store.hashing import Indices, key
-from h5store.loaders import batches, collating
+from h5store.loaders import batches, collating, images
 from h5store.loaders.draws import Batched, Draw, Supply
+from h5store.loaders.modelzoo import like_native
 from h5store.loaders.split import Split
 from h5store.schema import Arrays, Records
 from h5store.store import Store
@@ -30,8 +32,14 @@ class HDF5Dataset(Batched):
     `style` is "hf", "shifted" or "mlm". `isolate_documents` keeps the documents of a row from
     attending to each other, and is the default for best-fit stores. `varlen` also joins a batch
     into one row without padding, with the boundaries that flash and linear attention take.
-    `with_index` adds `index`, the sample's row in `dataset.store`. The other keywords, such as
-    `seq_len` and `cache_dir`, are those of `h5store.open`.
+    `with_index` adds `index`, the sample's row in `dataset.store`.
+
+    Images become `pixel_values` through a list of `image_transforms`, a transformers
+    `image_processor` (or its name), or one after the other. `image_dir` holds those that are
+    stored as paths. `blank_image` gives a batch without images one that leaves the loss as it is.
+    `image_token_id` fills the image slots of Model Zoo shards.
+
+    The other keywords, such as `seq_len` and `cache_dir`, are those of `h5store.open`.
     """
 
     def __init__(
@@ -43,6 +51,11 @@ class HDF5Dataset(Batched):
         with_index: bool = False,
         varlen: bool = False,
         mlm_probability: float = 0.15,
+        image_processor: Any = None,
+        image_transforms: Sequence[Mapping[str, Any]] | None = None,
+        image_dir: Location | None = None,
+        blank_image: bool = False,
+        image_token_id: int | None = None,
         seq_len: int | None = None,
         features: Sequence[str] | None = None,
         checksums: bool = True,
@@ -60,10 +73,16 @@ class HDF5Dataset(Batched):
             storage_options=storage_options,
         )
         self._view = View(store)
-        self._maker = batches.MAKERS[store._schema.layout]
+        self._maker = batches.maker_of(store._schema)
         self._style = batches.choose_style(
             self._maker, store._schema, style, isolate_documents, varlen, mlm_probability
         )
+        token_id = images.token_of(store, image_token_id)
+        self._pictures = images.choose(
+            store, image_processor, image_transforms, image_dir, blank_image, token_id
+        )
+        if self._pictures:
+            self._style = replace(self._style, image_token_id=token_id)
         self._may_isolate = isolate_documents is None
         self._with_index = with_index
         self._transforms: tuple[tuple[Transform, bool], ...] = ()
@@ -98,7 +117,9 @@ class HDF5Dataset(Batched):
         return self._with(_view=View.join([self._view, other._view]))
 
     def collate(self, samples: list[Any]) -> Any:
-        """Make a batch. A stock DataLoader needs this as its `collate_fn` to isolate documents."""
+        """Make a batch. A stock DataLoader needs it as `collate_fn` for isolation or images."""
+        if self._pictures:
+            return self._pictures.collate(samples, self._style)
         return collating.collate(samples, self._style)
 
     def origin(self, index: int) -> list[tuple[str, int]]:
@@ -150,9 +171,24 @@ class HDF5Dataset(Batched):
     def _picked(self, pick: picks.Pick) -> Self:
         return self._with(_view=self._view.picked(pick))
 
+    def _among(self, sources: Iterable["HDF5Dataset"]) -> Self:
+        """Return this dataset, able to collate the images of any source in its mixture."""
+        found = [source._pictures for source in sources if source._pictures]
+        if not found:
+            return self
+        if self.store._schema.images and not self._pictures:
+            raise UsageError(f"Other sources load images, so those of {self.store.path} must load.")
+        blank = next((pictures.blank for pictures in found if pictures.blank), None)
+        return self._with(_pictures=replace(self._pictures or found[0], blank=blank))
+
+    def _differences(self, other: "HDF5Dataset") -> list[str]:
+        """Say why the rows of two datasets' stores cannot share a batch."""
+        return like_native(self.store._schema).differences(like_native(other.store._schema))
+
     @property
     def _options(self) -> tuple[Any, ...]:
-        return self._style, self._with_index, self._transforms
+        blank = bool(self._pictures and self._pictures.blank)
+        return self._style, self._with_index, self._transforms, self._pictures, blank
 
     @property
     def _supply(self) -> Supply:  # type: ignore[override]
@@ -160,7 +196,11 @@ class HDF5Dataset(Batched):
 
     @property
     def _raw(self) -> bool:  # type: ignore[override]
-        return not self._transforms
+        return not self._transforms and not self._pictures
+
+    @property
+    def _isolated(self) -> bool:
+        return self._style.isolated
 
     @property
     def _dtype(self) -> np.dtype[np.void]:
@@ -222,6 +262,11 @@ class HDF5Dataset(Batched):
             lengths = self._maker.lengths(records, self.store._schema)[""].tolist()
             for sample, length in zip(samples, lengths, strict=True):
                 sample.update({k: v[:length] for k, v in sample.items() if v.ndim == 1})
+        if self._pictures:
+            seed = int(key("images", draw.seed))
+            for sample, row, position in zip(samples, draw.rows, draw.positions, strict=True):
+                rng = np.random.default_rng([seed, position])
+                sample.update(self._pictures.of(self.store, row, rng))
         if not self._transforms:
             return samples
         seed = int(key("transform", draw.seed))

@@ -10,6 +10,7 @@ from torch.utils.data import Dataset
 
 from h5store.errors import UsageError
 from h5store.hashing import Indices
+from h5store.loaders.collators import refuse_lossy_collator
 from h5store.schema import Records
 from h5store.stream import Schedule
 from h5store.views import View
@@ -66,7 +67,16 @@ class Batched(Dataset[Any], ABC):
     def __getitems__(self, indices: Sequence[int] | Request) -> Any:
         if isinstance(indices, Request):
             return self._fetch(indices.rows).tobytes()
-        return self._samples(indices if isinstance(indices, Draw) else self._draw(indices))
+        if isinstance(indices, Draw):
+            return self._samples(indices)
+        if self._isolated:
+            refuse_lossy_collator()
+        return self._samples(self._draw(indices))
+
+    @property
+    def _isolated(self) -> bool:
+        """Whether its samples keep documents apart, which a foreign collator could undo."""
+        return False
 
     @abstractmethod
     def collate(self, samples: list[Any]) -> Any: ...

@@ -9,7 +9,8 @@ import typer
 
 import h5store
 from h5store import display
-from h5store.display import Run, harmless
+from h5store.display import Decode, Run, harmless
+from h5store.modelzoo.naming import NoLengthError
 
 Folder = Annotated[str, typer.Argument(metavar="DIR", help="A store, or Model Zoo shards.")]
 Folders = Annotated[list[str], typer.Argument(metavar="DIR...", help="Read as one store.")]
@@ -19,9 +20,21 @@ Features = Annotated[
 ]
 
 
+def names(features: str | None) -> list[str] | None:
+    return [name.strip() for name in features.split(",")] if features else None
+
+
 def opened(folders: list[str], seq_len: int | None, features: str | None) -> h5store.Store:
-    names = features.split(",") if features else None
-    return h5store.open(folders, seq_len=seq_len, features=names)
+    return h5store.open(folders, seq_len=seq_len, features=names(features))
+
+
+def _whole(folders: list[str], seq_len: int | None, features: str | None) -> h5store.Store:
+    """Open a store for a command that does not mind how a corpus is cut."""
+    try:
+        return opened(folders, seq_len, features)
+    except NoLengthError:
+        print("note: without --seq-len, a corpus is cut into rows of 1 token", file=sys.stderr)
+        return opened(folders, 1, features)
 
 
 def info(
@@ -31,13 +44,13 @@ def info(
     features: Features = None,
 ) -> None:
     """Say what a store holds and how it was made."""
-    found = opened(folders, seq_len, features).info()
+    found = _whole(folders, seq_len, features).info()
     print(json.dumps(found, indent=2) if as_json else display.describe(found))
 
 
 def verify(folders: Folders, seq_len: SeqLen = None, features: Features = None) -> None:
     """Read every byte of a store, and name each damaged file."""
-    store = opened(folders, seq_len, features)
+    store = _whole(folders, seq_len, features)
     store.verify()
     print(harmless(f"{store.path} is whole: {len(store):,} rows checked."))
 
@@ -48,12 +61,17 @@ def show(
     color: Annotated[bool | None, typer.Option(help="Default: on a terminal.")] = None,
     seq_len: SeqLen = None,
     features: Features = None,
+    tokenizer: Annotated[
+        str | None, typer.Option(help="Decode with this one, where the store holds none.")
+    ] = None,
 ) -> None:
     """Print one row as text, with its targets, padding and document starts marked."""
     store = opened(folders, seq_len, features)
     if color is None:
         color = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
-    sample, sequences = store[index], display.runs(store, index)
+    sample = store[index]
+    decode = _decoder(tokenizer) if tokenizer else display.decoder(store)
+    sequences = display.runs(store, index, decode)
     print(harmless(f"{store.path}, row {index % len(store)} of {len(store):,}"))
     origins = store.origin(index)
     for file in dict(origins):
@@ -61,6 +79,9 @@ def show(
         print(harmless(f"from {file}, line{'s' * (len(lines) > 1)} {', '.join(lines)}"))
     if sequences:
         print("⟦targets⟧ are in brackets, and ▶ starts a document")
+    if sequences and not decode:
+        name = known.name if (known := store._schema.tokenizer) else "NAME"
+        print(harmless(f"these are ids; for the text, pass --tokenizer {name}"))
     for name, runs in sequences.items():
         print(f"\n{name}:" if len(sequences) > 1 else "")
         print("".join(_marked(run, color) for run in runs))
@@ -70,6 +91,15 @@ def show(
         print(harmless(f"image: {image if isinstance(image, str) else f'{len(image):,} bytes'}"))
     for name, values in sample.items() if not sequences else ():
         print(f"{name}: {values}")
+
+
+def _decoder(name: str) -> Decode:
+    from h5store.decoding import _decode_bytes
+    from h5store.preprocess.tokenizer import load
+
+    loaded = load(name, trust_remote_code=False)
+    decode = _decode_bytes if loaded is None else loaded.decode
+    return lambda ids: str(decode([int(i) for i in ids]))
 
 
 def _marked(run: Run, color: bool) -> str:

@@ -1,0 +1,60 @@
+"""Copy Model Zoo shards into a native store."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from h5store import manifest, opening
+from h5store.errors import UsageError
+from h5store.folder import Location, folder_at
+from h5store.native import NativeStore
+from h5store.schema import ATTACHED, Field
+from h5store.store import Store
+from h5store.writer import new_store
+
+_BLOCK_BYTES = 4 << 20
+
+
+def import_store(
+    path: Location | Store | Sequence[Location | Store],
+    out: Location,
+    *,
+    seq_len: int | None = None,
+    features: Sequence[str] | None = None,
+    overwrite: bool = False,
+    storage_options: Mapping[str, Any] | None = None,
+) -> Store:
+    """Convert Model Zoo folders to a native store with the same rows and batches, and return it.
+
+    `seq_len` and `features` are those of `h5store.open`. `storage_options` are for `out`, which
+    may be a URL. Images stay where they are, and the store keeps their paths.
+    """
+    source = opening.open(path, seq_len=seq_len, features=features)
+    leaf, schema = source._leaf(0)[0], source._schema
+    if schema.layout != "modelzoo" or isinstance(leaf, NativeStore):
+        raise UsageError(f"{source.path} is a native store already, so there is nothing to import.")
+    folder = folder_at(out, storage_options)
+    for name in folder.sizes():
+        if name.endswith(".h5") and not re.fullmatch(manifest.SHARD, name):
+            raise UsageError(f"{folder.shown} holds other shards, such as {name}. Choose another.")
+    if schema.images:
+        attached = Field(name=ATTACHED, dtype="uint64", shape=(3,))
+        schema = schema.model_copy(update={"fields": (*schema.fields, attached)})
+    settings = leaf.info()["settings"]
+    with new_store(folder, schema, overwrite, settings=settings) as writer:
+        for rows in blocks(source):
+            found = source._read(rows)
+            records = np.zeros(len(rows), schema.dtype)
+            for field in source._schema.fields:
+                records[field.name] = found[field.name]
+            paths = ([str(path).encode() for path in source.images(row)] for row in rows)
+            writer.write(records, images=list(paths) if schema.images else None)
+    return opening.open(out, storage_options=storage_options)
+
+
+def blocks(store: Store, start: int = 0, stop: int | None = None) -> Iterator[range]:
+    """Yield a store's rows a few megabytes at a time."""
+    rows, step = range(len(store))[start:stop], _BLOCK_BYTES // store._schema.dtype.itemsize or 1
+    return (rows[first : first + step] for first in range(0, len(rows), step))

@@ -14,7 +14,8 @@ from h5store.errors import StateError, UsageError
 from h5store.folder import Location
 from h5store.hashing import Indices
 from h5store.opening import open
-from h5store.store import Store
+from h5store.rechunk import Rechunked
+from h5store.store import Chain, Store
 from h5store.stream import Stream
 from h5store.timeline import Timeline
 from h5store.validation import integer
@@ -39,8 +40,9 @@ def trace(
     """
     stream, timeline, _ = states.load(state if isinstance(state, Mapping) else read_state(state))
     given = list(stores) if isinstance(stores, list | tuple) else [stores]
-    known = {store.fingerprint: store for store in map(open, given)}
+    known = {part.fingerprint: part for store in given for part in parts(open(store))}
     ranks = None if world_size is None else integer("world_size", world_size, 1)
+    accumulation = None if accumulation is None else integer("accumulation", accumulation, 1)
     steps = timeline.update_steps(integer("step", step), accumulation)
     views = {
         name: rebuild(recipe, known, stream.sources[name].size)
@@ -48,6 +50,13 @@ def trace(
         if (recipe := stream.sources[name].recipe) is not None
     }
     return samples_of(stream, timeline, views, steps, ranks)
+
+
+def parts(store: Store) -> list[Store]:
+    """Return the stores as they lie on disk, before any were joined or cut to another length."""
+    if isinstance(store, Chain):
+        return [part for inner in store.stores for part in parts(inner)]
+    return [store.store if isinstance(store, Rechunked) else store]
 
 
 def read_state(path: Location) -> Any:
@@ -129,3 +138,9 @@ def text(store: Store, row: int) -> str | None:
         return "\n".join(map(store.decode, ids)) if ids else None
     except UsageError:
         return None
+
+
+def places(origins: Sequence[tuple[str, int]]) -> list[str]:
+    """Return a row's origins as one phrase for each file."""
+    lines = {file: [str(at) for name, at in origins if name == file] for file in dict(origins)}
+    return [f"{file}, line{'s' * (len(at) > 1)} {', '.join(at)}" for file, at in lines.items()]

@@ -9,9 +9,9 @@ import warnings
 from pathlib import Path
 
 import torch
+from made import store_of
 
 from h5store.loaders import HDF5Dataset, RestartableDataLoader, evaluation_loader
-from made import store_of
 
 ROWS, BATCH, EPOCHS, ACCUMULATION = 100, 10, 2, 3  # 4 updates an epoch, the last of one batch
 

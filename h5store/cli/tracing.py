@@ -6,7 +6,11 @@ from typing import Annotated
 import typer
 
 import h5store
+from h5store import manifest
+from h5store.cli import looking
 from h5store.display import harmless
+from h5store.folder import folder_at
+from h5store.tracing import places
 
 
 def trace(
@@ -21,9 +25,14 @@ def trace(
     world_size: Annotated[int | None, typer.Option(help="Say which rank got each sample.")] = None,
     full: Annotated[bool, typer.Option("--full", help="Print whole texts.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print everything, as JSON.")] = False,
+    seq_len: Annotated[
+        int | None, typer.Option(help="The row length of a Model Zoo corpus.")
+    ] = None,
+    features: looking.Features = None,
 ) -> None:
     """Say which samples were in a step, with their source lines and text."""
-    samples = h5store.trace(state, stores, step, accumulation=accumulation, world_size=world_size)
+    opened = [_opened(folder, seq_len, features) for folder in stores]
+    samples = h5store.trace(state, opened, step, accumulation=accumulation, world_size=world_size)
     if as_json:
         print(json.dumps(samples, indent=2))
         return
@@ -36,9 +45,15 @@ def trace(
             else f"index {sample['index']}"
         )
         print(harmless(f"{', '.join(parts)}: {where}{' (skipped)' * sample['skipped']}"))
-        for file in dict(sample["origins"]):
-            lines = [str(line) for name, line in sample["origins"] if name == file]
-            print(harmless(f"  {file}, line{'s' * (len(lines) > 1)} {', '.join(lines)}"))
+        for place in places(sample["origins"]):
+            print(harmless(f"  {place}"))
         if text := sample["text"]:
             text = text if full or len(text) <= 200 else f"{text[:200]}…"
             print(harmless("  | " + text.replace("\n", "\n  | " if full else "\\n")))
+
+
+def _opened(folder: str, seq_len: int | None, features: str | None) -> h5store.Store:
+    """The state knows how a native store was cut, so the options are for the others alone."""
+    if folder_at(folder).read(manifest.NAME):
+        return h5store.open(folder)
+    return looking.opened([folder], seq_len, features)

@@ -3,11 +3,11 @@
 import json
 
 import pytest
+import training
 from accelerate import Accelerator, skip_first_batches
+from training import FRAMEWORKS, ROWS, loader_of, planned
 
 import h5store
-import training
-from training import FRAMEWORKS, ROWS, loader_of, planned
 
 each_framework = pytest.mark.parametrize("name", FRAMEWORKS)
 

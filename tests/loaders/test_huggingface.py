@@ -2,15 +2,15 @@ import json
 
 import pytest
 import torch
+import training
 import transformers
+from made import GPT2, store_of
+from training import arguments, flat, llama, loader_of, planned, with_trainer
 from transformers import AutoTokenizer, Trainer, TrainerCallback
 
 import h5store
-import training
 from h5store.loaders import HDF5Dataset, Mixture, RestartableDataLoader, evaluation_loader
 from h5store.loaders.huggingface import RestartableTrainer, RestartableTrainerMixin
-from made import GPT2, store_of
-from training import arguments, flat, llama, loader_of, planned, with_trainer
 
 
 @pytest.fixture(scope="module")

@@ -4,11 +4,11 @@ import random
 import numpy as np
 import pytest
 import torch
+from made import store_of
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 
 import h5store
 from h5store.loaders import HDF5Dataset, RestartableDataLoader, check_isolation
-from made import store_of
 
 
 def tiny(kind, maker=AutoModelForCausalLM, **options):

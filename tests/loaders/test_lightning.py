@@ -1,8 +1,8 @@
 import pytest
-
-import h5store
 import training
 from training import loader_of, planned, with_lightning
+
+import h5store
 
 
 @pytest.fixture(scope="module")

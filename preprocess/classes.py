@@ -1,5 +1,6 @@
 """The classes of a classification data set, and each label's number."""
 
+import unicodedata
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -58,6 +59,17 @@ def declared(inputs: Sequence[Input], column: str) -> Classes | None:
     return Classes(next(iter(found)), numbered=True) if found else None
 
 
+def _refuse_look_alikes(names: list[str]) -> None:
+    seen: dict[str, str] = {}
+    for name in names:
+        folded = unicodedata.normalize("NFKC", name).casefold().rstrip(".")
+        if (other := seen.setdefault(folded, name)) != name:
+            raise DataError(
+                f"The labels {other!a} and {name!a} look like one class. Mend the data, or list "
+                "the classes with --class-names: any other label is then a bad record."
+            )
+
+
 def collected(labels: Iterable[Any]) -> Classes:
     """Return the classes that occur. Numbers keep their values; names are sorted."""
     names: set[str] = set()
@@ -69,6 +81,7 @@ def collected(labels: Iterable[Any]) -> Classes:
         if len(names) > _MOST:
             raise UsageError(f"There are over {_MOST:,} labels. For plain text, pass --task text.")
     if not names or not all(map(_is_number, names)):
+        _refuse_look_alikes(sorted(names))
         return Classes(tuple(sorted(names)))
     numbers = sorted(map(int, names))
     if numbers[0] == -1 and 0 in numbers:  # by custom, -1 beside 0, 1, ... means no label

@@ -24,7 +24,8 @@ class Form(NamedTuple):
 _MESSAGES = ("messages", "conversations", "conversation", "chat", "dialogue")
 _ANSWERS = ("output", "response", "answer", "completion", "solution")
 _LABELS = ("label", "labels", "class", "category", "sentiment", "target")
-_CHAT: Names = {"system": ("system", "system_prompt"), "tools": ("tools",)}
+_IMAGES = ("images", "image")
+_CHAT: Names = {"system": ("system", "system_prompt"), "tools": ("tools",), "image": _IMAGES}
 _ALPACA: Names = {"input": ("input", "context"), "history": ("history",)} | _CHAT
 _PROMPTS = ("prompt", *_MESSAGES, "instruction", "question")
 _PAIRED = ("chat", "seq2seq", "completion")
@@ -77,7 +78,9 @@ FORMS = (
         {"text": ("text", "sentence", "content", "review"), "label": ("label", "labels")},
         {},
     ),
+    Form("caption", "images with captions", {"image": _IMAGES, "text": ("caption",)}, {}),
     Form("text", "text", {"text": ("text",)}, {}),
+    Form("caption", "images with captions", {"image": _IMAGES, "text": ("text",)}, {}),
     Form(
         "completion",
         "instructions and responses",
@@ -123,6 +126,7 @@ _FLAGGED = (
     "messages",
     "chosen",
     "rejected",
+    "image",
 )
 
 
@@ -223,20 +227,23 @@ def recognise(records: Sequence[Record], settings: Settings, where: str) -> Colu
                 f"{where} has no column {name!r} for {flag(role + '_column')}. {columns}."
             )
     task = settings.task
-    if not task and flagged.keys() == {"text"}:
+    if not task and flagged.keys() == {"text"} and not settings.wants_images:
         task = "text"
-    for form in FORMS:
-        if task in (None, form.task, *form.also) and (found := _match(form, flagged, records)):
+    forms = [form for form in FORMS if task in (None, form.task, *form.also)]
+    if settings.wants_images:
+        forms = [form for form in forms if "image" in form.needs | form.takes]
+    for form in forms:
+        if found := _match(form, flagged, records):
             if task or "label" not in map(str.lower, found.unused) or form.task != "completion":
                 return replace(found, task=task or form.task)
             raise UsageError(
                 f"{where} has a label beside its completions, so some may be bad examples. To "
                 "train on all of them, pass --task completion; to choose, pass --record-fn."
             )
-    forms = [form for form in FORMS if task in (None, form.task, *form.also)]
     usable = [form for form in forms if flagged.keys() <= form.needs.keys() | form.takes.keys()]
     if not usable:
         given = [flag(f"{role}_column") for role in flagged] + [f"--task {task}"] * bool(task)
+        given += ["the flags for images"] * settings.wants_images
         raise UsageError(f"No kind of record takes {' with '.join(given)}.")
     if task or flagged:
         roles = min((form.needs for form in usable), key=len).keys() - flagged.keys()

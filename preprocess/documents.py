@@ -27,6 +27,7 @@ class Fit:
     widths: tuple[int, ...]
     overlong: str
     supervised: bool  # only some tokens are targets
+    slot_id: int | None = None  # the image token
 
 
 class Documents(NamedTuple):
@@ -56,6 +57,13 @@ def documents(
         for n, texts in enumerate(columns)
     ]
     framed = _frame_all(bare, columns, encoder.tokenizer, fit)
+    slots = np.array([example.slots for example in examples])
+    if fit.slot_id is not None:
+        error = RecordError(
+            "the image token does not stay one token here", "tags and images differ"
+        )
+        wrong = bare[0].each(bare[0].ids == fit.slot_id) != slots
+        failures = dict.fromkeys(np.flatnonzero(wrong).tolist(), error) | failures
     kept = np.ones(len(examples), bool)
     for number, error in sorted(failures.items()):
         kept[number] = False
@@ -79,6 +87,9 @@ def documents(
         drop(long, reasons.OVERLONG, lambda n: f"{excess[:, n].max():,} tokens longer than a row")
     elif fit.overlong == "truncate" and long.any():
         sequences = [one.truncated(width) for one, width in zip(framed, fit.widths, strict=True)]
+        if fit.slot_id is not None:
+            cut = sequences[0].each(sequences[0].ids == fit.slot_id) != slots
+            drop(cut, reasons.IMAGE_CUT, lambda _: "the row would end before its last image does")
     for tokens in sequences if fit.supervised else ():
         targets = tokens.flags & TARGET
         targets[tokens.starts[tokens.lengths > 0]] = 0  # nothing comes before it to predict it

@@ -3,7 +3,7 @@
 import inspect
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -15,17 +15,18 @@ from h5store import layouts
 from h5store.errors import DataError, Error, RecordError, UsageError
 from h5store.folder import Folder
 from h5store.hashing import digest
-from h5store.preprocess import chat, classes, sources
+from h5store.preprocess import chat, classes, images, sources
 from h5store.preprocess import tokenizer as tokenizers
 from h5store.preprocess.classes import Classes
 from h5store.preprocess.columns import Columns, recognise
 from h5store.preprocess.documents import Fit
+from h5store.preprocess.images import Images
 from h5store.preprocess.settings import Settings
-from h5store.preprocess.shapes import NO_TEMPLATE, SHAPES, is_conversational
+from h5store.preprocess.shapes import NO_TEMPLATE, SHAPES, is_conversational, shows_images
 from h5store.preprocess.sources import Input
 from h5store.preprocess.sources.inputs import Record
 from h5store.preprocess.tokenizer import Tokenizer
-from h5store.schema import Schema, id_dtype
+from h5store.schema import ATTACHED, Field, Schema, id_dtype
 
 RecordFn = Callable[[Record], Any]
 
@@ -43,6 +44,7 @@ class Job:
     tokenizer: Tokenizer
     template: chat.Template | None
     template_text: str | None  # where it is not the tokenizer's own
+    images: Images | None
     classes: Classes
     record_fn: RecordFn | None
     identity: dict[str, Any]  # all that decides the shards, beside the inputs
@@ -51,6 +53,25 @@ class Job:
     def splits(self) -> list[str]:
         """The names of the stores in the folder. The folder itself has the empty name."""
         return list(self.settings.splits or [""])
+
+    def tokenizer_files(self, loaded: Any) -> dict[str, bytes]:
+        """Return the tokenizer as this job used it, by the names of its files in a store."""
+        loaded = images.with_token(loaded, self.images.token) if self.images else loaded
+        return tokenizers.saved_files(loaded, self.template_text)
+
+    def warnings(self, loaded: Any) -> list[str]:
+        found = []
+        if loaded is not None and tokenizers.differs_from_its_file(loaded, self.tokenizer):
+            found.append(
+                "transformers gives other ids than this tokenizer's tokenizer.json does by "
+                "itself. The store has transformers' ids."
+            )
+        if self.images and self.images.added:
+            found.append(
+                f"The tokenizer had no {self.images.token}, so the store's copy has it as id "
+                f"{self.images.token_id}. Resize the model's embeddings."
+            )
+        return found
 
 
 def reshaped(record: Record, record_fn: RecordFn | None) -> list[Record]:
@@ -74,10 +95,18 @@ def make_job(
 ) -> Job:
     first = _first_records(inputs, record_fn)
     columns = recognise(first, settings, inputs[0].name)
+    pictures, own_template = _images(settings, columns, first, inputs[0], loaded)
+    loaded = images.with_token(loaded, pictures.token) if pictures else loaded
     tokenizer = tokenizers.describe(loaded, settings.tokenizer)
     fit, packing = _fit(settings, columns, tokenizer)
+    if pictures:
+        controls = {text: i for text, i in tokenizer.controls.items() if text != pictures.token}
+        tokenizer, fit = (
+            replace(tokenizer, controls=controls),
+            replace(fit, slot_id=pictures.token_id),
+        )
     settings = settings.model_copy(update={"packing": packing, "overlong": fit.overlong})
-    given, source = _template_source(settings, columns, first, loaded)
+    given, source = _template_source(settings, columns, first, loaded, own_template)
     template = None
     if source:
         template = chat.Template(
@@ -87,6 +116,7 @@ def make_job(
             assistant_header=settings.assistant_header,
             end_of_turn=settings.end_of_turn,
         )
+        template.image_token = pictures.token if pictures else images.TAG
     found = _classes(settings, columns, inputs, record_fn)
     pair = tokenizer.pair_frame if "pair" in columns.needed else None
     typed = pair is not None and any(chain(*pair.types))
@@ -97,6 +127,10 @@ def make_job(
         packing=packing,
         class_names=found.names,
     )
+    if pictures:
+        attached = Field(name=ATTACHED, dtype="uint64", shape=(3,))
+        more = {"fields": (*schema.fields, attached), "images": settings.image_mode or "embedded"}
+        schema = schema.model_copy(update=more | {"details": {"image_token_id": pictures.token_id}})
     named = {name for name in Settings.model_fields if name.endswith("_column")}
     identity = settings.model_dump(mode="json", exclude=_HOW_NOT_WHAT | named) | {
         "tokenizer": tokenizer.rules,
@@ -104,6 +138,8 @@ def make_job(
         "task": columns.task,
         "columns": columns.found,
         "class_names": list(found.names),
+        "image_mode": schema.images,
+        "processor": pictures and digest(pictures.probed),
         "record_fn": record_fn and _identify(record_fn, first),
     }
     return Job(
@@ -115,6 +151,7 @@ def make_job(
         tokenizer,
         template,
         given,
+        pictures,
         found,
         record_fn,
         identity,
@@ -187,8 +224,19 @@ def _fit(settings: Settings, columns: Columns, tokenizer: Tokenizer) -> tuple[Fi
     return Fit(layout, widths, overlong, not plain and layout in ("text", "preference")), packing
 
 
+def _images(
+    settings: Settings, columns: Columns, first: list[Record], input: Input, loaded: Any
+) -> tuple[Images | None, Any]:
+    if not settings.wants_images and not any(map(shows_images, map(columns.present, first))):
+        return None, None
+    if SHAPES[columns.task].layout != "text":
+        raise UsageError(f"{input.name} has images, which a {columns.task} store cannot hold.")
+    beside = os.path.dirname(input.name) if input.path and not input.filesystem else ""
+    return images.set_up(settings, loaded, beside)
+
+
 def _template_source(
-    settings: Settings, columns: Columns, first: list[Record], loaded: Any
+    settings: Settings, columns: Columns, first: list[Record], loaded: Any, processors: Any
 ) -> tuple[str | None, Any]:
     """Return the template that the user gave, and the one to use if the records need one."""
     given = settings.chat_template
@@ -216,6 +264,7 @@ def _template_source(
         except (OSError, UnicodeDecodeError) as error:
             reason = getattr(error, "strerror", error)
             raise UsageError(f"Cannot read the chat template {given}: {reason}.") from None
+    given = given or processors
     if not (source := given or loaded.chat_template):
         raise UsageError(NO_TEMPLATE)
     return given, source

@@ -13,7 +13,9 @@ from h5store.errors import UsageError
 from h5store.preprocess.sources import ReadOptions
 from h5store.validation import explain
 
-Task = Literal["text", "tokens", "completion", "chat", "preference", "classification", "seq2seq"]
+Task = Literal[
+    "text", "tokens", "completion", "chat", "preference", "classification", "seq2seq", "caption"
+]
 
 
 def _column(what: str) -> Any:
@@ -81,7 +83,29 @@ class Settings(ReadOptions):
     )
     per_turn: bool = Field(default=False, description="One sample for each assistant turn.")
 
-    @field_validator("tokenizer", "chat_template", mode="before")
+    image_column: str | None = _column("an image, or a list of them")
+    image_dir: str | None = Field(
+        default=None, description="The folder that image paths start from. Default: the input's."
+    )
+    image_mode: Literal["embedded", "paths"] | None = Field(
+        default=None, description="Keep the images in the shards (default), or only their paths."
+    )
+    processor: str | None = Field(
+        default=None,
+        description="The model's processor, for image slots. Default: the tokenizer's.",
+    )
+    image_tokens: int | None = Field(
+        default=None, ge=1, le=1 << 20, description="Slots for each image, in place of a processor."
+    )
+    image_token: str | None = Field(
+        default=None, min_length=1, description="The token in a slot. Default: the model's."
+    )
+
+    @property
+    def wants_images(self) -> bool:
+        return any(value for name, value in self if name.startswith(("image_", "processor")))
+
+    @field_validator("tokenizer", "chat_template", "image_dir", "processor", mode="before")
     @classmethod
     def _path_as_text(cls, given: Any) -> Any:
         return os.fspath(given) if isinstance(given, os.PathLike) else given

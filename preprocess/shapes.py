@@ -1,5 +1,6 @@
 """From one record's values to what is to be tokenized. A new shape is a function and a row."""
 
+import contextlib
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,10 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from h5store.errors import RecordError, UsageError
-from h5store.preprocess import chat
+from h5store.preprocess import chat, images
 from h5store.preprocess.chat.messages import Message
 from h5store.preprocess.classes import Classes
 from h5store.preprocess.encoding import Encoder, Text
+from h5store.preprocess.images import Images
 from h5store.preprocess.tokens import TARGET, Tokens
 from h5store.schema import IGNORE, Layout
 
@@ -31,6 +33,7 @@ class Example(NamedTuple):
     label: int = 0
     notes: tuple[str, ...] = ()
     images: tuple[bytes, ...] = ()
+    slots: int = 0  # the image tokens in its text
 
 
 class Dropped(RecordError):
@@ -43,6 +46,24 @@ class Context:
     template: chat.Template | None
     classes: Classes
     per_turn: bool
+    images: Images | None
+
+
+def size_of(example: Example) -> int:
+    """Return about how much memory an example holds, and check that its text is Unicode."""
+    size = sum(map(len, example.images)) // 32 if example.images else 0
+    for sequence in example.texts:
+        text: Any = sequence.text
+        if not isinstance(text, str):
+            text = text.ids
+        elif not text.isascii():
+            try:
+                text.encode()
+            except UnicodeEncodeError as error:
+                message = f"the text holds a lone surrogate, {text[error.start]!a}"
+                raise RecordError(message, "lone surrogate") from None
+        size += len(text)
+    return size
 
 
 def _string(values: Values, role: str) -> str:
@@ -60,6 +81,11 @@ def _text(values: Values, context: Context) -> list[Example]:
 
 
 def _tokens(values: Values, context: Context) -> list[Example]:
+    tokens = tokenized(values, context.encoder.tokenizer.info.vocab_size)
+    return [Example((Text(tokens, rendered=True),), tokens.ids)]
+
+
+def tokenized(values: Values, size: int) -> Tokens:
     ids = _integers(values, "ids", None)
     mask = np.ones(len(ids), bool)
     real = (
@@ -75,13 +101,13 @@ def _tokens(values: Values, context: Context) -> list[Example]:
                 f"label {wrong[0]} is neither its token's id nor -100; labels must not be shifted",
                 "labels differ from ids",
             )
-    ids, size = ids[real], context.encoder.tokenizer.info.vocab_size
+    ids = ids[real]
     if len(outside := ids[(ids < 0) | (ids >= size)]):
         message = f"the id {outside[0]} is outside the tokenizer's {size:,} ids"
         raise RecordError(message, "id out of range")
     tokens = Tokens.of(ids, [len(ids)])
     tokens.flags[mask[real]] = TARGET
-    return [Example((Text(tokens, rendered=True),), tokens.ids)]
+    return tokens
 
 
 def _integers(values: Values, role: str, like: Any) -> Any:
@@ -135,13 +161,58 @@ def _answered(prompt: str, answer: str) -> Text:
 def _completion(values: Values, context: Context) -> list[Example]:
     if is_conversational(values):
         return _chat(values, context)
+    values, given = _tagged(values, context, False)
     text = _answered(_prompt(values), _string(values, "completion"))
-    return [Example((text,), text.text)]
+    return [_pictured(Example((text,), text.text), given, context)]
+
+
+def _caption(values: Values, context: Context) -> list[Example]:
+    pair = {"prompt": "", "completion": _string(values, "text"), "image": values["image"]}
+    return _completion(pair, context)
+
+
+def _tagged(values: Values, context: Context, rendered: bool) -> tuple[Values, list[Any]]:
+    """Return a record's images, with a tag for each before a plain prompt that has none."""
+    given, role = (
+        images.listed(values.get("image"), []),
+        "instruction" if "instruction" in values else "prompt",
+    )
+    if context.images and isinstance(prompt := values.get(role), str):
+        if images.TAG not in prompt and context.images.token not in prompt:
+            prompt = f"{images.TAG}\n" * len(given) + prompt
+        if not rendered:
+            prompt = prompt.replace(images.TAG, context.images.token)
+        values = values | {role: prompt}
+    return values, given
+
+
+def _pictured(example: Example, given: list[Any], context: Context) -> Example:
+    if context.images:
+        text, stored, slots = context.images.attach(example.texts[0], given)
+        return example._replace(texts=(text,), images=stored, slots=slots)
+    if given:
+        raise _unexpected_image()
+    return example
+
+
+def _unexpected_image() -> RecordError:
+    message = "it has an image, and the first records have none; pass --image-dir"
+    return RecordError(message, "unexpected image")
 
 
 def is_conversational(values: Values) -> bool:
     roles = ("messages", "prompt", "instruction", "completion", "chosen")
     return "messages" in values or any(isinstance(values.get(r), list | dict) for r in roles)
+
+
+def shows_images(values: Values) -> bool:
+    if images.listed(values.get("image"), []):
+        return True
+    for role in ("messages", "prompt", "chosen"):
+        with contextlib.suppress(RecordError):  # it is no conversation, or is reported later
+            if images.has_parts(chat.normalize(values.get(role))):
+                return True
+    return False
 
 
 def _turns(values: Values, reply_role: str) -> tuple[list[Message], int]:
@@ -189,15 +260,27 @@ def _chat(values: Values, context: Context) -> list[Example]:
     elif values["completion"] == "":
         raise Dropped("the completion is empty", "empty completion")
     else:
-        turns, given = _turns(values, "completion")
-    return [
-        Example((Text(text, spans, rendered=True),), turns, notes=notes)
-        for text, spans, notes in _render(turns, given, values, context, context.per_turn)
-    ]
+        turns, given = _turns(_tagged(values, context, True)[0], "completion")
+    pictures = images.listed(values.get("image"), turns)
+    if context.images and context.template:
+        turns = context.images.tagged(turns, context.template.takes_image_parts)
+    elif images.has_parts(turns):
+        raise _unexpected_image()
+    examples = []
+    rendered = _render(turns, given, values, context, context.per_turn)
+    for number, (text, spans, notes) in enumerate(rendered, 1):
+        shown = pictures
+        if context.images and number < len(rendered):  # a later turn may bring more images
+            shown = pictures[: text.count(context.images.token)]
+        example = Example((Text(text, spans, rendered=True),), turns, notes=notes)
+        examples.append(_pictured(example, shown, context))
+    return examples
 
 
 def _preference(values: Values, context: Context) -> list[Example]:
     sides = ("chosen", "rejected")
+    if images.listed(values.get("image"), []):
+        raise _unexpected_image()
     if is_conversational(values):
         (chosen, _), (rejected, _) = (_turns(values, side) for side in sides)
         same = [a == b for a, b in zip(chosen[:-1], rejected[:-1], strict=False)]
@@ -235,6 +318,7 @@ SHAPES = {
     "text": Shape(_text, "text"),
     "tokens": Shape(_tokens, "text"),
     "completion": Shape(_completion, "text"),
+    "caption": Shape(_caption, "text"),
     "chat": Shape(_chat, "text"),
     "preference": Shape(_preference, "preference"),
     "classification": Shape(_classification, "classification"),

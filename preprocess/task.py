@@ -6,7 +6,7 @@ import threading
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
-from typing import IO, Any
+from typing import IO
 
 import numpy as np
 import xxhash
@@ -22,7 +22,7 @@ from h5store.preprocess.engines import FastMismatch
 from h5store.preprocess.job import Job, canonical, reshaped
 from h5store.preprocess.packing import Block, Packer, Rows
 from h5store.preprocess.receipts import Covered, Output, Receipt
-from h5store.preprocess.shapes import SHAPES, Context, Dropped, Example
+from h5store.preprocess.shapes import SHAPES, Context, Dropped, Example, size_of
 from h5store.preprocess.sources import Piece
 from h5store.preprocess.sources.inputs import Record
 from h5store.preprocess.tally import Tally
@@ -84,7 +84,9 @@ class _Task:
         settings = job.settings
         self.job, self.pieces, self.cancelled = job, pieces, cancelled
         self.encoder = Encoder(job.tokenizer, fast, settings.special_as_text)
-        self.context = Context(self.encoder, job.template, job.classes, settings.per_turn)
+        self.context = Context(
+            self.encoder, job.template, job.classes, settings.per_turn, job.images
+        )
         self.shape = SHAPES[job.columns.task]
         self.splits = {name: _Split(job, name, number) for name in job.splits}
         self.first = self.splits[job.splits[0]]  # also takes the records that have no content
@@ -124,7 +126,7 @@ class _Task:
                 values = self.job.columns.values(one)
                 examples += self.shape.examples(values, self.context)
                 special = special or self.encoder.holds_control(examples[-1].content)
-            size = sum(map(_size, examples))
+            size = sum(map(size_of, examples))
         except RecordError as error:
             self._reject(split, line, error)
         else:
@@ -214,20 +216,3 @@ class _Task:
             f"{more}Fix the records, or pass --on-error skip, which lists them all in the store."
         )
         return DataError("\n".join([*lines, advice]))
-
-
-def _size(example: Example) -> int:
-    """Return about how much memory an example holds, and check that its text is Unicode."""
-    size = sum(map(len, example.images)) // 32 if example.images else 0
-    for sequence in example.texts:
-        text: Any = sequence.text
-        if not isinstance(text, str):
-            text = text.ids
-        elif not text.isascii():
-            try:
-                text.encode()
-            except UnicodeEncodeError as error:
-                message = f"the text holds a lone surrogate, {text[error.start]!a}"
-                raise RecordError(message, "lone surrogate") from None
-        size += len(text)
-    return size

@@ -1,5 +1,6 @@
 """Small stores and files for the tests."""
 
+import functools
 import json
 import subprocess
 import sys
@@ -40,3 +41,30 @@ def command(*arguments, **options):
     """Run the real command, and return the finished process."""
     line = [sys.executable, "-m", "h5store", *map(str, arguments)]
     return subprocess.run(line, capture_output=True, text=True, check=False, **options)
+
+
+def documents(store):
+    """Return the ids of each document, or piece of one, in stored order."""
+    rows = [store[row] for row in range(len(store))]
+    ids = np.concatenate([row["input_ids"][: row["length"]] for row in rows])
+    starts = np.concatenate([row["doc_start"][: row["length"]] for row in rows])
+    return [part.tolist() for part in np.split(ids, np.flatnonzero(starts)[1:])]
+
+
+def targets(store, row, prefix=""):
+    """Return the text of each run of targets in a row."""
+    sample = store[row]
+    edges = np.flatnonzero(np.diff(sample[f"{prefix}loss_mask"], prepend=0, append=0))
+    return [store.decode(sample[f"{prefix}input_ids"][a:b]) for a, b in edges.reshape(-1, 2)]
+
+
+def summary(store):
+    return store.info()["summary"]
+
+
+@functools.cache
+def pretrained(name):
+    """Return a real tokenizer that the tests share, so none may change it."""
+    from transformers import AutoTokenizer
+
+    return AutoTokenizer.from_pretrained(name)

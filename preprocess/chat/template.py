@@ -73,6 +73,10 @@ class Template:
                     raise UsageError(f"{problem} --chat-template.") from None
                 self._broken_tool_use = f"{problem} --chat-template."  # matters only with tools
 
+    @property
+    def takes_image_parts(self) -> bool:
+        return self._forms["default"][0].images
+
     def render(
         self, messages: list[Message], tools: Tools = None, *, last_only: bool = False
     ) -> Rendered:

@@ -183,6 +183,16 @@ def _is_hub_name(given: str) -> bool:
     return bool(_HUB_NAME.fullmatch(given)) and not is_data and not os.path.lexists(given)
 
 
+def names_files(items: Iterable[Any]) -> bool:
+    """Tell a list of paths from a list of texts."""
+    return all(
+        isinstance(item, os.PathLike)
+        or (isinstance(item, str) and _suffix(item) in _FORMATS and len(item.split()) == 1)
+        or (isinstance(item, str) and os.sep in item.strip("/.") and os.path.exists(item))
+        for item in items
+    )
+
+
 def _expand(
     source: object, options: ReadOptions, exclude: str | None, storage: dict[str, Any] | None
 ) -> Iterator[Input]:

@@ -34,6 +34,13 @@ class _Records:
     name: str
     dataset: Any
 
+    @property
+    def rows(self) -> int | None:
+        return len(self.dataset) if hasattr(self.dataset, "data") else None
+
+    def __getitem__(self, index: int) -> Record:
+        return next(iter(_Records(self.name, self.dataset.select(range(index, index + 1)))))
+
     def __iter__(self) -> Iterator[Record]:
         dataset = self.dataset
         with blamed(self.name):
@@ -45,10 +52,10 @@ class _Records:
                 yield {column: unpadded(cell) for column, cell in row.items()}
 
 
-def _choose_split(name: str, splits: dict[str, Any], wanted: str | None) -> Any:
-    if wanted is None and len(splits) == 1:
+def _choose_split(name: str, splits: dict[str, Any], options: ReadOptions) -> Any:
+    if options.split is None and len(splits) == 1:
         return next(iter(splits.values()))
-    wanted = wanted or "train"
+    wanted = options.split or next((s for s in options.default_splits if s in splits), "train")
     if wanted in splits:
         return splits[wanted]
     library = _library(name)
@@ -67,9 +74,9 @@ def _choose_split(name: str, splits: dict[str, Any], wanted: str | None) -> Any:
 
 def from_object(name: str, dataset: Any, options: ReadOptions) -> Input:
     if isinstance(dataset, dict):
-        dataset = _choose_split(name, dataset, options.split)
+        dataset = _choose_split(name, dataset, options)
     elif options.split:
-        dataset = _choose_split(name, {str(dataset.split or "train"): dataset}, options.split)
+        dataset = _choose_split(name, {str(dataset.split or "train"): dataset}, options)
     size = 0
     if hasattr(dataset, "data"):
         size = dataset.data.nbytes * len(dataset) // max(1, len(dataset.data))

@@ -1,9 +1,9 @@
 """What an input is, the options for reading it, and the limits on its records."""
 
 import codecs
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
@@ -22,6 +22,7 @@ class ReadOptions(BaseModel):
     """How inputs are read."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
+    default_splits: ClassVar[tuple[str, ...]] = ("train",)  # the first that a data set has
 
     format: Literal["jsonl", "json", "parquet", "arrow", "csv", "tsv", "text"] | None = Field(
         default=None, description="Format of the input files. Default: by suffix and content."
@@ -80,6 +81,16 @@ class Rows:
     @property
     def once(self) -> bool:
         return isinstance(self._source, Iterator)
+
+    @property
+    def size(self) -> int | None:
+        """The number of records, if `at` can fetch any of them."""
+        listed = isinstance(self._source, list | tuple)
+        return len(self._source) if listed else getattr(self._source, "rows", None)  # type: ignore[arg-type]
+
+    def at(self, index: int) -> "Record | RecordError":
+        row = self._source[index]  # type: ignore[index]
+        return as_record(dict(row) if isinstance(row, Mapping) else row)
 
     def _resume(self) -> Iterator[Any]:
         if self._rest is None:

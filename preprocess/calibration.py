@@ -1,0 +1,141 @@
+"""A few rows of tokens, straight from raw inputs, with no store between."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, islice
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from h5store.errors import DataError, RecordError, UsageError
+from h5store.folder import Folder
+from h5store.hashing import Indices
+from h5store.preprocess import sampling
+from h5store.preprocess import tokenizer as tokenizers
+from h5store.preprocess.columns import recognise
+from h5store.preprocess.documents import Fit, documents
+from h5store.preprocess.encoding import Encoder
+from h5store.preprocess.engines import FastMismatch
+from h5store.preprocess.job import Job, make_job
+from h5store.preprocess.settings import Settings
+from h5store.preprocess.shapes import SHAPES, Context, Dropped, Example, size_of, tokenized
+from h5store.preprocess.sources import Input
+from h5store.preprocess.sources.inputs import Rows
+from h5store.preprocess.tally import Tally
+from h5store.preprocess.tokens import TARGET, Tokens
+from h5store.schema import IGNORE
+
+_PEEK = 16
+_ANY_ID = 2**32
+
+
+class Chosen(NamedTuple):
+    rows: list[tuple[Indices, Indices]]  # ids and labels, unpadded
+    texts: list[str | None]  # None for a record that held ids
+    pad_id: int
+
+
+def choose(
+    inputs: Sequence[Input],
+    settings: Settings,
+    loaded: Any,
+    count: int,
+    seed: int | None,
+    full_rows: bool,
+) -> Chosen:
+    """Return up to `count` rows: a document each, or with `full_rows` documents end to end."""
+    drawn = sampling.in_order(inputs) if seed is None else sampling.at_random(inputs, seed, count)
+    first: list[sampling.Drawn] = []
+    for one in drawn:
+        if isinstance(one.record, RecordError):
+            raise DataError(f"{one.name}, line {one.line}: {one.record}.")
+        first.append(one)
+        if len(first) >= min(_PEEK, count) and any(one.record.values()):
+            break
+    if not first:
+        raise DataError(f"{inputs[0].name} holds no records.")
+    reader = _Reader(inputs[0], [one.record for one in first], settings, loaded, full_rows)
+    found = reader.documents(chain(first, drawn))
+    if not full_rows:
+        kept = list(islice(found, count))
+        return Chosen(
+            [_labelled(tokens) for tokens, _ in kept], [t for _, t in kept], reader.pad_id
+        )
+    kept, missing, width = [], count * settings.seq_len, settings.seq_len
+    while missing > 0 and (document := next(found, None)):
+        kept.append(document)
+        missing -= len(document[0].ids)
+    ids, labels = _labelled(Tokens.join([tokens for tokens, _ in kept] or [Tokens.of([], [])]))
+    starts = range(0, min(count, len(ids) // width) * width, width)
+    rows = [(ids[at : at + width], labels[at : at + width]) for at in starts]
+    return Chosen(rows, [text for _, text in kept], reader.pad_id)
+
+
+def _labelled(tokens: Tokens) -> tuple[Indices, Indices]:
+    ids = tokens.ids.astype(np.int64)
+    return ids, np.where(tokens.flags & TARGET, ids, IGNORE)
+
+
+class _Reader:
+    def __init__(
+        self, input: Input, first: list[Any], settings: Settings, loaded: Any, whole: bool
+    ) -> None:
+        names = {str(name).strip().lower() for record in first for name in record}
+        if "input_ids" in names and not settings.task:
+            settings = settings.model_copy(update={"text_column": None})
+        elif "text" in names and not (settings.task or settings.text_column):
+            settings = settings.model_copy(update={"task": "text"})  # whatever labels it has
+        self.columns, self.job, self.pad_id = recognise(first, settings, input.name), None, 0
+        if self.columns.task == "classification":
+            text = {"task": "text", "text_column": self.columns.found["text"]}
+            settings = settings.model_copy(update=text)
+            self.columns = recognise(first, settings, input.name)
+        self.fit = Fit("text", (settings.seq_len,), "split" if whole else "truncate", False)
+        if not settings.tokenizer and self.columns.task != "tokens":
+            raise UsageError(f"{input.name} holds {self.columns.title}, so pass a tokenizer.")
+        if settings.tokenizer:
+            loaded = tokenizers.load(settings.tokenizer, False) if loaded is None else loaded
+            sample = Input(input.name, 0, "records", settings, rows=Rows(first))
+            self.job = make_job(Folder(""), settings, [sample], loaded, None)
+            self.pad_id = self.job.tokenizer.info.pad_id
+            if self.job.images:
+                raise UsageError(f"{input.name} has images. Prepare it, and pass the store.")
+
+    def documents(self, drawn: Iterable[sampling.Drawn]) -> Iterator[tuple[Tokens, str | None]]:
+        job, size = self.job, self.job.tokenizer.info.vocab_size if self.job else _ANY_ID
+        context = _context(job, job.settings.fast_tokenizer) if job else None
+        for name, line, record in drawn:
+            try:
+                if isinstance(record, RecordError):
+                    raise record
+                values = self.columns.values(record)
+                if self.columns.task == "tokens":
+                    tokens = tokenized(values, size)
+                    if len(tokens.ids) and self.fit.overlong == "truncate":
+                        tokens = tokens.runs(
+                            tokens.starts, tokens.lengths.clip(max=self.fit.widths[0])
+                        )
+                    yield from [(tokens, None)] * bool(len(tokens.ids))
+                    continue
+                assert job and context
+                for example in SHAPES[self.columns.task].examples(values, context):
+                    example = example._replace(texts=example.texts[:1])
+                    if size_of(example) and (text := example.texts[0].text).strip():
+                        try:
+                            tokens = self._tokens(example, context)
+                        except FastMismatch:
+                            tokens = self._tokens(example, context := _context(job, False))
+                        yield from [(tokens, text)] * bool(len(tokens.ids))
+            except RecordError as error:
+                if not isinstance(error, Dropped) and error.reason != "null value":
+                    raise DataError(f"{name}, line {line}: {error}.") from None
+
+    def _tokens(self, example: Example, context: Context) -> Tokens:
+        def refuse(_: int, error: RecordError) -> None:
+            raise error
+
+        return documents([example], context.encoder, self.fit, Tally(), refuse).sequences[0]
+
+
+def _context(job: Job, fast: bool) -> Context:
+    encoder = Encoder(job.tokenizer, fast, job.settings.special_as_text)
+    return Context(encoder, job.template, job.classes, job.settings.per_turn, job.images)

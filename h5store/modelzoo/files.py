@@ -5,6 +5,7 @@ import contextlib
 import math
 import os
 import threading
+import zlib
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -22,6 +23,7 @@ REPAIR = "Copy the shards again."
 
 _SAMPLES, _SAMPLE_BYTES = 8, 16 << 10
 _HANDLES = 256
+_FAILURES = (OSError, KeyError, RuntimeError, ValueError, OverflowError, TypeError, zlib.error)
 _BLOCK_BYTES = 4 << 20
 
 
@@ -64,6 +66,9 @@ class ShardFile:
                 name: Layout("text" if name == PATHS else found.dtype.name, found.shape[1:])
                 for name, found in datasets.items()
             }
+            self._gzipped = {
+                n: found.dtype.str for n, found in datasets.items() if _is_usual(found)
+            }
             self._stated = file.attrs.get("n_examples", self.rows)
             # A chunk cache only helps where rows share a chunk.
             shared = any(found.chunks and found.chunks[0] > 1 for found in datasets.values())
@@ -73,6 +78,9 @@ class ShardFile:
         """Return rows, or ranges of rows. One read each: HDF5's own index lists are quadratic."""
         with self._failing():
             dataset = self._handle().datasets[name]
+            if dtype := self._gzipped.get(name):  # twice as fast as through HDF5's own filters
+                shape = self.layouts[name].shape
+                return [_inflated(dataset, row, dtype, shape) for row in parts]
             found = [dataset[part] for part in parts]
             if name == "data" and not all(values.flat[0] or values.any() for values in found):
                 self._expect_written(name, dataset)
@@ -139,8 +147,8 @@ class ShardFile:
     def _failing(self) -> Iterator[None]:
         try:
             yield
-        except (OSError, KeyError, RuntimeError, ValueError, OverflowError, TypeError) as error:
-            reason = getattr(error, "strerror", None) or error  # h5py raises all of these
+        except _FAILURES as error:
+            reason = getattr(error, "strerror", None) or error
             raise StoreError(f"Cannot read {self.shown}: {reason}. {REPAIR}") from error
 
 
@@ -174,6 +182,21 @@ class _Unlocked:
 
     def readinto(self, buffer: Any) -> int:
         return os.preadv(self._descriptor, [buffer], self._position)
+
+
+def _is_usual(dataset: Any) -> bool:
+    """Say whether each row is one chunk of numbers, with gzip as its only filter."""
+    if dataset.ndim < 2 or dataset.dtype.kind not in "biu" or dataset.compression != "gzip":
+        return False
+    one_filter = dataset.id.get_create_plist().get_nfilters() == 1
+    return bool(one_filter and dataset.chunks == (1, *dataset.shape[1:]))
+
+
+def _inflated(dataset: Any, row: Any, dtype: str, shape: tuple[int, ...]) -> NDArray[Any]:
+    skipped, chunk = dataset.id.read_direct_chunk((row, *[0] * len(shape)))
+    if not skipped:  # HDF5 may store a chunk as it is
+        chunk = zlib.decompress(chunk, bufsize=math.prod(shape) * np.dtype(dtype).itemsize)
+    return np.frombuffer(chunk, dtype).reshape(shape)
 
 
 def _identity(file: _Unlocked) -> str:

@@ -7,6 +7,7 @@ from itertools import accumulate, groupby
 from typing import Any
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
 from h5store.cache import Cache
 from h5store.errors import StoreError, UsageError
@@ -14,7 +15,7 @@ from h5store.folder import Folder
 from h5store.hashing import digest
 from h5store.modelzoo import naming
 from h5store.modelzoo.files import PATHS, REPAIR, ShardFile
-from h5store.schema import Records, Schema
+from h5store.schema import Arrays, Records, Schema
 from h5store.store import Chain, Store
 
 NO_IMAGE = "None"
@@ -126,23 +127,26 @@ class Samples(_InPlace):
         slots: dict[int, list[int]] = {}
         for slot, row in enumerate(rows):
             slots.setdefault(bisect_right(self._starts, row) - 1, []).append(slot)
+        stacks = self._stacks(records)
         for number, some in slots.items():
-            file, names = self.files[number], iter(self._schema.details["features"])
             wanted = [int(rows[slot]) - self._starts[number] for slot in some]
-            in_order = wanted == list(range(wanted[0], wanted[0] + len(wanted)))
-            for name in file.layouts:
-                if name == PATHS:
-                    continue
-                if in_order:
-                    [values] = file.read(name, [slice(wanted[0], wanted[-1] + 1)])
-                else:
-                    values = np.array(file.read(name, wanted))
-                if name in ("data", "labels"):
-                    for feature in values.swapaxes(0, 1):
-                        records[next(names)][some] = feature
-                else:
-                    records[name][some] = values
+            for name, stack in stacks.items():
+                for slot, values in zip(some, self.files[number].read(name, wanted), strict=True):
+                    stack[slot] = values
         return records
+
+    def _stacks(self, records: Records) -> Arrays:
+        """View the records as the shards' datasets. A dataset's features are adjacent fields."""
+        found, names, first = {}, self._schema.details["features"], 0
+        for name, layout in self.files[0].layouts.items():
+            if name in ("data", "labels"):
+                field = records[names[first]]
+                strides = field.strides[0], layout.shape[1] * field.itemsize, field.itemsize
+                found[name] = as_strided(field, (len(records), *layout.shape), strides)
+                first += layout.shape[0]
+            elif name != PATHS:
+                found[name] = records[name]
+        return found
 
     def _images(self, row: int) -> list[bytes] | list[str]:
         if not self._schema.images:

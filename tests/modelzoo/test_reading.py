@@ -19,6 +19,8 @@ from h5store.modelzoo import import_store
 
 KINDS = "pretrain finetune chat vsl_pretrain vsl_finetune dpo llava mlm corpus".split()  # noqa: SIM905
 
+GZIP = {"compression": "gzip", "chunks": (1, 3, 8)}
+
 
 def firsts(store):
     return [int(store[i]["input_ids"][0]) for i in range(len(store))]
@@ -67,7 +69,9 @@ def test_corpus_rows_cross_the_edges_of_shards(tmp_path_factory, sizes, seq_len)
         assert store[i]["input_ids"].tolist() == list(range(i * seq_len, (i + 1) * seq_len + 1))
 
 
-@pytest.mark.parametrize("options", [{}, {"compression": "lzf"}, {"chunks": (3, 2, 5)}])
+@pytest.mark.parametrize(
+    "options", [{}, {"compression": "lzf"}, {"chunks": (3, 2, 5)}, GZIP, GZIP | {"shuffle": True}]
+)
 @pytest.mark.parametrize("dtype", ["u2", "i8", ">i4"])
 def test_any_storage_of_whole_numbers_is_read(tmp_path, options, dtype):
     with h5py.File(tmp_path / "a.h5", "w") as file:
@@ -162,13 +166,18 @@ def test_a_shard_that_was_missing_from_the_start_is_noticed(tmp_path):
         store.verify()
 
 
-def test_rows_that_were_never_written_are_not_read_as_zeros(tmp_path):
+@pytest.mark.parametrize("compression", [None, "gzip"])
+def test_rows_that_were_never_written_are_not_read_as_zeros(tmp_path, compression):
     with h5py.File(tmp_path / "a.h5", "w") as file:
-        file.create_dataset("data", (4, 3, 8), "i4", chunks=(1, 3, 8))[:2] = counting(2)
+        data = file.create_dataset(
+            "data", (4, 3, 8), "i4", chunks=(1, 3, 8), compression=compression
+        )
+        data[:2] = counting(2)
     store = h5store.open(tmp_path, features=CAUSAL)
-    for read in (store.verify, lambda: store[3]):
-        with pytest.raises(StoreError, match="never written"):
-            read()
+    with pytest.raises(StoreError, match="never written"):
+        store.verify()
+    with pytest.raises(StoreError, match=r"a\.h5"):
+        store[3]
 
 
 @pytest.mark.parametrize("how", ["virtual", "link", "fractions", "absent", "cut"])
@@ -195,6 +204,8 @@ def test_verify_names_each_damaged_shard(tmp_path):
             file.write(b"\xff\xff")
     with pytest.raises(StoreError, match=r"0000\.h5.*\n.*0002\.h5"):
         h5store.open(tmp_path).verify()
+    with pytest.raises(StoreError, match=r"0002\.h5"):
+        h5store.open(tmp_path)[5]
 
 
 def test_shards_are_not_locked_and_may_be_open_in_the_users_h5py(tmp_path):

@@ -140,8 +140,6 @@ class Timeline:
         """
         if update < 0:
             raise UsageError(f"Steps count from 0, so there is no step {update}.")
-        if accumulation is not None and accumulation < 1:
-            raise UsageError(f"accumulation must be at least 1, not {accumulation}.")
         runs = self._window(update, accumulation) if accumulation else [range(update, update + 1)]
         self.reachable(runs[-1][-1])
         if (size := sum(self.at(run[-1]).stop - self.at(run[0]).start for run in runs)) > _TRACED:

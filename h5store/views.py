@@ -16,7 +16,7 @@ from h5store.stream import groups
 from h5store.timeline import LAST
 
 _DEEPEST = 100  # a state's JSON nests as deep as its view, and parsers give up at some point
-_LONGEST_ROW = 1 << 24
+_LONGEST = 1 << 24  # tokens in a row
 
 
 @dataclass(frozen=True, eq=False)
@@ -139,7 +139,7 @@ def _rebuild(recipe: Any, stores: Mapping[str, Store]) -> View:
             )
         case ["join", *parts] if parts:
             return View.beside([_rebuild(part, stores) for part in parts])
-        case [["seq_len", int(length)], str(store)] if 0 < length <= _LONGEST_ROW:
+        case [["seq_len", length], str(store)] if type(length) is int and 0 < length <= _LONGEST:
             return View(Rechunked(_rebuild(store, stores).store, length))
         case [pick, part]:
             parent = _rebuild(part, stores)

@@ -14,6 +14,8 @@ from h5store.errors import Error
 
 _SHARED_MEMORY = "/dev/shm"
 
+deaths = 0  # of this process's workers, so far
+
 
 class WorkerError(Error, RuntimeError):
     """A worker died, timed out or raised. It stands in for torch's RuntimeError too."""
@@ -31,9 +33,11 @@ def watched(workers: Iterable[Any]) -> Iterator[Any]:
     if torchs and threading.current_thread() is threading.main_thread():
 
         def handler(number: int, frame: Any) -> None:
+            global deaths
             try:
                 report(number, frame)
             except RuntimeError as error:
+                deaths += 1
                 raise from_worker(error) from None
 
         signal.signal(signal.SIGCHLD, handler)

@@ -4,7 +4,7 @@ import warnings
 from collections import deque
 from collections.abc import Iterable, Iterator
 from itertools import islice
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -129,7 +129,7 @@ class Loader(DataLoader[Any]):
     def _replies(self, requests: Iterator[Any], collate_fn: Any) -> Iterator[Any]:
         # A pass owns its workers, or two passes at once would take each other's replies.
         pool, self._workers = self._workers, None
-        if not pool or pool[0].collate_fn != collate_fn:
+        if not pool or (pool[0].collate_fn, pool[1].deaths) != (collate_fn, failures.deaths):
             pool = self._start(collate_fn)
         pool[1].requests = requests
         try:
@@ -139,7 +139,7 @@ class Loader(DataLoader[Any]):
             failures.release(error)
             raise failures.from_worker(error) from error
         finally:
-            if pool and self.persistent_workers:
+            if pool and self.persistent_workers and pool[1].deaths == failures.deaths:
                 self._workers = pool
 
     def _start(self, collate_fn: Any) -> tuple[DataLoader[Any], "_Feed"]:
@@ -167,16 +167,18 @@ class Loader(DataLoader[Any]):
 class _Feed:
     """A batch sampler that is told what to yield before each pass."""
 
-    requests: Iterable[Any] = ()
+    def __init__(self) -> None:
+        self.requests: Iterable[Any] = ()
+        self.deaths = failures.deaths  # after one more, its workers may not be whole
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self.requests)
 
 
-def samples_at(dataset: Any, indices: list[int]) -> Any:
+def samples_at(dataset: Any, indices: list[int]) -> list[Any]:
     """Read from any map-style dataset as DataLoader does."""
     if getattr(dataset, "__getitems__", None):
-        return dataset.__getitems__(indices)
+        return cast(list[Any], dataset.__getitems__(indices))
     return [dataset[index] for index in indices]
 
 

@@ -93,6 +93,10 @@ class Mixture(Batched):
         changed._joined, changed._raw = None, False
         return changed
 
+    @property
+    def _isolated(self) -> bool:
+        return any(isinstance(s, Batched) and s._isolated for s in self.sources.values())
+
     def _draw(self, indices: Sequence[int]) -> Draw:
         draw = Draw(integer("An index", index) for index in indices)
         draw.positions = [position_of(i if i < _DIRECT else i - _DIRECT, len(self)) for i in draw]
@@ -176,12 +180,13 @@ def _source(name: str, given: Any) -> Any:
 def _alike(sources: dict[str, Any]) -> dict[str, Any]:
     """Return sources whose samples fit in one batch, or say why they do not."""
     ours = {name: source for name, source in sources.items() if isinstance(source, HDF5Dataset)}
+    ours = {name: source._among(ours.values()) for name, source in ours.items()}
     if any(source._style.isolated for source in ours.values()):
         for name, source in ours.items():
             if source._may_isolate and source._maker.isolates:
                 ours[name] = source._with(_style=replace(source._style, isolated=True))
     for (first, one), (second, other) in zip(ours.items(), list(ours.items())[1:], strict=False):
-        differences = one.store._schema.differences(other.store._schema)
+        differences = one._differences(other)
         if (one._style, one._with_index) != (other._style, other._with_index):
             differences.append("their style, isolate_documents, varlen or with_index differ")
         if differences:

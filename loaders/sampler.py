@@ -104,6 +104,14 @@ class ResumableSampler(RankSampler):
     def set_epoch(self, epoch: int) -> None:
         """Move to the start of another epoch. Just after a restore, an earlier one is empty."""
         epoch = integer("epoch", epoch, 0)
+        _, timeline, step = self._current()
+        begun = any(timeline.runs(timeline.first_step(self.epoch), step))
+        if self._restored and begun and epoch > self.epoch:
+            warnings.warn(
+                f"The loader resumed within epoch {self.epoch}, and set_epoch({epoch}) drops the "
+                "rest of it. Count from loader.epoch; with Lightning, add RestartableCallback.",
+                stacklevel=2,
+            )
         if epoch > self.epoch or (epoch < self.epoch and not self._restored):
             self._move(_Move(epoch, in_epochs=True))
         self._empty_pass = epoch != self.epoch
@@ -154,7 +162,8 @@ class ResumableSampler(RankSampler):
         """
         stream, timeline, _ = self._current()
         ranks = self.world_size if world_size is None else integer("world_size", world_size, 1)
-        steps = timeline.update_steps(integer("step", step), accumulation)
+        size = None if accumulation is None else integer("accumulation", accumulation, 1)
+        steps = timeline.update_steps(integer("step", step), size)
         return tracing.samples_of(stream, timeline, self._supply.views, steps, ranks)
 
     def progress(self) -> dict[str, dict[str, float]]:

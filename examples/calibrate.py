@@ -16,14 +16,19 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 from h5store.loaders import calibration_loader
 
 
+def tiny_model(folder):
+    tokenizer = AutoTokenizer.from_pretrained("openai-community/gpt2")
+    sizes = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 4}
+    config = LlamaConfig(vocab_size=len(tokenizer), num_hidden_layers=2, **sizes)
+    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
 def main(out, name=None, data=None):
-    tokenizer = AutoTokenizer.from_pretrained(name or "openai-community/gpt2")
-    if name:
-        model = AutoModelForCausalLM.from_pretrained(name)
-    else:
-        sizes = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 4}
-        config = LlamaConfig(vocab_size=len(tokenizer), num_hidden_layers=2, **sizes)
-        model = AutoModelForCausalLM.from_config(config)
+    name = name or tiny_model(f"{out}-original")
+    tokenizer = AutoTokenizer.from_pretrained(name)
+    model = AutoModelForCausalLM.from_pretrained(name)
 
     # oneshot reads all of a loader and ignores its own sample count, so the count is set here.
     loader = calibration_loader(

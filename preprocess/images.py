@@ -198,11 +198,12 @@ def _expanded(processor: Any, token: str, size: tuple[int, int]) -> tuple[Slots,
 
     made = processor(text=[token], images=[[Image.new("RGB", size)]], add_special_tokens=False)
     ids = [int(i) for i in made["input_ids"][0]]
-    [(filler, count)] = Counter(ids).most_common(1)
+    named = getattr(processor, "image_token_id", None)
+    filler = named if named in ids else Counter(ids).most_common(1)[0][0]
     tokenizer = processor.tokenizer
     for text in ("".join(tokenizer.convert_ids_to_tokens(ids)), tokenizer.decode(ids)):
         if tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"] == ids:
-            return Slots(text, count), filler
+            return Slots(text, ids.count(filler)), int(filler)
     raise ValueError("its image slots cannot be written as text")
 
 

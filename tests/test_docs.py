@@ -1,0 +1,69 @@
+"""The code in the README and the docs runs, and their links lead somewhere."""
+
+import os
+import re
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import pytest
+import torch
+from made import jsonl
+from transformers import LlamaConfig, LlamaForCausalLM
+
+from h5store.preprocess import prepare
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+BLOCK = re.compile(r"^( *)```(python|sh)\n(.*?)^\1```", re.MULTILINE | re.DOTALL)
+
+
+def lay_out():
+    """Make the files that the pages take for granted."""
+    texts = [text for topic in topics.values() for text in topic.split("\n\n") if len(text) > 60]
+    jsonl(Path("corpus.jsonl"), texts[:400])
+    jsonl(Path("code.jsonl"), texts[400:600])
+    chats = [
+        [{"role": "user", "content": text[:20]}, {"role": "assistant", "content": text[20:45]}]
+        for text in texts[:100]
+    ]
+    jsonl(Path("chat.jsonl"), [{"messages": chat} for chat in chats])
+    options = {"tokenizer": "bytes", "seq_len": 128}
+    prepare("corpus.jsonl", "data/web", **options)
+    prepare("code.jsonl", "data/code", **options)
+    prepare("chat.jsonl", "data/chat", packing="best-fit", **options)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda page: page.name
+)
+def test_the_code_of_a_page_runs(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PATH", os.path.dirname(sys.executable), prepend=os.pathsep)
+    lay_out()
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2}
+    model = LlamaForCausalLM(LlamaConfig(vocab_size=257, num_hidden_layers=1, **sizes))
+    names = {"torch": torch, "model": model, "__name__": "page"}
+    for _, language, code in BLOCK.findall(page.read_text()):
+        code = textwrap.dedent(code)
+        if language == "python":
+            exec(compile(code, page.name, "exec"), names)
+        else:
+            done = subprocess.run(["bash", "-ec", code], capture_output=True, text=True)
+            assert done.returncode == 0, f"{code}\n{done.stderr}"
+
+
+def test_links_lead_to_files_and_headings():
+    broken = []
+    for page in PAGES:
+        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            text = target.read_text() if anchor and target.is_file() else ""
+            headings = re.findall(r"^#+ (.*)", text, re.MULTILINE)
+            anchors = [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+            if not target.exists() or (anchor and anchor not in anchors):
+                broken.append(f"{page.name}: {path}#{anchor}")
+    assert broken == []

@@ -15,9 +15,11 @@ from h5store.preprocess.columns import recognise
 from h5store.preprocess.documents import Fit, documents
 from h5store.preprocess.encoding import Encoder
 from h5store.preprocess.engines import FastMismatch
+from h5store.preprocess.examples import Context, Dropped, Example, size_of
 from h5store.preprocess.job import Job, make_job
+from h5store.preprocess.pretokenized import tokenized
 from h5store.preprocess.settings import Settings
-from h5store.preprocess.shapes import SHAPES, Context, Dropped, Example, size_of, tokenized
+from h5store.preprocess.shapes import SHAPES
 from h5store.preprocess.sources import Input
 from h5store.preprocess.sources.inputs import Rows
 from h5store.preprocess.tally import Tally
@@ -61,9 +63,12 @@ def choose(
             [_labelled(tokens) for tokens, _ in kept], [t for _, t in kept], reader.pad_id
         )
     kept, missing, width = [], count * settings.seq_len, settings.seq_len
+    most = missing if seed is None else width  # one long document must not fill every row
     while missing > 0 and (document := next(found, None)):
         kept.append(document)
-        missing -= len(document[0].ids)
+        missing -= min(len(document[0].ids), most)
+    if missing <= 0:  # else the data has run out, and all of each document is needed
+        kept = [(tokens.head(most), text) for tokens, text in kept]
     ids, labels = _labelled(Tokens.join([tokens for tokens, _ in kept] or [Tokens.of([], [])]))
     starts = range(0, min(count, len(ids) // width) * width, width)
     rows = [(ids[at : at + width], labels[at : at + width]) for at in starts]
@@ -110,10 +115,8 @@ class _Reader:
                 values = self.columns.values(record)
                 if self.columns.task == "tokens":
                     tokens = tokenized(values, size)
-                    if len(tokens.ids) and self.fit.overlong == "truncate":
-                        tokens = tokens.runs(
-                            tokens.starts, tokens.lengths.clip(max=self.fit.widths[0])
-                        )
+                    if self.fit.overlong == "truncate":
+                        tokens = tokens.head(self.fit.widths[0])
                     yield from [(tokens, None)] * bool(len(tokens.ids))
                     continue
                 assert job and context

@@ -12,7 +12,7 @@ from h5store.errors import RecordError
 from h5store.hashing import Indices
 from h5store.preprocess import tally as reasons
 from h5store.preprocess.encoding import SEAM, Encoder, Text
-from h5store.preprocess.shapes import Dropped, Example
+from h5store.preprocess.examples import Dropped, Example
 from h5store.preprocess.tally import Tally
 from h5store.preprocess.tokenizer import Frame, Tokenizer
 from h5store.preprocess.tokens import SECOND, TARGET, Tokens

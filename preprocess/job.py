@@ -1,18 +1,14 @@
 """Work out from the settings and the first records all that every task needs."""
 
-import inspect
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-import orjson
-import xxhash
-
 from h5store import layouts
-from h5store.errors import DataError, Error, RecordError, UsageError
+from h5store.errors import Error, RecordError, UsageError
 from h5store.folder import Folder
 from h5store.hashing import digest
 from h5store.preprocess import chat, classes, images, sources
@@ -21,6 +17,7 @@ from h5store.preprocess.classes import Classes
 from h5store.preprocess.columns import Columns, recognise
 from h5store.preprocess.documents import Fit
 from h5store.preprocess.images import Images
+from h5store.preprocess.reshaping import RecordFn, first_records, identify, reshaped
 from h5store.preprocess.settings import Settings
 from h5store.preprocess.shapes import NO_TEMPLATE, SHAPES, is_conversational, shows_images
 from h5store.preprocess.sources import Input
@@ -28,9 +25,6 @@ from h5store.preprocess.sources.inputs import Record
 from h5store.preprocess.tokenizer import Tokenizer
 from h5store.schema import ATTACHED, Field, Schema, id_dtype
 
-RecordFn = Callable[[Record], Any]
-
-_PEEK = 64
 _HOW_NOT_WHAT = {"workers", "on_error", "fast_tokenizer", "streaming"}  # these change no shard
 
 
@@ -74,18 +68,6 @@ class Job:
         return found
 
 
-def reshaped(record: Record, record_fn: RecordFn | None) -> list[Record]:
-    """Return what the user's function makes of a record: none, one or several."""
-    if record_fn is None:
-        return [record]
-    try:
-        made = record_fn(_copied(record))  # it may change a record that is read again
-        made = [] if made is None else [made] if isinstance(made, Mapping | str) else list(made)
-        return [{"text": one} if isinstance(one, str) else {**one} for one in made]
-    except Exception as error:
-        raise RecordError(f"the record function failed: {error!r}", "record function") from error
-
-
 def make_job(
     folder: Folder,
     settings: Settings,
@@ -93,7 +75,7 @@ def make_job(
     loaded: Any,
     record_fn: RecordFn | None,
 ) -> Job:
-    first = _first_records(inputs, record_fn)
+    first = first_records(inputs, record_fn)
     columns = recognise(first, settings, inputs[0].name)
     pictures, own_template = _images(settings, columns, first, inputs[0], loaded)
     loaded = images.with_token(loaded, pictures.token) if pictures else loaded
@@ -140,7 +122,7 @@ def make_job(
         "class_names": list(found.names),
         "image_mode": schema.images,
         "processor": pictures and digest(pictures.probed),
-        "record_fn": record_fn and _identify(record_fn, first),
+        "record_fn": record_fn and identify(record_fn, first),
     }
     return Job(
         folder,
@@ -156,36 +138,6 @@ def make_job(
         record_fn,
         identity,
     )
-
-
-def _first_records(inputs: Sequence[Input], record_fn: RecordFn | None) -> list[Record]:
-    peeked = sources.peek(inputs, _PEEK)
-    if not peeked:
-        for input in inputs:
-            for line, error in islice(sources.records(input), 1):
-                raise DataError(f"{input.name}, line {line}: {error}, and no good record follows.")
-        raise DataError(f"{inputs[0].name} holds no records.")
-    failure = None
-    for count in (_PEEK, 100_000):  # a function may leave out most records
-        found = []
-        for record in peeked if count == _PEEK else sources.peek(inputs, count):
-            try:
-                found += reshaped(record, record_fn)
-            except RecordError as error:
-                failure = failure or error
-        if found:
-            return found[:_PEEK]
-        if failure:
-            raise DataError(f"{inputs[0].name}: on its first records, {failure}.") from failure
-    raise DataError(
-        f"{inputs[0].name}: the record function kept none of the first {count:,} records."
-    )
-
-
-def _copied(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {name: _copied(inner) for name, inner in value.items()}
-    return [_copied(inner) for inner in value] if isinstance(value, list) else value
 
 
 def _fit(settings: Settings, columns: Columns, tokenizer: Tokenizer) -> tuple[Fit, Any]:
@@ -291,21 +243,3 @@ def _classes(
     if not own and any(input.rows and input.rows.once for input in inputs):
         raise UsageError("A generator cannot be searched for its classes first. Pass class_names.")
     return own or classes.collected(labels())
-
-
-def _identify(record_fn: RecordFn, first: list[Record]) -> str:
-    """Name a function by its source, where that is at hand, and by what it has made so far."""
-    try:
-        source = inspect.getsource(getattr(record_fn, "func", record_fn))
-    except (OSError, TypeError):
-        code = getattr(record_fn, "__code__", None)
-        source = code.co_code.hex() if code else type(record_fn).__qualname__
-    return digest(source, xxhash.xxh3_64_hexdigest(canonical(first)))
-
-
-def canonical(value: Any) -> bytes:
-    options = orjson.OPT_SORT_KEYS | orjson.OPT_NON_STR_KEYS | orjson.OPT_SERIALIZE_NUMPY
-    try:
-        return orjson.dumps(value, lambda other: type(other).__name__, options)
-    except orjson.JSONEncodeError:  # lone surrogates and huge integers
-        return ascii(value).encode()

@@ -3,67 +3,20 @@
 import contextlib
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from h5store.errors import RecordError, UsageError
 from h5store.preprocess import chat, images
 from h5store.preprocess.chat.messages import Message
-from h5store.preprocess.classes import Classes
-from h5store.preprocess.encoding import Encoder, Text
-from h5store.preprocess.images import Images
-from h5store.preprocess.tokens import TARGET, Tokens
-from h5store.schema import IGNORE, Layout
-
-Values = dict[str, Any]
+from h5store.preprocess.encoding import Text
+from h5store.preprocess.examples import Context, Dropped, Example, Values
+from h5store.preprocess.pretokenized import tokenized
+from h5store.schema import Layout
 
 NO_TEMPLATE = (
     "The records are conversations, and the tokenizer has no chat template. "
     "Pass --chat-template FILE, or --chat-template plain for `User:` and `Assistant:` lines."
 )
-
-
-class Example(NamedTuple):
-    """One sample to be. `content` is what it says, whichever tokenizer or template is used."""
-
-    texts: tuple[Text, ...]
-    content: Any
-    label: int = 0
-    notes: tuple[str, ...] = ()
-    images: tuple[bytes, ...] = ()
-    slots: int = 0  # the image tokens in its text
-
-
-class Dropped(RecordError):
-    """A record with nothing to train on. It is counted and listed, and never stops a run."""
-
-
-@dataclass(frozen=True)
-class Context:
-    encoder: Encoder
-    template: chat.Template | None
-    classes: Classes
-    per_turn: bool
-    images: Images | None
-
-
-def size_of(example: Example) -> int:
-    """Return about how much memory an example holds, and check that its text is Unicode."""
-    size = sum(map(len, example.images)) // 32 if example.images else 0
-    for sequence in example.texts:
-        text: Any = sequence.text
-        if not isinstance(text, str):
-            text = text.ids
-        elif not text.isascii():
-            try:
-                text.encode()
-            except UnicodeEncodeError as error:
-                message = f"the text holds a lone surrogate, {text[error.start]!a}"
-                raise RecordError(message, "lone surrogate") from None
-        size += len(text)
-    return size
 
 
 def _string(values: Values, role: str) -> str:
@@ -83,46 +36,6 @@ def _text(values: Values, context: Context) -> list[Example]:
 def _tokens(values: Values, context: Context) -> list[Example]:
     tokens = tokenized(values, context.encoder.tokenizer.info.vocab_size)
     return [Example((Text(tokens, rendered=True),), tokens.ids)]
-
-
-def tokenized(values: Values, size: int) -> Tokens:
-    ids = _integers(values, "ids", None)
-    mask = np.ones(len(ids), bool)
-    real = (
-        _integers(values, "attention_mask", ids) > 0 if "attention_mask" in values else mask.copy()
-    )
-    if "mask" in values:
-        mask = _integers(values, "mask", ids) > 0
-    if "label" in values:
-        labels = _integers(values, "label", ids)
-        mask &= labels != IGNORE
-        if len(wrong := np.flatnonzero(mask & real & (labels != ids))):
-            raise RecordError(
-                f"label {wrong[0]} is neither its token's id nor -100; labels must not be shifted",
-                "labels differ from ids",
-            )
-    ids = ids[real]
-    if len(outside := ids[(ids < 0) | (ids >= size)]):
-        message = f"the id {outside[0]} is outside the tokenizer's {size:,} ids"
-        raise RecordError(message, "id out of range")
-    tokens = Tokens.of(ids, [len(ids)])
-    tokens.flags[mask[real]] = TARGET
-    return tokens
-
-
-def _integers(values: Values, role: str, like: Any) -> Any:
-    value, found = values[role], None
-    try:
-        if isinstance(value, str):  # a CSV cell
-            value = [int(cell) for cell in value.strip("[] ").replace(",", " ").split()]
-        found = np.asarray(value)
-    except (ValueError, TypeError):
-        pass
-    if found is None or found.ndim != 1 or (found.size and found.dtype.kind not in "iub"):
-        raise RecordError(f"the {role} must be a list of integers, not {value!r:.60}", "not ids")
-    if like is not None and len(found) != len(like):
-        raise RecordError(f"{len(like)} ids, but {len(found)} values in the {role}", "not ids")
-    return found.astype(np.int64)
 
 
 def _question(values: Values) -> str:

@@ -19,10 +19,12 @@ from h5store.preprocess import tally as reasons
 from h5store.preprocess.documents import documents
 from h5store.preprocess.encoding import Encoder
 from h5store.preprocess.engines import FastMismatch
-from h5store.preprocess.job import Job, canonical, reshaped
+from h5store.preprocess.examples import Context, Dropped, Example, size_of
+from h5store.preprocess.job import Job
 from h5store.preprocess.packing import Block, Packer, Rows
 from h5store.preprocess.receipts import Covered, Output, Receipt
-from h5store.preprocess.shapes import SHAPES, Context, Dropped, Example, size_of
+from h5store.preprocess.reshaping import canonical, reshaped
+from h5store.preprocess.shapes import SHAPES
 from h5store.preprocess.sources import Piece
 from h5store.preprocess.sources.inputs import Record
 from h5store.preprocess.tally import Tally

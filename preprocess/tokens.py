@@ -39,6 +39,9 @@ class Tokens(NamedTuple):
         picked = ranges(starts, lengths)
         return Tokens(self.ids[picked], self.flags[picked], lengths)
 
+    def head(self, most: int) -> "Tokens":
+        return self.runs(self.starts, np.minimum(self.lengths, most))
+
     def take(self, sequences: Indices) -> "Tokens":
         if np.array_equal(sequences, np.arange(len(self.lengths))):
             return self

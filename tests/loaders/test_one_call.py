@@ -98,6 +98,13 @@ def test_an_endless_stream_is_read_no_further_than_needed(shuffle, most):
     assert next(counter) == most
 
 
+def test_one_long_document_fills_every_row_only_if_it_must():
+    options = {"num_samples": 3, "seq_len": 4, "full_rows": True}
+    texts = [letter * 50 for letter in "abc"]
+    assert sorted(rows(calibration_loader(texts, "bytes", **options))) == encoded(texts, 4)
+    assert rows(calibration_loader(texts[:1], "bytes", **options)) == [[97] * 4] * 3
+
+
 def test_a_file_is_sampled_from_end_to_end(corpus):
     texts = calibration_loader(corpus, "bytes", num_samples=20).texts
     assert max(map(TEXTS.index, texts)) > 150

@@ -181,7 +181,9 @@ class _Unlocked:
         return os.pread(self._descriptor, size, self._position)  # HDF5 seeks before each read
 
     def readinto(self, buffer: Any) -> int:
-        return os.preadv(self._descriptor, [buffer], self._position)
+        if (count := os.preadv(self._descriptor, [buffer], self._position)) < len(buffer):
+            raise OSError("it is cut short, or is not HDF5")  # h5py would not look at the count
+        return count
 
 
 def _is_usual(dataset: Any) -> bool:

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import pydantic
 from pydantic import NonNegativeInt, PositiveInt
 
+from h5store import layouts
 from h5store.errors import StoreError
 from h5store.hashing import digest
 from h5store.schema import ATTACHED, Model, Schema
@@ -110,6 +111,12 @@ def _contradictions(manifest: Manifest) -> Iterator[str]:
     size = manifest.dtype.itemsize
     if not (manifest.fields and manifest.shards):
         yield "it has no fields or no shards"
+    if prefixes := layouts.SEQUENCES.get(manifest.layout):
+        named = {field.name: field for field in manifest.fields}
+        ids = [named.get(f"{prefix}input_ids", manifest.fields[0]) for prefix in prefixes]
+        needed = layouts.fields(manifest.layout, ids[0].dtype, tuple(f.shape[0] for f in ids))
+        if not set(needed) <= set(manifest.fields):
+            yield f"its fields are not those of the layout {manifest.layout}"
     if manifest.images and ATTACHED not in (field.name for field in manifest.fields):
         yield "it has images, and no field for them"
     for shard in manifest.shards:

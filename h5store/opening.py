@@ -71,8 +71,14 @@ def open(
 
 
 def _with_seq_len(store: Store, seq_len: int) -> Store:
-    if store._schema.fields[0].shape == (seq_len,):
+    schema = store._schema
+    if seq_len == schema.details.get("seq_len", next(iter(schema.fields[0].shape), None)):
         return store
+    if schema.layout == "modelzoo":
+        raise UsageError(
+            f"{store.path} has rows of {schema.details.get('seq_len')}. Import it again with "
+            f"--seq-len {seq_len}."
+        )
     if isinstance(store, Chain):
         return Chain([_with_seq_len(part, seq_len) for part in store.stores])
     return Rechunked(store.store if isinstance(store, Rechunked) else store, seq_len)

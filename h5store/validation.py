@@ -3,6 +3,7 @@
 import difflib
 import operator
 import os
+import reprlib
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,11 @@ from typing import Any
 from pydantic import ValidationError
 
 from h5store.errors import Error, OutOfRangeError, UsageError
+from h5store.urls import redact
+
+_MOST_PROBLEMS = 10
+_brief = reprlib.Repr()  # a few lines of YAML can hold billions of aliases
+_brief.maxlevel, _brief.maxstring = 3, 1000
 
 
 def integer(name: str, value: Any, least: int | None = None) -> int:
@@ -37,7 +43,7 @@ def suggest(word: str, known: Iterable[str]) -> str:
 
 def explain(error: ValidationError, known: Iterable[str] = ()) -> str:
     problems = []
-    for problem in error.errors():
+    for problem in error.errors()[:_MOST_PROBLEMS]:
         name = ".".join(map(str, problem["loc"]))
         message = problem["msg"].removeprefix("Value error, ")
         if problem["type"] == "extra_forbidden":
@@ -45,7 +51,8 @@ def explain(error: ValidationError, known: Iterable[str] = ()) -> str:
         elif problem["type"] == "missing":
             problems.append(f"{name} is missing")
         elif name:
-            problems.append(f"{name}={problem['input']!r:.80}: {message[0].lower()}{message[1:]}")
+            value = redact(_brief.repr(problem["input"]))
+            problems.append(f"{name}={value:.80}: {message[0].lower()}{message[1:]}")
         else:
             problems.append(message)
     return "; ".join(problems)
@@ -60,7 +67,7 @@ def read_yaml(path: str | os.PathLike[str], error: type[Error] = UsageError) -> 
         found = yaml.load(Path(path).read_bytes(), loader)
     except OSError as cause:
         raise error(f"{path}: {cause.strerror}.") from None
-    except yaml.YAMLError as cause:
+    except (yaml.YAMLError, ValueError, RecursionError) as cause:
         raise error(f"{path} is not plain YAML: {' '.join(str(cause).split())}") from None
     if not isinstance(found, dict):
         raise error(f"{path} must hold lines of the form `key: value`.")

@@ -16,7 +16,8 @@ from h5store.preprocess import receipts, reruns, running, sources
 from h5store.preprocess import tokenizer as tokenizers
 from h5store.preprocess.executors import dask_executor
 from h5store.preprocess.finishing import clean_up, finish
-from h5store.preprocess.job import Job, RecordFn, make_job
+from h5store.preprocess.job import Job, make_job
+from h5store.preprocess.reshaping import RecordFn
 from h5store.preprocess.running import Part
 from h5store.preprocess.settings import Settings, settings_from
 from h5store.preprocess.sources import Input

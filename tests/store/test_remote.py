@@ -1,0 +1,286 @@
+"""Inputs, output and training on a real S3 server."""
+
+import itertools
+import os
+import pickle
+import socket
+import threading
+import traceback
+from collections import Counter
+
+import numpy as np
+import pytest
+from buckets import KEY, SECRET, Proxy, s3_server
+from faults import FAST, contents, corpus, forked
+from made import command, jsonl
+
+import h5store
+from h5store import StoreError, remote
+from h5store.loaders import HDF5Dataset, RestartableDataLoader
+from h5store.preprocess import prepare
+from h5store.urls import redact
+
+s3fs = pytest.importorskip("s3fs")
+pytest.importorskip("moto")
+pytestmark = pytest.mark.filterwarnings("ignore::h5store.preprocess.preparing.SummaryWarning")
+
+NUMBERS, SHARDS, ROWS = "s3://bucket/numbers", 12, 72
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    with (
+        s3_server(tmp_path_factory.mktemp("s3") / "log") as port,
+        Proxy(port).running() as proxy,
+        pytest.MonkeyPatch.context() as patch,
+    ):
+        for name in [name for name in os.environ if name.startswith(("AWS_", "FSSPEC_"))]:
+            patch.delenv(name)
+        for name, value in {
+            "AWS_ENDPOINT_URL": proxy.url,
+            "AWS_ACCESS_KEY_ID": KEY,
+            "AWS_SECRET_ACCESS_KEY": SECRET,
+            "AWS_EC2_METADATA_DISABLED": "true",
+            "AWS_CONFIG_FILE": os.devnull,
+            "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
+            "no_proxy": "*",
+        }.items():
+            patch.setenv(name, value)
+        for name in ("_PAUSES", "_FIRST_PAUSES"):
+            patch.setattr(remote, name, (0,) * len(getattr(remote, name)))
+        patch.setattr(remote, "_systems", {})
+        s3fs.S3FileSystem.clear_instance_cache()
+        proxy.fs = s3fs.S3FileSystem(use_listings_cache=False)
+        proxy.fs.mkdir("bucket")
+        with h5store.Writer(NUMBERS, {"value": ("int64", ())}, shard_rows=ROWS // SHARDS) as writer:
+            writer.add_batch({"value": np.arange(ROWS)})
+        yield proxy
+
+
+@pytest.fixture
+def s3(server):
+    server.reset()
+    return server
+
+
+def objects(s3, url):
+    start = len(url.removeprefix("s3://")) + 1
+    return {path[start:]: s3.fs.cat_file(path) for path in s3.fs.find(url)}
+
+
+def files(folder):
+    return {name: data for name, data in contents(folder).items() if data is not None}
+
+
+def shard_gets(s3):
+    return Counter(path for method, path in s3.requests if method == "GET" and ".h5" in path)
+
+
+def epoch(dataset, **options):
+    loader = RestartableDataLoader(dataset, batch_size=8, shuffle=True, **options)
+    return [value for batch in loader for value in batch["value"].tolist()]
+
+
+def test_prepare_from_a_bucket_into_a_bucket_in_parts(s3, tmp_path):
+    s3.fs.put_file(corpus(tmp_path / "corpus.jsonl"), "bucket/raw/corpus.jsonl")
+    s3.fs.pipe_file("bucket/raw/more.jsonl", b'{"text": "good"}\nbroken\n')
+    s3.fs.pipe_file("bucket/out/notes.txt", b"mine")
+    inputs, out, settings = (
+        "s3://bucket/raw/*.jsonl",
+        "s3://bucket/out",
+        FAST | {"on_error": "skip"},
+    )
+    local = prepare(inputs, tmp_path / "local", **settings)
+    assert prepare(inputs, out, part="0/2", **settings) is None
+    with pytest.raises(StoreError, match="s3://bucket/out is unfinished"):
+        h5store.open(out)
+    store = prepare(inputs, out, part="1/2", **settings)
+    assert objects(s3, out) == files(tmp_path / "local") | {"notes.txt": b"mine"}
+    assert store.origin(-1) == local.origin(-1) == [("s3://bucket/raw/more.jsonl", 1)]
+    assert [record["line"] for record in store.rejected()] == [2]
+    store.verify()
+
+    s3.reset()
+    prepare(inputs, out, **settings)
+    assert {method for method, _ in s3.requests} <= {"GET", "HEAD"}
+    prepare("s3://bucket/raw/more.jsonl", out, overwrite=True, **settings)
+    assert sorted(name[:5] for name in objects(s3, out)) == ["manif", "notes", "rejec", "shard"]
+
+
+def test_the_command_needs_only_the_environment(s3):
+    s3.fs.pipe_file("bucket/texts.jsonl", b"".join(b'"text %d"\n' % n for n in range(30)))
+    flags = ["--tokenizer", "bytes", "--seq-len", 8, "--splits", "a=0.5,b=0.5"]
+    done = command("prepare", "s3://bucket/texts.jsonl", "--out", "s3://bucket/split", *flags)
+    assert done.returncode == 0, done.stderr
+    assert len(objects(s3, "s3://bucket/split")) == 4
+    assert sum(len(h5store.open(f"s3://bucket/split/{name}")) for name in "ab") >= 30
+
+
+@pytest.mark.parametrize("options", [{}, {"num_workers": 2}])
+def test_training_straight_from_the_bucket(s3, options):
+    dataset = HDF5Dataset(NUMBERS)
+    assert dataset[5]["value"] == 5  # the workers inherit this connection, and must not use it
+    local = RestartableDataLoader(range(ROWS), batch_size=8, shuffle=True)
+    dataset = pickle.loads(pickle.dumps(dataset))  # as under spawn
+    assert epoch(dataset, **options) == [index for batch in local for index in batch.tolist()]
+
+
+def test_a_batch_is_requested_at_once_and_neighbours_as_one(s3):
+    dataset, together = HDF5Dataset(NUMBERS), threading.Barrier(4, timeout=60)
+    s3.spoil = lambda *_: str(together.wait())  # no reply until four are wanted
+    batch = next(iter(RestartableDataLoader(dataset, batch_size=4 * ROWS // SHARDS)))
+    assert batch["value"].tolist() == list(range(24))
+    assert list(shard_gets(s3).values()) == [1] * 4
+
+
+def test_ranks_share_one_download_of_each_shard_through_a_small_cache(s3, tmp_path):
+    size = h5store.open(NUMBERS).info()["bytes"] // SHARDS
+    dataset = HDF5Dataset(NUMBERS, cache_dir=tmp_path, cache_size=6 * size)
+    ranks = [
+        RestartableDataLoader(dataset, 2, True, shuffle_window=3, rank=rank, world_size=2)
+        for rank in range(2)
+    ]
+    seen = [v for step in zip(*ranks, strict=True) for b in step for v in b["value"].tolist()]
+    assert sorted(seen) == list(range(ROWS))
+    assert list(shard_gets(s3).values()) == [1] * SHARDS
+    assert len(list(tmp_path.glob("shard-*"))) == 6
+
+
+def test_workers_share_the_cache_and_a_second_epoch_needs_no_server(s3, tmp_path):
+    dataset = HDF5Dataset(NUMBERS, cache_dir=tmp_path)
+    assert sorted(epoch(dataset, num_workers=2)) == list(range(ROWS))
+    assert list(shard_gets(s3).values()) == [1] * SHARDS
+    s3.spoil = lambda *_: "drop"
+    assert sorted(epoch(dataset, seed=1)) == list(range(ROWS))
+
+
+@pytest.mark.parametrize("cached", [False, True])
+@pytest.mark.parametrize("fault", [500, 503, "drop", "cut", "short"])
+def test_a_failing_reply_is_retried_and_in_the_end_named(s3, tmp_path, fault, cached):
+    store, faults = h5store.open(NUMBERS, cache_dir=tmp_path if cached else None), iter([fault] * 3)
+    s3.spoil = lambda method, _: next(faults, None) if method == "GET" else None
+    assert store[0]["value"] == 0
+    s3.reset()
+    s3.spoil = lambda method, _: fault if method == "GET" else None
+    with pytest.raises(StoreError, match=f"Cannot read {NUMBERS}/shard-000000-00001-"):
+        store[6]
+    assert 8 <= shard_gets(s3).total() <= 16  # aiohttp tries again once if the line drops
+    assert len(list(tmp_path.glob("shard-*"))) == cached
+
+
+@pytest.mark.parametrize("cached", [False, True])
+def test_a_reply_with_a_flipped_bit_is_not_used(s3, tmp_path, cached):
+    store = h5store.open(NUMBERS, cache_dir=tmp_path if cached else None)
+    s3.spoil = lambda method, _: "flip" if method == "GET" else None
+    with pytest.raises(StoreError, match=r"shard-000000-00000-.*(checksum|damaged)"):
+        store[0]
+    s3.reset()
+    assert store[0]["value"] == 0
+
+
+def test_failing_uploads_are_retried(s3, tmp_path):
+    source, faults = jsonl(tmp_path / "a.jsonl", ["text"]), itertools.cycle([503, "drop", None])
+    s3.spoil = lambda method, _: next(faults) if method == "PUT" else None
+    prepare(source, "s3://bucket/flaky", **FAST).verify()
+    s3.spoil = lambda method, path: 500 if method == "PUT" and path.endswith(".h5") else None
+    with pytest.raises(StoreError, match="Cannot write s3://bucket/broken/shard-"):
+        prepare(source, "s3://bucket/broken", **FAST)
+    assert "manifest.json" not in objects(s3, "s3://bucket/broken")
+
+
+def test_a_cut_or_missing_object_or_bucket_is_named(s3, tmp_path):
+    s3.fs.copy("bucket/numbers", "bucket/damaged", recursive=True)
+    _, cut, gone, *_ = sorted(s3.fs.find("bucket/damaged"))
+    s3.fs.pipe_file(cut, b"short")
+    s3.fs.rm(gone)
+    for row, path in [(0, cut), (6, gone)]:
+        s3.reset()
+        with pytest.raises(StoreError, match=f"Cannot read s3://{path}"):
+            h5store.open("s3://bucket/damaged")[row]
+        assert shard_gets(s3).total() == 1
+    with pytest.raises(StoreError, match="no store at s3://absent/store"):
+        h5store.open("s3://absent/store")
+    with pytest.raises(StoreError, match="no such bucket"):
+        prepare(jsonl(tmp_path / "a.jsonl", ["text"]), "s3://absent/store", **FAST)
+
+
+def test_an_endpoint_that_is_down_is_given_up_after_a_few_requests(s3):
+    s3.spoil = lambda *_: 503
+    with pytest.raises(StoreError, match=f"Cannot read {NUMBERS}/manifest.json"):
+        h5store.open(NUMBERS)
+    assert len(s3.requests) == 4
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        url = f"http://127.0.0.1:{closed.getsockname()[1]}"
+        with pytest.raises(StoreError, match=f"manifest.json: Could not connect.*{url}"):
+            h5store.open(NUMBERS, storage_options={"endpoint_url": url})
+
+
+def all_it_says(error):
+    said = traceback.format_exception(error)
+    while error := error.__cause__ or error.__context__:
+        said.append(repr(error))
+    return "".join(said)
+
+
+@pytest.mark.parametrize("where", ["environment", "options", "url"])
+def test_no_credential_reaches_a_message_or_its_causes(s3, tmp_path, monkeypatch, where):
+    options, bucket = {}, "s3://bucket"
+    if where != "environment":
+        monkeypatch.setenv("AWS_ACCESS_KEY_ID", "another-key")
+        monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "another-secret")
+        options = {"client_kwargs": {"aws_access_key_id": KEY, "aws_secret_access_key": SECRET}}
+    if where == "url":
+        options, bucket = {}, f"s3://{KEY}:{SECRET}@bucket"
+    store = h5store.open(NUMBERS, storage_options=options)
+    s3.spoil = lambda *_: 403
+    source, settings = jsonl(tmp_path / "a.jsonl", ["text"]), FAST | {"storage_options": options}
+    for attempt in [
+        lambda: h5store.open(f"{bucket}/numbers", storage_options=options),
+        lambda: h5store.open([f"{bucket}/numbers", 5]),
+        lambda: prepare(f"{bucket}/a.jsonl", tmp_path / "out", **settings),
+        lambda: prepare(source, f"{bucket}/out", **settings),
+        *[lambda: store[0]] * (where != "url"),
+    ]:
+        with pytest.raises(h5store.Error) as caught:
+            attempt()
+        assert not any(part in all_it_says(caught.value) for part in (KEY, SECRET[5:]))
+
+
+def test_no_credential_reaches_a_store(s3):
+    s3.fs.pipe_file("bucket/signed.jsonl", b'"text"\nbroken\n', ACL="public-read")
+    signed = f"{s3.url}/bucket/signed.jsonl?signature={SECRET[8:]}"
+    options = {"key": KEY, "secret": SECRET}
+    settings = FAST | {"on_error": "skip"}
+    stores = [
+        prepare(signed, "s3://bucket/clean/a", **settings),
+        prepare(
+            "s3://bucket/signed.jsonl", "s3://bucket/clean/b", storage_options=options, **settings
+        ),
+    ]
+    written = b"".join(objects(s3, "s3://bucket/clean").values()).decode("latin-1")
+    written += repr([(store, store.info()) for store in stores])
+    assert "signed.jsonl" in written and KEY not in written and SECRET[8:] not in written
+
+
+@pytest.mark.parametrize(
+    ("url", "shown"),
+    [
+        ("s3://key:se/cr+et@bucket/a", "s3://bucket/a"),
+        ("https://user:p@ss@host/a?sig=1&b=2", "https://host/a"),
+        ("http://host:8080/a@main/b", "http://host:8080/a@main/b"),
+        ("s3://bucket/part-?.jsonl", "s3://bucket/part-?.jsonl"),
+    ],
+)
+def test_urls_are_shown_without_their_secrets(url, shown):
+    assert redact(url) == shown
+
+
+def test_any_fsspec_file_system_holds_a_store():
+    def run():
+        for start in (0, 5):
+            with h5store.Writer("memory://s", {"value": ("int8", ())}, overwrite=True) as writer:
+                writer.add({"value": start})
+        return h5store.open("memory://s")[0]["value"], len(writer.store.folder.sizes())
+
+    assert forked(run) == (5, 2)

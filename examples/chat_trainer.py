@@ -6,6 +6,7 @@ python examples/chat_trainer.py [STORE] [--model NAME]
 import argparse
 from pathlib import Path
 
+import torch
 import transformers
 from transformers.trainer_utils import get_last_checkpoint
 
@@ -30,6 +31,7 @@ training = transformers.TrainingArguments(
     save_steps=10,
     save_total_limit=2,
     report_to=[],
+    use_cpu=not torch.accelerator.is_available(),  # or CPU ranks would not work together
 )
 
 if not args.store:

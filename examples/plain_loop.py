@@ -69,7 +69,6 @@ def save() -> None:
 
 
 while loader.step < args.steps:
-    step = loader.step
     for batch in loader:
         logits = wrapped(batch["input_ids"])
         loss = torch.nn.functional.cross_entropy(logits.transpose(1, 2), batch["shift_labels"])
@@ -78,11 +77,10 @@ while loader.step < args.steps:
         optimizer.zero_grad()
         done = loader.step >= args.steps
         if first and (done or loader.step % 10 == 0):
-            print(f"step {step}: loss {loss.item():.3f}")
+            print(f"{loader.step} steps: loss {loss.item():.3f}")
             save()
         if done:
             break
-        step = loader.step
 
 if distributed:
     dist.destroy_process_group()

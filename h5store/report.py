@@ -24,7 +24,7 @@ def write_report(
     Images that are kept as paths are looked for in `image_dir`. `decode` turns ids into text
     where the store holds no tokenizer. Of a big store, a fixed random sample is charted.
     """
-    from h5store.report_sections import report  # it brings h5py, which training does not need
+    from h5store.report_sections import report  # keeps `import h5store` quick
 
     rows = integer("rows", rows, 0)
     if is_url(os.fspath(out)) or os.path.isdir(out):

@@ -46,7 +46,7 @@ mark { background: var(--target); color: inherit; border-radius: 2px }
 .start::before { content: "\\25B6"; color: var(--start); padding: 0 .15em }
 .aside { color: var(--soft); border: 1px dashed var(--soft); border-radius: 4px; padding: 0 .4em;
   margin: 0 .3em; font: .8rem system-ui, sans-serif; white-space: nowrap }
-img { height: 9rem; object-fit: contain; max-width: 100%; margin: .6rem .6rem 0 0; border-radius: 4px }
+img { height: 9rem; object-fit: contain; max-width: 100%; margin: .6rem .6rem 0 0 }
 summary { cursor: pointer; margin: .6rem 0; color: var(--soft) }
 """
 
@@ -96,6 +96,7 @@ def histogram(
         return digits + suffix
 
     low, high = (float(finite.min()), float(finite.max())) if top is None else (0, top)
+    spans: list[tuple[float, float]]
     if given.dtype.kind == "i":  # bins of equally many whole numbers, or the bars would alternate
         size = math.ceil(high / _BINS) or 1
         counts = np.bincount(np.maximum(finite - 1, 0) // size, minlength=math.ceil(high / size))

@@ -68,11 +68,11 @@ def _add_tokens(found: Survey, sample: Arrays, schema: Schema) -> None:
     for prefix in (name.removesuffix("length") for name in sample if name.endswith("length")):
         found.widths[prefix] = max(found.widths.get(prefix, 0), len(sample[f"{prefix}input_ids"]))
         found.lengths[prefix].append(int(sample[f"{prefix}length"]))
-        targets += np.count_nonzero(sample.get(f"{prefix}loss_mask", ()))
+        targets += int(np.count_nonzero(sample.get(f"{prefix}loss_mask", ())))
     if schema.layout == "classification":
         found.labels.append(int(sample["label"]))
     else:
-        found.targets.append(int(targets))
+        found.targets.append(targets)
     if "doc_start" in sample and schema.packing != "none":
         length = int(sample["length"])
         starts = np.flatnonzero(sample["doc_start"][1:length]) + 1

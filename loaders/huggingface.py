@@ -55,7 +55,7 @@ class RestartableTrainerMixin(_Base):
     ) -> None:
         _check_arguments(train_loader, eval_loader, options)
         self.train_loader = train_loader
-        self._first_step: int | None = None
+        self._trained: tuple[int, int] | None = None  # the last run's first step, and its end
         self._steps_done = self._planned_epochs = 0
         self._before_update: tuple[int, dict[str, Any]] | None = None
         self._weighted: list[torch.Tensor] | None = None
@@ -79,21 +79,24 @@ class RestartableTrainerMixin(_Base):
         if self.args.auto_find_batch_size:
             raise UsageError("auto_find_batch_size cannot change train_loader's. Turn it off.")
         self._check_ranks("train_loader", loader)
-        if self._first_step is None:
-            self._first_step = loader.step
         if folder is True and not (folder := get_last_checkpoint(self.args.output_dir)):
             raise StateError(f"There is no checkpoint in {self.args.output_dir} to resume from.")
         self._steps_done, self._before_update = 0, None
         if folder:
             self._restore(Path(folder))
         else:
-            loader.seek(self._first_step)  # as with the Trainer, a second call starts afresh
+            if self._trained and self._trained[1] == loader.step:
+                loader.seek(self._trained[0])  # as with the Trainer, a second call starts afresh
             if self.args.max_steps <= 0 and not self._updates_left():
                 raise UsageError(
                     f"train_loader is already in epoch {loader.epoch}, and num_train_epochs is "
                     f"{self.args.num_train_epochs}. Raise that, or call train_loader.seek(0)."
                 )
-        return super().train(str(folder) if folder else None, *args, **options)
+        first = 0 if folder else loader.step
+        try:
+            return super().train(str(folder) if folder else None, *args, **options)
+        finally:
+            self._trained = first, loader.step
 
     def _restore(self, folder: Path) -> None:
         try:
@@ -113,7 +116,8 @@ class RestartableTrainerMixin(_Base):
         if (found := loader.batch_sampler.world_size) != ranks:
             raise UsageError(
                 f"{name} has world_size {found}, and the Trainer has {ranks} data-parallel ranks. "
-                "Give the loader the data-parallel rank and world_size."
+                "Give the loader the data-parallel rank and world_size; for several processes "
+                "without a GPU, set use_cpu=True."
             )
 
     def _updates_left(self) -> int:
@@ -144,7 +148,7 @@ class RestartableTrainerMixin(_Base):
         if batches := epochs.batches_left(self.train_loader, options["epoch"]):
             updates = math.ceil(batches / self.args.gradient_accumulation_steps)
             options |= {"steps_in_epoch": batches, "num_update_steps_per_epoch": updates}
-            super()._run_epoch(**options)
+            super()._run_epoch(**options)  # type: ignore[no-untyped-call]
 
     def get_batch_samples(self, *args: Any, **options: Any) -> Any:
         before = self.train_loader.state_dict()
@@ -186,10 +190,8 @@ class RestartableTrainerMixin(_Base):
         """The Trainer reports a mean of batch means. This reports the mean over all targets."""
         if not isinstance(dataloader, _Evaluation):
             return super().evaluation_loop(dataloader, *args, **options)
-        averaged, self.args.average_tokens_across_devices = (
-            self.args.average_tokens_across_devices,
-            False,
-        )
+        averaged = self.args.average_tokens_across_devices
+        self.args.average_tokens_across_devices = False  # each rank gives its own batch's mean
         weighted = self._weighted = []
         try:
             output = super().evaluation_loop(dataloader, *args, **options)

@@ -28,7 +28,8 @@ class RestartableCallback(Callback):
         while loop._combined_loader_states_to_load:
             loader.load_state_dict(loop._combined_loader_states_to_load.pop())
         progress, epochs = loop.epoch_loop.batch_progress, loop.epoch_progress
-        if 0 < epochs.current.started == epochs.current.processed:
+        closed = 0 < epochs.current.started == epochs.current.processed
+        if closed and not loop.epoch_loop.restarted_on_train_batch_end:
             # Lightning counts an epoch that was stopped early as done. With max_steps, it also
             # carries the batch count of one that is done into the next.
             stopped = not progress.is_last_batch and loader.epoch < epochs.current.processed

@@ -39,7 +39,7 @@ def test_a_second_run_ends_where_an_unbroken_one_does(run, tmp_path, name, own_s
 
 def test_the_plain_loop_runs_under_torchrun_and_resumes_on_one_process(run, tmp_path, capsys):
     launched = training.torchrun(EXAMPLES / "plain_loop.py", "--steps", 10, cwd=tmp_path)
-    assert launched.stdout.count("step 9: loss") == 1
+    assert launched.stdout.count("10 steps: loss") == 1
     resumed = run("plain_loop.py", "--steps", 20)
     assert "resumed at step 10" in capsys.readouterr().out
     whole = run("plain_loop.py", "--steps", 20, "--out", "whole")

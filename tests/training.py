@@ -134,6 +134,7 @@ def with_lightning(loader, out, resume=None, callback=True, validate=False, **op
             return loader
 
         def training_step(self, batch, _):
+            self.log("row", float(batch["index"][0]), batch_size=1)
             return self.model(**batch)
 
         def validation_step(self, batch, _):
@@ -153,7 +154,8 @@ def with_lightning(loader, out, resume=None, callback=True, validate=False, **op
         AfterValidation(out, "valid-{epoch}", save_on_train_epoch_end=False, **every),
         *[RestartableCallback()] * callback,
     ]
-    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+    quiet = {"enable_progress_bar": False, "enable_model_summary": False}
+    quiet["logger"] = options.pop("logger", False)
     options = {"max_epochs": EPOCHS, "accumulate_grad_batches": ACCUMULATION} | options
     module = Module()
     seen = watched(module.model)

@@ -151,7 +151,9 @@ def test_training_again_starts_afresh_and_a_used_up_loader_is_refused(store, tmp
     seen, trainer = training.watched(model), RestartableTrainer(model, args, train_loader=loader)
     trainer.train()
     trainer.train()
-    assert seen == planned(store) * 2
+    loader.seek(15)
+    trainer.train()
+    assert seen == planned(store) * 2 + planned(store)[15:]
     with pytest.raises(h5store.UsageError, match="already in epoch 2"):
         RestartableTrainer(model, args, train_loader=loader).train()
     with pytest.raises(h5store.StateError, match="no checkpoint"):

@@ -1,5 +1,8 @@
+import csv
+
 import pytest
 import training
+from lightning.pytorch.loggers import CSVLogger
 from training import loader_of, planned, with_lightning
 
 import h5store
@@ -46,6 +49,20 @@ def test_a_shortened_epoch_still_ends_with_an_update_and_validation(store, tmp_p
     found = with_lightning(loader_of(store, (4, 6)), tmp_path, validate=True)
     assert found["seen"] == planned(store, (4, 6))
     assert found["validations"] == [3, 7]
+
+
+@pytest.mark.parametrize("limit", [{}, {"max_epochs": -1, "max_steps": 7}])
+def test_a_logged_step_is_the_one_to_trace(store, tmp_path, limit):
+    for resume, first in [(None, 0), ("step-1", 1), ("step-3", 3), ("epoch-0", 3)]:
+        loader, logger = loader_of(store, (4, 6)), CSVLogger(tmp_path)
+        out, path = (
+            (tmp_path / "again", tmp_path / f"{resume}.ckpt") if resume else (tmp_path, None)
+        )
+        with_lightning(loader, out, path, logger=logger, log_every_n_steps=1, **limit)
+        with open(logger.experiment.metrics_file_path) as file:
+            logged = [(int(line["step"]), float(line["row"])) for line in csv.DictReader(file)]
+        # Lightning logs the last batch of each update.
+        assert logged == [(n, loader.trace(n, accumulation=3)[-10]["row"]) for n in range(first, 7)]
 
 
 def test_a_whole_epoch_can_be_skipped(store, tmp_path):

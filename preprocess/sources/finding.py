@@ -147,6 +147,7 @@ def _from_path(
             import fsspec
 
             filesystem, path = fsspec.url_to_fs(given, **(storage or {}))
+            filesystem.invalidate_cache()  # a listing from earlier in this process may be stale
             files = _list_remote(filesystem, path, exclude)
         else:
             files = _list_local(given, exclude)

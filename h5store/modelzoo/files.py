@@ -2,10 +2,10 @@
 
 import atexit
 import contextlib
+import importlib.util
 import math
 import os
 import threading
-import zlib
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -16,6 +16,9 @@ import xxhash
 from numpy.typing import NDArray
 
 from h5store.errors import StoreError
+
+# Inflating is most of a read, and ISA-L does it much faster.
+zlib = importlib.import_module("isal.isal_zlib" if importlib.util.find_spec("isal") else "zlib")
 
 PATHS = "img_path"
 DATASETS = ("data", "labels", PATHS, "img_data_loc", "has_img")
@@ -78,7 +81,7 @@ class ShardFile:
         """Return rows, or ranges of rows. One read each: HDF5's own index lists are quadratic."""
         with self._failing():
             dataset = self._handle().datasets[name]
-            if dtype := self._gzipped.get(name):  # twice as fast as through HDF5's own filters
+            if dtype := self._gzipped.get(name):
                 shape = self.layouts[name].shape
                 return [_inflated(dataset, row, dtype, shape) for row in parts]
             found = [dataset[part] for part in parts]

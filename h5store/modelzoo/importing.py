@@ -8,9 +8,11 @@ import numpy as np
 
 from h5store import manifest, opening
 from h5store.errors import UsageError
-from h5store.folder import Location, folder_at
+from h5store.folder import Folder, Location, folder_at
+from h5store.modelzoo.naming import SPANS
+from h5store.modelzoo.rows import sides
 from h5store.native import NativeStore
-from h5store.schema import ATTACHED, Field
+from h5store.schema import ATTACHED, Field, Schema
 from h5store.store import Store
 from h5store.writer import new_store
 
@@ -39,19 +41,47 @@ def import_store(
     for name in folder.sizes():
         if name.endswith(".h5") and not re.fullmatch(manifest.SHARD, name):
             raise UsageError(f"{folder.shown} holds other shards, such as {name}. Choose another.")
+    settings = leaf.info()["settings"]
+    try:
+        _copy(source, folder, _narrowed(schema), overwrite, settings)
+    except _TooWideError:
+        _copy(source, folder, schema, overwrite, settings)
+    return opening.open(out, storage_options=storage_options)
+
+
+class _TooWideError(Exception):
+    """A value does not fit the type that its feature's name promised."""
+
+
+def _narrowed(schema: Schema) -> Schema:
+    """Choose types by name, not by content, so that two imports can be read as one."""
+    if not sides(schema):
+        return schema
+    small = schema.tokenizer is not None and schema.tokenizer.vocab_size <= 2**16
+    types = {"_mask": "uint8", "_idx": "uint8"}
+    types |= dict.fromkeys(("input_ids", "labels") if small else (), "uint16")
+    types |= dict.fromkeys(SPANS if schema.details["seq_len"] <= 2**16 else (), "uint16")
+    fields = []
+    for field in schema.fields:
+        dtype = next((types[end] for end in types if field.name.endswith(end)), field.dtype)
+        fields.append(field.model_copy(update={"dtype": dtype}))
+    details = schema.details | {"dtypes": {field.name: field.dtype for field in schema.fields}}
+    return schema.model_copy(update={"fields": tuple(fields), "details": details})
+
+
+def _copy(source: Store, folder: Folder, schema: Schema, overwrite: bool, settings: Any) -> None:
     if schema.images:
         attached = Field(name=ATTACHED, dtype="uint64", shape=(3,))
         schema = schema.model_copy(update={"fields": (*schema.fields, attached)})
-    settings = leaf.info()["settings"]
     with new_store(folder, schema, overwrite, settings=settings) as writer:
         for rows in blocks(source):
-            found = source._read(rows)
-            records = np.zeros(len(rows), schema.dtype)
+            found, records = source._read(rows), np.zeros(len(rows), schema.dtype)
             for field in source._schema.fields:
                 records[field.name] = found[field.name]
+                if not np.array_equal(records[field.name], found[field.name]):
+                    raise _TooWideError
             paths = ([str(path).encode() for path in source.images(row)] for row in rows)
             writer.write(records, images=list(paths) if schema.images else None)
-    return opening.open(out, storage_options=storage_options)
 
 
 def blocks(store: Store, start: int = 0, stop: int | None = None) -> Iterator[range]:

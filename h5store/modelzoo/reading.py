@@ -123,7 +123,8 @@ class Samples(_InPlace):
     """The shards of one folder, each [N, features, L]."""
 
     def _read(self, rows: Sequence[int], ahead: Sequence[int] = ()) -> Records:
-        records = np.zeros(len(rows), self._dtype)
+        records = np.empty(len(rows), self._dtype)
+        records["checksum"] = 0
         slots: dict[int, list[int]] = {}
         for slot, row in enumerate(rows):
             slots.setdefault(bisect_right(self._starts, row) - 1, []).append(slot)

@@ -84,6 +84,16 @@ def test_an_import_keeps_several_images_a_row(tmp_path):
     assert again[0]["img_data_loc"].tolist() == [[1, 2, 3, 4], [12] * 4]
 
 
+@pytest.mark.parametrize("value", [5, -100, 70_000])
+def test_an_import_narrows_its_storage_only_where_every_value_fits(tmp_path, value):
+    data = counting(3, width=64)
+    data[2, 2, 7] = value
+    store = import_store(folder_of(tmp_path / "zoo", data), tmp_path / "store")
+    assert (store.info()["fields"][2]["dtype"] == "uint16") == (value == 5)
+    found = np.array([list(store[i].values()) for i in range(3)])
+    np.testing.assert_array_equal(found, data)
+
+
 def test_an_imported_corpus_takes_the_length_that_it_was_cut_to(tmp_path):
     shard(tmp_path / "zoo/a.h5", data=np.arange(20))
     import_store(tmp_path / "zoo", tmp_path / "store", seq_len=4)

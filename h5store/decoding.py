@@ -1,7 +1,5 @@
 """From ids back to text, with the tokenizer that is saved in a store."""
 
-import json
-import re
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -12,7 +10,6 @@ from h5store.native import NativeStore
 
 BYTES = "bytes"  # the built-in tokenizer: UTF-8 bytes, and this id for EOS and padding
 BYTES_EOS, BYTES_EOS_TEXT = 256, "<eos>"
-_NAMES_FILE = re.compile(r"file|path|^(vocab|merges)$|_(vocab|spm)$")
 
 
 def decoder(store: NativeStore) -> Callable[[list[int]], str]:
@@ -41,14 +38,8 @@ def _loaded(store: NativeStore, folder: str) -> Callable[[list[int]], str]:
     with tempfile.TemporaryDirectory() as copy:
         for name in store.manifest.files:
             if name.startswith(folder):
-                data = store.side_file(name)
-                if name.endswith("tokenizer_config.json"):  # it could name any file as a vocabulary
-                    items = json.loads(data).items()
-                    data = json.dumps(
-                        {k: v for k, v in items if not _NAMES_FILE.search(k)}
-                    ).encode()
                 Path(copy, name).parent.mkdir(parents=True, exist_ok=True)
-                Path(copy, name).write_bytes(data)
+                Path(copy, name).write_bytes(store.side_file(name))
         slow = AutoTokenizer.from_pretrained(Path(copy, folder), trust_remote_code=False)
     return lambda ids: str(slow.decode(ids))
 

@@ -23,6 +23,8 @@ SHARD = r"shard-[0-9]{6,}-[0-9]{5,}-[0-9a-f]{16}\.h5"
 REJECTED = r"rejected-[0-9a-f]{16}\.jsonl"
 TOKENIZER = r"tokenizer-[0-9a-f]{16}"
 _FILE = rf"{REJECTED}|{TOKENIZER}(/\w[\w.-]*)+"
+_NUMBERS = ["bool", "float16", "float32", "float64"]
+_NUMBERS += [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
 
 Hash = Annotated[str, pydantic.Field(pattern=r"^[0-9a-f]{16}$")]
 
@@ -117,6 +119,9 @@ def _contradictions(manifest: Manifest) -> Iterator[str]:
         needed = layouts.fields(manifest.layout, ids[0].dtype, tuple(f.shape[0] for f in ids))
         if not set(needed) <= set(manifest.fields):
             yield f"its fields are not those of the layout {manifest.layout}"
+    wider = manifest.details.get("dtypes", {})
+    if not isinstance(wider, dict) or not all(dtype in _NUMBERS for dtype in wider.values()):
+        yield "details.dtypes does not give a type of number for each name"
     if manifest.images and ATTACHED not in (field.name for field in manifest.fields):
         yield "it has images, and no field for them"
     for shard in manifest.shards:

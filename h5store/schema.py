@@ -66,10 +66,11 @@ class Schema(Model, frozen=True):
 
     def unpack(self, records: Records) -> Arrays:
         """Return one array a field, with bits unpacked to one value a token."""
+        wider = self.details.get("dtypes", {})  # of fields that were narrowed to be stored
         return {
             field.name: np.unpackbits(records[field.name], -1, field.shape[-1])
             if field.dtype == "bits"
-            else records[field.name].copy()
+            else records[field.name].astype(wider.get(field.name, field.dtype))
             for field in self.fields
             if field.name != ATTACHED
         }

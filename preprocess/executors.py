@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from functools import partial
+from multiprocessing import resource_tracker
 from typing import Any
 
 from h5store.errors import Error, UsageError
@@ -46,7 +47,7 @@ class Pool:
         """Return the task's future, which also holds any error in starting it."""
         self._submitted += size
         if self._executor is None and self._processes is None and self._wants_processes():
-            self._processes = self._start_processes()
+            self._start_processes()
         future: Future[Any]
         try:
             if elsewhere := self._executor or self._processes:
@@ -77,7 +78,7 @@ class Pool:
         allowed = self._workers > 1 and not multiprocessing.current_process().daemon
         return allowed and max(self._known_size, self._submitted) > enough
 
-    def _start_processes(self) -> Any:
+    def _start_processes(self) -> None:
         """loky needs no `__main__` guard, and can send a function from a notebook."""
         import cloudpickle
         import loky
@@ -85,20 +86,34 @@ class Pool:
         try:
             cloudpickle.dumps(self._job.record_fn)
         except Exception:  # it holds a lock or a connection, so it stays in this process
-            return False
+            self._processes = False
+            return
         names = ("RAYON_NUM_THREADS", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS")
-        return loky.ProcessPoolExecutor(
+        self._processes = loky.ProcessPoolExecutor(
             self._workers,
             initializer=_follow_parent,
             initargs=(os.getpid(),),
             env=dict.fromkeys(names, "1"),
         )
+        with _ctrl_c_held():
+            self._processes.submit(int)  # starts them all
 
 
 def _cores() -> int:
     import loky
 
     return int(loky.cpu_count())  # heeds affinity and a container's quota
+
+
+@contextlib.contextmanager
+def _ctrl_c_held() -> Iterator[None]:
+    """Processes inherit this, so Ctrl-C does not make each print a traceback while it starts."""
+    resource_tracker.ensure_running()  # starting it later would let the signal through again
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 def _follow_parent(parent: int) -> None:

@@ -221,11 +221,13 @@ def test_a_disk_that_fills_at_any_sync_keeps_a_whole_store(tmp_path, out, monkey
 
 
 STALL = """
-import os, time
+import os, signal, time
 
 def stall(record):
     if os.path.exists("stall") and os.getsid(0) != os.getpid():
-        open(f"{os.getpid()}.pid", "w").close()
+        with open(f"{os.getpid()}.new", "w") as file:
+            file.write(str(signal.SIGINT in signal.pthread_sigmask(signal.SIG_BLOCK, [])))
+        os.rename(file.name, f"{os.getpid()}.pid")
         time.sleep(600)
     return record
 """
@@ -251,6 +253,8 @@ def test_a_stopped_command_leaves_no_process_and_no_store(tmp_path, out, fault):
             wait_for(lambda: len(list(tmp_path.glob("*.pid"))) == 2 or process.poll() is not None)
             family = psutil.Process(process.pid).children(recursive=True)
             if fault == "ctrl-c":
+                for file in tmp_path.glob("*.pid"):  # it was blocked before Python started there
+                    assert file.read_text() == "True"
                 os.killpg(process.pid, signal.SIGINT)
             elif fault == "worker killed":
                 os.kill(int(next(tmp_path.glob("*.pid")).stem), signal.SIGKILL)

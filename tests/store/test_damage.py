@@ -161,6 +161,7 @@ EDITS = [
     lambda body: body.update(inputs=[]),
     lambda body: body.update(images="paths"),
     lambda body: body.update(self=1),
+    lambda body: body.update(details={"dtypes": {"length": "object"}}),
     lambda body: body["fields"][0].update(dtype="object"),
     lambda body: body["fields"][0].update(shape=[10**30]),
     lambda body: body["fields"][1].update(shape=[]),

@@ -284,3 +284,26 @@ def test_any_fsspec_file_system_holds_a_store():
         return h5store.open("memory://s")[0]["value"], len(writer.store.folder.sizes())
 
     assert forked(run) == (5, 2)
+
+
+def test_a_remote_input_that_has_grown_is_noticed_within_one_process(s3, tmp_path):
+    s3.fs.pipe_file("bucket/growing/a.jsonl", b'"one"\n')
+    prepare("s3://bucket/growing", tmp_path, **FAST)
+    s3.fs.pipe_file("bucket/growing/a.jsonl", b'"one"\n"two"\n')
+    for name in ("s3://bucket/growing", "s3://bucket/growing/a.jsonl"):
+        with pytest.raises(h5store.UsageError, match=r"a\.jsonl has changed"):
+            prepare(name, tmp_path, **FAST)
+
+
+@pytest.mark.parametrize("fault", ["cut", "short"])
+def test_a_short_reply_for_an_input_is_retried_or_named(s3, tmp_path, fault):
+    s3.fs.pipe_file("bucket/short.jsonl", b'"one"\n"two"\n')
+    faults = iter([None, fault])
+    s3.spoil = lambda method, _: next(faults, None) if method == "GET" else None
+    try:
+        store = prepare("s3://bucket/short.jsonl", tmp_path, **FAST)
+    except h5store.DataError as error:
+        assert "s3://bucket/short.jsonl cannot be read" in str(error)
+    else:
+        assert store.decode(store[0]["input_ids"][: store[0]["length"]]) == "one<eos>two<eos>"
+    assert next(faults, "used") == "used"

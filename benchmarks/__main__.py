@@ -5,6 +5,7 @@ import importlib
 import shutil
 import sys
 import time
+import traceback
 
 from benchmarks import peers, report
 from benchmarks.measuring import Failure, Run
@@ -41,7 +42,9 @@ def main():
         run.reused, start, setting = False, time.perf_counter(), report.setting(run)
         try:
             rows = list(importlib.import_module(f"benchmarks.{section}").measure(run))
-        except Failure as failure:
+        except Exception as failure:  # the other sections may still run
+            if not isinstance(failure, Failure):
+                traceback.print_exc()
             rows = [report.row(section, "", None, error=str(failure))]
         report.save(run, section, rows, setting | {"seconds": round(time.perf_counter() - start)})
     failed = report.write(run, SECTIONS, shown=chosen or SECTIONS)

@@ -2,8 +2,8 @@
 
 from html import escape
 
-_WIDTH, _HEIGHT, _LABEL, _BAR, _LINE = 440, 240, 165, 215, 22
-_OURS, _PEER, _FLOOR = "#1f6feb", "#8c959f", "#d0d7de"
+_WIDTH, _HEIGHT, _LABEL, _BAR, _LINE = 440, 244, 165, 215, 22
+_COLOURS = {"ours": "#1f6feb", "peer": "#8c959f", "reference": "#d0d7de"}
 
 
 def figure(value):
@@ -17,8 +17,9 @@ def draw(rows):
     panels = {}
     for row in rows:
         if row.get("chart"):
-            bars = panels.setdefault((row["title"], row["unit"]), {"h5store": row["value"]})
-            bars[row["peer"]] = row["peer_value"]
+            ours = row["value"], "h5store", "ours"
+            bars = panels.setdefault((row["title"], row["unit"]), [ours])
+            bars.append((row["peer_value"], row["peer"], row["chart"]))
     height = _HEIGHT * -(-len(panels) // 2)
     parts = [
         f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {2 * _WIDTH} {height}" '
@@ -37,11 +38,11 @@ def _panel(title, unit, bars):
     note = "million tokens a second; longer is better" if rate else "seconds; shorter is better"
     yield f'<text x="16" y="26" font-size="15" font-weight="bold">{escape(title)}</text>'
     yield f'<text x="16" y="43" fill="#59636e">{note}</text>'
-    ran = {name: value for name, value in bars.items() if value}
-    for line, name in enumerate([*sorted(ran, key=ran.get, reverse=rate), *(bars.keys() - ran)]):
-        y, length = 56 + line * _LINE, _BAR * ran.get(name, 0) / max(ran.values())
-        colour = _OURS if name == "h5store" else _FLOOR if "memmap" in name else _PEER
+    longest = max(value or 0 for value, _, _ in bars)
+    bars = sorted(bars, key=lambda bar: (bar[0] is None, (bar[0] or 0) * (-1 if rate else 1)))
+    for line, (value, name, kind) in enumerate(bars):
+        y, length, colour = 56 + line * _LINE, _BAR * (value or 0) / longest, _COLOURS[kind]
         yield f'<text x="{_LABEL - 8}" y="{y + 12}" text-anchor="end">{escape(name)}</text>'
         yield f'<rect x="{_LABEL}" y="{y}" width="{length:.1f}" height="16" fill="{colour}"/>'
-        label = figure(bars[name]) or "did not run"
+        label = figure(value) or "did not run"
         yield f'<text x="{_LABEL + length + 6:.1f}" y="{y + 12}">{label}</text>'

@@ -62,7 +62,7 @@ def one_document(run):
     """The first 100 MB of the large text as a single document."""
 
     def make(folder):
-        data, size = bytearray(), 10**8 // (_QUICK_SHARE if run.quick else 1)
+        data, size = bytearray(), document_size(run)
         for document in _read(large(run)):
             data += f"{document}\n\n".encode()
             if len(data) >= size:
@@ -70,6 +70,10 @@ def one_document(run):
         _write(folder / "0.jsonl", "text", [data[:size].decode(errors="ignore")])
 
     return run.made("inputs/document", make)
+
+
+def document_size(run):
+    return 10**8 // (_QUICK_SHARE if run.quick else 1)
 
 
 def conversations(run):

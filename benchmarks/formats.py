@@ -62,7 +62,7 @@ WRITERS = {write.__name__: write for write in (megatron, litdata, datasets, mosa
 
 def folder(run, name):
     """Where a library's copy of the rows is. Those with no format of their own get the array."""
-    if name == "h5store":
+    if (name := readers.library(name)) == "h5store":
         return stores.main(run)
     rows = run.made(f"{shelf(run)}/array", lambda out: _write_array(run, out))
     if name not in WRITERS:

@@ -7,7 +7,8 @@ import numpy as np
 from benchmarks import formats, load, readers, report
 from benchmarks.corpus import GPT2, SEQ_LEN
 
-_SHARDS, _EOS = 16, 50256
+_SHARDS = 24  # of 1,024 rows: more than h5py reads in a timing, so its chunk cache cannot help
+_EOS = 50256
 
 
 def measure(run):

@@ -16,9 +16,9 @@ _INSTALLS = (
     "grain",
     "datasets torchdata",
     "datatrove",
-    "--no-deps litdata mosaicml-streaming",
     "boto3 lightning-utilities obstore tifffile",
     "Brotli catalogue Pillow python-snappy zstd",
+    "--no-deps litdata mosaicml-streaming",
 )
 
 

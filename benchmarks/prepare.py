@@ -28,7 +28,7 @@ def race(run, section, inputs, *flags):
         return run.call(name, tool, inputs, tokenizer, out) | _digest(ids(out))
 
     found = report.agreed(run.compare(section, ["h5store", *_PEERS], prepare))
-    return found, ", ".join([f"Prepare {system.size(inputs) / 1e6:.0f} MB", *flags])
+    return found, ", ".join([f"Prepare {system.size(inputs) / 1e6:.0f} MB of JSONL", *flags])
 
 
 def datasets(inputs, tokenizer, out):

@@ -24,11 +24,16 @@ _IMPORTS = {
 }
 
 
+def library(name):
+    """The library of a reader. A name with an underscore is a variation on the plain one."""
+    return name.split("_")[0]
+
+
 def imported(name):
     """Import all that a library needs, so that it can be left out of a timing."""
     if name == "mosaic":  # its image data sets are all that needs torchvision
         sys.modules["streaming.vision"] = types.ModuleType("streaming.vision")
-    modules = ["torch.utils.data", *_IMPORTS.get(name.split("_")[0], [])]
+    modules = ["torch.utils.data", *_IMPORTS.get(library(name), [])]
     return [importlib.import_module(module) for module in modules][-1]
 
 
@@ -53,10 +58,6 @@ def _collate(rows):
     return _tensors(_arrays(rows))
 
 
-def _collate_dicts(rows):
-    return _collate([row["input_ids"] for row in rows])
-
-
 def _options(workers):
     return {"batch_size": BATCH, "num_workers": workers, "persistent_workers": workers > 0}
 
@@ -78,12 +79,18 @@ def h5store_mixture(folder, workers):
     return h5store(Mixture(parts, weights), workers)
 
 
-def megatron(folder, workers):
+def megatron(folder, workers, collate=_collate):
     from megatron.core.datasets.indexed_dataset import IndexedDataset
     from torch.utils.data import DataLoader
 
     dataset = IndexedDataset(f"{folder}/rows")
-    return DataLoader(dataset, shuffle=True, collate_fn=_collate, **_options(workers))
+    return DataLoader(dataset, shuffle=True, collate_fn=collate, **_options(workers))
+
+
+def megatron_narrow(folder, workers):
+    """With h5store's trick added by hand: workers send uint16, and the consumer widens it."""
+    loader = megatron(folder, workers, np.array)
+    return (_collate(rows) for _ in itertools.count() for rows in loader)
 
 
 def litdata(folder, workers):
@@ -95,17 +102,23 @@ def litdata(folder, workers):
 
 def datasets(folder, workers):
     from datasets import load_from_disk
-    from torchdata.stateful_dataloader import StatefulDataLoader
+    from torchdata.stateful_dataloader import StatefulDataLoader, sampler
 
     dataset = load_from_disk(folder).with_format("numpy")
-    return StatefulDataLoader(dataset, shuffle=True, collate_fn=_collate_dicts, **_options(workers))
+    # One query a batch is faster than the loader's own batching.
+    batches = sampler.BatchSampler(sampler.RandomSampler(dataset), BATCH, drop_last=False)
+    options = _options(workers) | {"batch_size": None, "sampler": batches}
+    return StatefulDataLoader(dataset, collate_fn=lambda b: _collate(b["input_ids"]), **options)
 
 
 def mosaic(folder, workers):
     from streaming import StreamingDataLoader, StreamingDataset
 
+    def collate(rows):
+        return _collate([row["input_ids"] for row in rows])
+
     dataset = StreamingDataset(local=folder, shuffle=True, batch_size=BATCH)
-    return StreamingDataLoader(dataset, collate_fn=_collate_dicts, **_options(workers))
+    return StreamingDataLoader(dataset, collate_fn=collate, **_options(workers))
 
 
 def grain(folder, workers):
@@ -115,7 +128,7 @@ def grain(folder, workers):
 
     flags.FLAGS.mark_as_parsed()
     dataset = MapDataset.source(_Rows(folder)).shuffle(seed=0).repeat()
-    dataset = dataset.batch(BATCH, batch_fn=_arrays)
+    dataset = dataset.batch(BATCH).map(_arrays)
     dataset = dataset.to_iter_dataset(ReadOptions(num_threads=0, prefetch_buffer_size=0))
     dataset = dataset.mp_prefetch(MultiprocessingOptions(workers, per_worker_buffer_size=2))
     return _GrainLoader(dataset.map(_tensors))

@@ -44,22 +44,24 @@ def first_batch(name, folder, hashes, state=None):
 
     readers.imported(name)
     saved = state and torch.load(state, weights_only=False)  # `_save_state` wrote it
-    with system.Peak(system.private_mb, 0.002) as memory:
+    with system.Peak(system.private_mb, 0.002) as opening:
         start = time.perf_counter()
         loader = getattr(readers, name)(folder, 0)
-        opened, opened_mb = time.perf_counter(), system.private_mb()
+        opened = time.perf_counter() - start
+    with system.Peak(system.private_mb, 0.002) as resuming:
+        start = time.perf_counter()
         if saved:
             loader.load_state_dict(saved["state"])
         batch = next(iter(loader))
-        end = time.perf_counter()
+        resumed = time.perf_counter() - start
     _check(hashes, batch)
     if saved and _hashes(batch) != saved["next"]:
         raise ValueError("the resumed batch is not the unbroken run's")
     return {
-        "seconds": end - start,
-        "mb": memory.value - memory.first,
-        "seconds_once_open": end - opened,
-        "mb_once_open": memory.value - opened_mb,
+        "seconds": opened + resumed,
+        "mb": max(opening.value, resuming.value) - opening.first,
+        "seconds_once_open": resumed,
+        "mb_once_open": resuming.value - resuming.first,
     }
 
 

@@ -14,6 +14,7 @@ from benchmarks import chart, peers
 
 _LABELS = {
     "megatron": "Megatron-Core",
+    "megatron_narrow": "Megatron, widened late",
     "litdata": "LitData",
     "grain": "Grain",
     "datasets": "HF datasets",
@@ -22,6 +23,7 @@ _LABELS = {
     "memmap_random": "memmap, MADV_RANDOM",
     "h5py": "h5py, virtual dataset",
 }
+_REFERENCES = "memmap", "memmap_random", "megatron_narrow"  # shown, but no library as advised
 _OURS = "h5store torch numpy h5py transformers tokenizers fastokens"
 _THEIRS = "megatron-core litdata grain datasets torchdata mosaicml-streaming datatrove"
 _HEADER = "Measurement", "Unit", "h5store", "Against", "Its value", "Ratio", "Target", "Result"
@@ -33,7 +35,7 @@ def row(title, unit, value, peer=None, other=None, *, least=None, most=None, und
     judged, sign = (ratio, "x") if peer else (value, "")
     target = met = None
     if least is not None:
-        target, met = f">= {least}{sign}", judged and judged >= least
+        target, met = f">= {least}{sign}", None if judged is None else judged >= least
     elif most is not None:
         target, met = f"<= {most}{sign}", judged <= most
     elif under is not None:
@@ -55,10 +57,13 @@ def against(title, unit, found, key, targets=None, chart=False):
         return row(title, unit, mine, label, theirs, ratio=ratio, **runs, **more)
 
     names = [name for name in found if name != "h5store"]
-    rows = {n: versus(n, _LABELS.get(n, n), least=targets.get(n), chart=chart) for n in names}
+    rows = {}
+    for name in names:
+        bar = chart and ("reference" if name in _REFERENCES else "peer")
+        rows[name] = versus(name, _LABELS.get(name, name), least=targets.get(name), chart=bar)
     yield from rows.values()
     if "fastest" in targets:
-        rivals = [name for name in names if not name.startswith("memmap")]
+        rivals = [name for name in names if name not in _REFERENCES]
         best = min(rivals, key=lambda name: rows[name]["ratio"] or math.inf)
         whole = all(rows[name]["ratio"] for name in rivals)
         label = f"fastest peer{'' if whole else ' that ran'}: {rows[best]['peer']}"

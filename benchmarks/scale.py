@@ -1,6 +1,6 @@
 """Preparing ten times the input, and one very long document."""
 
-from benchmarks import corpus, report, stores, system
+from benchmarks import corpus, report, stores
 
 
 def measure(run):
@@ -17,5 +17,5 @@ def measure(run):
     for unit, key, most in ("s", "process_seconds", 11), ("MB", "process_mb", 1.3):
         title = "Prepare ten times the input"
         yield report.row(title, unit, tenfold[key], "the input once", once[key], most=most)
-    title = f"Prepare one document of {system.size(inputs['h5store document']) / 1e6:.0f} MB"
+    title = f"Prepare one document of {corpus.document_size(run) / 1e6:.0f} MB"
     yield report.row(title, "MB", document["process_mb"], under=2000)

@@ -36,7 +36,8 @@ def rewrite(run, out, rows):
     from h5store.folder import folder_at
     from h5store.writer import new_store
 
-    with new_store(folder_at(out), h5store.open(main(run))._schema, False) as writer:
+    found = h5store.open(main(run)).manifest
+    with new_store(folder_at(out), found, False, inputs=found.inputs) as writer:
         for part in records(main(run)):
             if count := len(part := part[rows].copy()):
                 part["checksum"] = 0

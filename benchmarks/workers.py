@@ -7,5 +7,6 @@ def measure(run):
     def speed(name):
         return load.warm_speed(run, name, load.checked(run, name), workers=2)
 
-    found, targets = run.compare("workers", load.NAMES, speed), {"megatron": 2, "fastest": 2.5}
+    found = run.compare("workers", (*load.NAMES, "megatron_narrow"), speed)
+    targets = {"megatron": 2, "fastest": 2.5}
     return report.against("Load, 2 workers", load.UNIT, found, "speed", targets, chart=True)

@@ -7,6 +7,7 @@ __path__ = pkgutil.extend_path(__path__, __name__)
 
 from h5store.errors import DataError, Error, StateError, StoreError, UsageError
 from h5store.opening import open
+from h5store.report import write_report
 from h5store.store import Store
 from h5store.tracing import trace
 from h5store.writer import Writer
@@ -21,4 +22,5 @@ __all__ = [
     "Writer",
     "open",
     "trace",
+    "write_report",
 ]

@@ -7,7 +7,7 @@ import warnings
 
 import typer
 
-from h5store.cli import looking, preparing, tracing
+from h5store.cli import looking, modelzoo, preparing, report, tracing
 from h5store.display import harmless
 from h5store.errors import Error, UsageError
 
@@ -25,7 +25,10 @@ _app.command("prepare")(preparing.command())
 _app.command("info")(looking.info)
 _app.command("show", context_settings={"ignore_unknown_options": True})(looking.show)
 _app.command("verify")(looking.verify)
+_app.command("report")(report.report)
 _app.command("trace")(tracing.trace)
+_app.command("import")(modelzoo.import_)
+_app.command("export")(modelzoo.export)
 
 
 @_app.command("demo")

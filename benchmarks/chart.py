@@ -2,7 +2,7 @@
 
 from html import escape
 
-_WIDTH, _HEIGHT, _LABEL, _BAR, _LINE = 440, 244, 165, 215, 22
+_WIDTH, _HEIGHT, _LABEL, _BAR, _LINE = 440, 244, 185, 200, 22
 _COLOURS = {"ours": "#1f6feb", "peer": "#8c959f", "reference": "#d0d7de"}
 
 

@@ -2,6 +2,9 @@
 
 from collections.abc import Iterable
 
+# Pillow's names for those that are prepared and loaded. Others, such as EPS, can run programs.
+IMAGE_FORMATS = ("JPEG", "PNG", "GIF", "WEBP", "BMP", "TIFF", "PPM", "JPEG2000", "AVIF")
+
 
 def join(items: Iterable[bytes]) -> bytes:
     return b"".join(len(item).to_bytes(8, "little") + item for item in items)

@@ -37,9 +37,10 @@ class Draw(list[int]):
 
 @dataclass(frozen=True)
 class Request:
-    """Asks a worker for raw records, which cross the pipe at a tenth of their tensors' size."""
+    """Asks a worker for raw records, in a slot of the loader's ring."""
 
     rows: list[int]
+    slot: int
 
 
 @dataclass(frozen=True)
@@ -66,7 +67,7 @@ class Batched(Dataset[Any], ABC):
 
     def __getitems__(self, indices: Sequence[int] | Request) -> Any:
         if isinstance(indices, Request):
-            return self._fetch(indices.rows).tobytes()
+            return indices.slot, self._fetch(indices.rows)
         if isinstance(indices, Draw):
             return self._samples(indices)
         if self._isolated:

@@ -3,10 +3,8 @@
 import warnings
 from collections import deque
 from collections.abc import Iterable, Iterator
-from itertools import islice
 from typing import Any, cast
 
-import numpy as np
 import torch
 from torch.utils.data import DataLoader, default_collate
 
@@ -15,10 +13,9 @@ from h5store.hashing import key
 from h5store.loaders import device as devices
 from h5store.loaders import failures
 from h5store.loaders.dealing import Resolve
-from h5store.loaders.draws import Batched, Draw, Request
+from h5store.loaders.draws import Batched, Draw
 from h5store.loaders.ranks import RankSampler
-
-_REQUEST_BYTES, _REQUEST_BATCHES = 1 << 20, 8  # a message costs more than a batch's reads
+from h5store.loaders.ring import Ring
 
 
 class Loader(DataLoader[Any]):
@@ -99,28 +96,22 @@ class Loader(DataLoader[Any]):
         return (self.collate_fn(samples_at(dataset, draw)) for draw in draws)
 
     def _in_workers(self, draws: Iterator[Draw]) -> Iterator[Any]:
+        prefetched = self.num_workers * (self.prefetch_factor or 1)
         if (raw := self._raw) is None:
             for number, batch in enumerate(self._replies(draws, self.collate_fn)):
                 if not number:
-                    prefetched = self.num_workers * (self.prefetch_factor or 1)
                     failures.check_shared_memory(batch, prefetched)
                 yield batch
             return
-        dtype = raw._dtype
-        count = min(_REQUEST_BATCHES, _REQUEST_BYTES // (dtype.itemsize * self.batch_size) or 1)
+        wanted = raw._dtype, self.batch_size, prefetched
+        ring: Any = self._workers and self._workers[0].collate_fn
+        if not isinstance(ring, Ring) or ring.made_for != wanted:
+            ring = Ring(*wanted)
         waiting: deque[list[Draw]] = deque()
-
-        def requests() -> Iterator[Request]:
-            while some := list(islice(draws, count)):
-                waiting.append(some)
-                yield Request([row for draw in some for row in draw.rows])
-
         try:
-            for reply in self._replies(requests(), _unchanged):
-                records, start = np.frombuffer(reply, dtype), 0
-                for draw in waiting.popleft():
-                    yield raw._widen(records[start : start + len(draw)], draw)
-                    start += len(draw)
+            for slot in self._replies(ring.requests(draws, waiting), ring):
+                for records, draw in ring.records(slot, waiting.popleft()):
+                    yield raw._widen(records, draw)
         except errors.StoreError:
             # A request holds several batches. Stop at the damaged one, as without workers.
             yield from self._here(iter(waiting[0] if waiting else ()))
@@ -153,7 +144,7 @@ class Loader(DataLoader[Any]):
             batch_sampler=feed,
             collate_fn=collate_fn,
             num_workers=self.num_workers,
-            pin_memory=self.pin_memory and collate_fn is not _unchanged,
+            pin_memory=self.pin_memory and not isinstance(collate_fn, Ring),
             timeout=self.timeout,
             worker_init_fn=self.worker_init_fn,
             multiprocessing_context=self.multiprocessing_context,
@@ -180,10 +171,6 @@ def samples_at(dataset: Any, indices: list[int]) -> list[Any]:
     if getattr(dataset, "__getitems__", None):
         return cast(list[Any], dataset.__getitems__(indices))
     return [dataset[index] for index in indices]
-
-
-def _unchanged(reply: Any) -> Any:
-    return reply
 
 
 def _trimmed(draw: Draw) -> Draw:

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from PIL import Image, ImageOps
 
+from h5store.attachments import IMAGE_FORMATS
 from h5store.errors import DataError, UsageError
 from h5store.folder import Location
 from h5store.loaders import collating, image_transforms
@@ -25,7 +26,6 @@ from h5store.validation import integer
 Pixels = dict[str, torch.Tensor]
 
 _KEYS = ("pixel_values", "pixel_attention_mask", "image_sizes", "image_grid_thw")
-_FORMATS = ("JPEG", "PNG", "GIF", "WEBP", "BMP", "TIFF", "PPM", "JPEG2000", "AVIF")
 _SCAN_ROWS = 256
 
 
@@ -61,7 +61,9 @@ class Pictures:
             try:
                 source = self._inside(image) if isinstance(image, str) else io.BytesIO(image)
                 Image.init()
-                with Image.open(source, formats=[f for f in _FORMATS if f in Image.OPEN]) as opened:
+                with Image.open(
+                    source, formats=[f for f in IMAGE_FORMATS if f in Image.OPEN]
+                ) as opened:
                     found.append(ImageOps.exif_transpose(opened).convert("RGB"))
             except Exception as error:  # Pillow's decoders raise all kinds
                 raise DataError(f"{store.path}, row {row}: cannot load {name}: {error}.") from error

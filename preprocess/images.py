@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
+from h5store.attachments import IMAGE_FORMATS
 from h5store.errors import RecordError, UsageError
 from h5store.preprocess.chat.messages import Message
 from h5store.preprocess.encoding import Text
@@ -20,7 +21,6 @@ from h5store.urls import is_url, redact
 TAG = "<image>"  # in the data, whatever the model's own token is
 
 _MAX_BYTES, _MAX_PIXELS = 256 << 20, 89_000_000  # past the second, Pillow suspects a bomb
-_FORMATS = ("JPEG", "PNG", "GIF", "WEBP", "BMP", "TIFF", "PPM", "JPEG2000", "AVIF")
 _PROBE_SIZES = ((64, 48), (300, 1500), (1100, 700))
 _ORIENTATION = 0x0112
 
@@ -176,7 +176,7 @@ def _size(data: bytes, name: str) -> tuple[int, int]:
         raise RecordError(f"{name} is larger than {_MAX_BYTES >> 20} MB", "image too large")
     Image.init()
     try:
-        image = Image.open(io.BytesIO(data), formats=[f for f in _FORMATS if f in Image.OPEN])
+        image = Image.open(io.BytesIO(data), formats=[f for f in IMAGE_FORMATS if f in Image.OPEN])
         width, height = image.size
         if width * height > _MAX_PIXELS:
             raise Image.DecompressionBombError

@@ -47,7 +47,7 @@ def test_real_shards_equal_what_model_zoos_reader_returns(shared, tmp_path, kind
             paths = [path.decode() for path in expected["img_path"][i] if path != b"None"]
             assert store.images(i) == paths
         np.testing.assert_equal(store[i], wanted)
-        assert imported or store[i][names[0]].dtype == np.int32
+        assert store[i][names[0]].dtype == np.int32
 
 
 def test_shards_are_sorted_as_text_whatever_the_order_of_the_folders(tmp_path):

@@ -1,6 +1,7 @@
 """Hashes of plain data. They are part of the store and state formats, so they never change."""
 
 import json
+from collections.abc import Iterable
 
 import numpy as np
 import xxhash
@@ -12,10 +13,21 @@ Indices = NDArray[np.int64]
 GOLDEN = 0x9E3779B97F4A7C15
 
 
+def canonical(value: object) -> bytes:
+    return json.dumps(value, sort_keys=True, separators=(",", ":")).encode()
+
+
 def digest(*values: object) -> str:
     """Return 16 hex digits for JSON values, whatever the order of their keys."""
-    text = json.dumps(values, sort_keys=True, separators=(",", ":"))
-    return xxhash.xxh3_64_hexdigest(text.encode())
+    return xxhash.xxh3_64_hexdigest(canonical(values))
+
+
+def digest_in_parts(parts: Iterable[bytes]) -> str:
+    """Return `digest` of values whose canonical text, as a list, comes in parts."""
+    hasher = xxhash.xxh3_64()
+    for part in parts:
+        hasher.update(part)
+    return hasher.hexdigest()
 
 
 def key(*values: object) -> np.uint64:

@@ -16,7 +16,7 @@ from h5store.errors import StoreError, UsageError
 from h5store.folder import Folder
 from h5store.hashing import Indices
 from h5store.manifest import REPAIR
-from h5store.reader import Reader, ShardFile
+from h5store.reader import Reader, ShardFile, Shelf
 from h5store.schema import ATTACHED, Records
 from h5store.store import Store
 
@@ -31,7 +31,7 @@ class NativeStore(Store):
         cache: Cache | None = None,
         checksums: bool = True,
     ) -> None:
-        if cache and cache.size < (largest := max((s.size for s in found.shards), default=0)):
+        if cache and cache.size < (largest := max(found.column("size"), default=0)):
             raise UsageError(
                 f"cache_size is {cache.size:,} bytes, and a shard of {folder.shown} has "
                 f"{largest:,}. Make the cache larger."
@@ -39,10 +39,10 @@ class NativeStore(Store):
         self.folder, self.manifest = folder, found
         self.path, self.fingerprint = folder.shown, found.fingerprint
         self._schema = found
-        self._shard_rows = [shard.rows for shard in found.shards]
+        self._shard_rows = found.column("rows")
         self._size = sum(self._shard_rows)
-        files = [ShardFile(folder, shard, cache, checksums) for shard in found.shards]
-        self._reader = Reader(found.dtype, files)
+        shelf = Shelf(folder, found.shards, self._shard_rows, cache, checksums)
+        self._reader = Reader(found.dtype, [shelf])
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in self.__dict__.items() if name != "_decoder"}
@@ -62,8 +62,8 @@ class NativeStore(Store):
         files = {k: (name := found.file(v)) and self.folder.show(name) for k, v in names.items()}
         totals = {
             "format_version": manifest.VERSION,
-            "tokens": sum(shard.tokens for shard in found.shards),
-            "bytes": sum(shard.size for shard in found.shards),
+            "tokens": sum(found.column("tokens")),
+            "bytes": sum(found.column("size")),
         }
         rest = found.model_dump(mode="json", include={"compact", "settings", "summary", "inputs"})
         return super().info() | totals | files | rest

@@ -7,7 +7,7 @@ from bisect import bisect_right
 from collections import deque
 from collections.abc import Sequence
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from xxhash import xxh3_64_intdigest
@@ -118,18 +118,40 @@ def _close_evicted(cache: Cache) -> None:
                     file.descriptor = held if os.fstat(held.number).st_nlink else None
 
 
+class Shelf(NamedTuple):
+    """One store's shards, and how to read them."""
+
+    folder: Folder
+    shards: Sequence[Shard]
+    rows: list[int]
+    cache: Cache | None
+    checked: bool
+
+
 class Reader:
     """Reads rows of many shards, of one store or of several with the same record type."""
 
-    def __init__(self, dtype: np.dtype[np.void], files: list[ShardFile]) -> None:
-        self.dtype, self.files = dtype, files
-        self.starts = list(accumulate((file.shard.rows for file in files), initial=0))
-        self._remote = any(file.remote for file in files)
+    def __init__(self, dtype: np.dtype[np.void], shelves: list[Shelf]) -> None:
+        self.dtype, self.shelves = dtype, shelves
+        self.starts = list(accumulate((n for shelf in shelves for n in shelf.rows), initial=0))
+        self._firsts = list(accumulate((len(shelf.rows) for shelf in shelves), initial=0))
+        self._files: list[ShardFile | None] = [None] * self._firsts[-1]
+        self._remote = any(isinstance(s.folder, RemoteFolder) and not s.cache for s in shelves)
         self._cold = 0
 
     def locate(self, rows: Sequence[int]) -> list[tuple[ShardFile, int]]:
-        files, starts = self.files, self.starts
-        return [(files[n := bisect_right(starts, row) - 1], row - starts[n]) for row in rows]
+        files, starts = self._files, self.starts
+        return [
+            (files[n := bisect_right(starts, row) - 1] or self._file(n), row - starts[n])
+            for row in rows
+        ]
+
+    def _file(self, number: int) -> ShardFile:
+        at = bisect_right(self._firsts, number) - 1
+        folder, shards, _, cache, checked = self.shelves[at]
+        file = ShardFile(folder, shards[number - self._firsts[at]], cache, checked)
+        self._files[number] = file
+        return file
 
     def read(self, rows: Sequence[int], ahead: Sequence[int] = ()) -> Records:
         """Return the records of `rows`. If the disk is being waited for, fetch `ahead` as well."""

@@ -31,7 +31,7 @@ class Rechunked(Store):
         fields = layouts.fields("text", ids.dtype, (seq_len,))
         self._schema = store.manifest.model_copy(update={"fields": fields})
         self._width = ids.shape[0]
-        self._starts = list(accumulate((s.tokens for s in store.manifest.shards), initial=0))
+        self._starts = list(accumulate(store.manifest.column("tokens"), initial=0))
         firsts = [-(-start // seq_len) for start in self._starts]
         self._shard_rows, self._size = np.diff(firsts).tolist(), firsts[-1]
 

@@ -106,7 +106,7 @@ class Chain(Store):
         self._size = self.starts[-1]
         readers = [store._reader for store in stores if store._reader]
         if len(readers) == len(stores):
-            self._reader = Reader(readers[0].dtype, [f for r in readers for f in r.files])
+            self._reader = Reader(readers[0].dtype, [s for r in readers for s in r.shelves])
 
     def rejected(self) -> Iterator[dict[str, Any]]:
         for store in self.stores:

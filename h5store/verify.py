@@ -10,7 +10,7 @@ from h5store import layouts
 from h5store.errors import StoreError
 from h5store.manifest import Shard
 from h5store.native import NativeStore
-from h5store.reader import Reader, ShardFile
+from h5store.reader import Reader, Shelf
 from h5store.store import check_all
 
 _BLOCK_BYTES = 4 << 20
@@ -25,8 +25,8 @@ def verify(store: NativeStore) -> None:
 
 def _check_shard(store: NativeStore, shard: Shard) -> None:
     found = store.manifest
-    file = ShardFile(store.folder, shard, cache=None, checked=True)
-    reader = Reader(found.dtype, [file])
+    reader = Reader(found.dtype, [Shelf(store.folder, [shard], [shard.rows], None, checked=True)])
+    [(file, _)] = reader.locate([0])
     step = max(1, _BLOCK_BYTES // found.dtype.itemsize)
     for start in range(0, shard.rows, step):
         records = reader.read(range(start, min(start + step, shard.rows)))

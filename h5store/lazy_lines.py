@@ -1,0 +1,47 @@
+"""A long JSON list, written an item to a line, whose items are parsed only when they are used.
+
+Parsing all of 100,000 shards' entries would take seconds and hundreds of MB in every rank.
+"""
+
+import re
+from array import array
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+_BLOCK = 1 << 18
+
+
+class LazyLines(Sequence[T]):
+    def __init__(self, data: bytes, start: int, stop: int, parse: Callable[[bytes], T]) -> None:
+        self._data, self._parse = data, parse
+        self._starts = array("q", [start])
+        while (start := data.find(b"\n", start, stop) + 1) > 0:
+            self._starts.append(start)
+        self._starts.append(stop + 1)
+
+    def __len__(self) -> int:
+        return len(self._starts) - 1
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(at := range(len(self))[index], range):
+            return tuple(map(self.__getitem__, at))
+        return self._parse(self._data[self._starts[at] : self._starts[at + 1] - 1].rstrip(b","))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Sequence) and tuple(self) == tuple(other)
+
+    def __hash__(self) -> int:
+        return hash(self._data)
+
+    def matches(self, pattern: bytes) -> Iterator[bytes]:
+        """Yield the group of each match, over all lines."""
+        found = re.compile(pattern).finditer(self._data, self._starts[0], self._starts[-1])
+        return (match[1] for match in found)
+
+    def blocks(self) -> Iterator[bytes]:
+        """Yield the list's text, less its line breaks."""
+        stop = self._starts[-1] - 1
+        for start in range(self._starts[0], stop, _BLOCK):
+            yield self._data[start : min(start + _BLOCK, stop)].replace(b"\n", b"")

@@ -36,18 +36,18 @@ def fields(
 
 def attention_mask(lengths: NDArray[Any], width: int, dtype: DTypeLike) -> NDArray[Any]:
     mask = np.empty((len(lengths), width), dtype)
-    mask.fill(1)
-    for row, length in enumerate(lengths.tolist()):
-        if length < width:
-            mask[row, length:] = 0
+    mask[:] = np.ones(width, dtype)  # copying a row is twice as fast as filling
+    listed = lengths.tolist()
+    for row, length in enumerate(listed) if listed.count(width) < len(listed) else ():
+        mask[row, length:] = 0
     return mask
 
 
 def labels(ids: NDArray[Any], packed_mask: NDArray[np.uint8]) -> NDArray[Any]:
     """Return signed ids with IGNORE wherever the packed mask is 0."""
     found = ids.copy()
-    partial = np.flatnonzero(packed_mask.min(axis=1) != 0xFF)  # in plain text, hardly any row
-    if len(partial):
+    if packed_mask.tobytes() != b"\xff" * packed_mask.size:  # in plain text, hardly ever
+        partial = np.flatnonzero(packed_mask.min(axis=1) != 0xFF)
         masked = np.unpackbits(~packed_mask[partial], -1, ids.shape[1]).view(bool)
         if len(partial) == len(ids):
             np.putmask(found, masked, IGNORE)

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import time
 import weakref
 from bisect import bisect_right
 from collections import deque
@@ -21,6 +22,7 @@ from h5store.schema import Records
 
 _NOWAIT: int = getattr(os, "RWF_NOWAIT", 0)
 _COLD_READS = 64  # batches to keep reading ahead for, after one had to wait for the disk
+_WAIT = 30e-6  # seconds a read; the page cache is ten times faster
 _opened: deque["weakref.ref[ShardFile]"] = deque()
 _swept: dict[str, int] = {}  # each cache's time of change, when its evicted copies were last closed
 
@@ -28,10 +30,10 @@ _swept: dict[str, int] = {}  # each cache's time of change, when its evicted cop
 class _Descriptor:
     """Closes when the last reference goes, so eviction never closes it under another thread."""
 
-    __slots__ = ("flags", "number")
+    __slots__ = ("number",)
 
     def __init__(self, number: int) -> None:
-        self.number, self.flags = number, _NOWAIT
+        self.number = number
 
     def __del__(self, close: Any = os.close) -> None:
         close(self.number)
@@ -137,7 +139,7 @@ class Reader:
         self._firsts = list(accumulate((len(shelf.rows) for shelf in shelves), initial=0))
         self._files: list[ShardFile | None] = [None] * self._firsts[-1]
         self._remote = any(isinstance(s.folder, RemoteFolder) and not s.cache for s in shelves)
-        self._cold = 0
+        self._cold, self._flags = 0, _NOWAIT
 
     def locate(self, rows: Sequence[int]) -> list[tuple[ShardFile, int]]:
         files, starts = self._files, self.starts
@@ -157,45 +159,74 @@ class Reader:
         """Return the records of `rows`. If the disk is being waited for, fetch `ahead` as well."""
         size = self.dtype.itemsize
         memory = np.empty(len(rows) * size, np.uint8)
-        buffer, places = memory.data, self.locate(rows)
-        if missed := self._fetch(places, buffer) if self._remote else self._try(places, buffer):
+        buffer, records = memory.data, memory.view(self.dtype)
+        if self._cold and not self._flags:
+            self._advise(rows)
+        began = time.perf_counter()
+        hashes = [None] * len(rows) if self._remote else self._try(rows, buffer)
+        # Where the file system cannot say that a read would wait, the clock does.
+        if not self._flags and time.perf_counter() - began > len(rows) * _WAIT:
             self._cold = _COLD_READS
-        if self._cold:
+        if hashes != records["checksum"].tolist():
+            self._finish(rows, buffer, hashes, ahead)
+        elif self._cold:
             self._cold -= 1
-            for file, row in [places[slot] for slot in missed] + self.locate(ahead):
-                file.advise(file.offset + row * size, size)
+            self._advise(ahead)
+        return records
+
+    def _try(self, rows: Sequence[int], buffer: memoryview) -> Sequence[int | None]:
+        """Read what is in the page cache, and return each row's hash, or None for the rest.
+
+        This is all that a warm batch takes, so it is one tight loop.
+        """
+        files, starts, size, preadv = self._files, self.starts, self.dtype.itemsize, os.preadv
+        hashes: list[int | None] = []
+        start, flags = 0, self._flags
+        for row in rows:
+            file = files[number := bisect_right(starts, row) - 1] or self._file(number)
+            row -= starts[number]
+            descriptor, into = (
+                file.descriptor or file.open(),
+                buffer[start : (start := start + size)],
+            )
+            try:
+                whole = preadv(descriptor.number, (into,), file.offset + row * size, flags) == size
+            except OSError as error:
+                whole = False
+                if not isinstance(error, BlockingIOError):
+                    flags = self._flags = 0
+            hashes.append(xxh3_64_intdigest(into[:-8], file.seed ^ row) if whole else None)
+        return hashes
+
+    def _finish(
+        self,
+        rows: Sequence[int],
+        buffer: memoryview,
+        hashes: Sequence[int | None],
+        ahead: Sequence[int],
+    ) -> None:
+        """Wait for the rows that have no hash yet, and check them all."""
+        size, places = self.dtype.itemsize, self.locate(rows)
+        missed = [slot for slot, hashed in enumerate(hashes) if hashed is None]
+        if missed := self._fetch(places, buffer) if self._remote else missed:
+            self._cold = _COLD_READS
+            self._advise([*(rows[slot] for slot in missed), *ahead])
         for slot in missed:
             file, row = places[slot]
             buffer[slot * size : (slot + 1) * size] = file.read(file.offset + row * size, size)
-        records = memory.view(self.dtype)
-        start = 0
-        for (file, row), checksum in zip(places, records["checksum"].tolist(), strict=True):
-            payload = buffer[start : start + size - 8]
-            if file.checked and xxh3_64_intdigest(payload, file.seed ^ row) != checksum:
+        for slot, (file, row) in enumerate(places):
+            record = buffer[slot * size : (slot + 1) * size]
+            hashed = hashes[slot] or xxh3_64_intdigest(record[:-8], file.seed ^ row)
+            if file.checked and hashed != int.from_bytes(record[-8:], "little"):
                 raise file.damaged(
                     f", row {row}: the checksum is wrong, so the shard is damaged or belongs to "
                     "another store"
                 )
-            start += size
-        return records
 
-    def _try(self, places: list[tuple[ShardFile, int]], buffer: memoryview) -> list[int]:
-        """Read what is in the page cache, and return the slots of the rest."""
-        size, missed, start = self.dtype.itemsize, [], 0
-        for file, row in places:
-            descriptor = file.descriptor or file.open()
-            into, offset = (buffer[start : start + size],), file.offset + row * size
-            try:
-                if not (flags := descriptor.flags) or (
-                    os.preadv(descriptor.number, into, offset, flags) != size
-                ):
-                    missed.append(start // size)
-            except OSError as error:
-                if not isinstance(error, BlockingIOError):  # this file system cannot tell
-                    descriptor.flags = 0
-                missed.append(start // size)
-            start += size
-        return missed
+    def _advise(self, rows: Sequence[int]) -> None:
+        size = self.dtype.itemsize
+        for file, row in self.locate(rows):
+            file.advise(file.offset + row * size, size)
 
     def _fetch(self, places: list[tuple[ShardFile, int]], buffer: memoryview) -> list[int]:
         """Request remote rows at the same time, neighbours as one, and return the local slots."""

@@ -83,7 +83,8 @@ class Schema(Model, frozen=True):
             known = mine.fingerprint and theirs.fingerprint
             if mine.fingerprint != theirs.fingerprint if known else mine.name != theirs.name:
                 names = (f"{t.name} ({t.fingerprint or 'by name'})" for t in (mine, theirs))
-                found.append("the tokenizers are " + " and ".join(names))
+                hint = " (to use one store's for another, pass that store as --tokenizer)"
+                found.append(f"the tokenizers are {' and '.join(names)}{hint}")
         if self.layout != other.layout:
             found.append(f"the layouts are {self.layout} and {other.layout}")
         elif self._shapes() != other._shapes():

@@ -113,7 +113,10 @@ class HDF5Dataset(Batched):
         if not isinstance(other, HDF5Dataset):
             return super().__add__(other)
         if self._options != other._options:
-            raise UsageError("Datasets with other styles or transforms cannot be added together.")
+            raise UsageError(
+                "Datasets with other styles or transforms cannot be added together. If only one "
+                "is packed with best-fit, give both isolate_documents=True."
+            )
         return self._with(_view=View.join([self._view, other._view]))
 
     def collate(self, samples: list[Any]) -> Any:

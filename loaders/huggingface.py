@@ -9,13 +9,14 @@ import math
 import sys
 import warnings
 from collections.abc import Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
 from accelerate.data_loader import DataLoaderStateMixin
 from accelerate.state import GradientState
-from transformers import Trainer, TrainerCallback, TrainerState
+from transformers import PreTrainedModel, Trainer, TrainerCallback, TrainerState
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, get_last_checkpoint
@@ -165,7 +166,23 @@ class RestartableTrainerMixin(_Base):
             folder = Path(self._get_output_dir(trial), f"{PREFIX_CHECKPOINT_DIR}-{step}")
             with replace_file(folder / tracing.STATE_FILE) as file:
                 file.write(json.dumps(state, indent=1).encode())
-        super()._save_checkpoint(model, trial)
+        # Some models, such as LLaVA, are saved under older names that a resume does not map back.
+        saved: Any = self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
+        if renames := isinstance(saved, PreTrainedModel):
+            saved.save_pretrained = partial(saved.save_pretrained, save_original_format=False)
+        try:
+            super()._save_checkpoint(model, trial)
+        finally:
+            if renames:
+                del saved.save_pretrained
+
+    def _issue_warnings_after_load(self, load_result: Any) -> None:
+        if load_result.missing_keys and load_result.unexpected_keys:
+            raise StateError(
+                f"The checkpoint has {load_result.unexpected_keys[0]} where the model has "
+                f"{load_result.missing_keys[0]}, so its weights were not loaded."
+            )
+        super()._issue_warnings_after_load(load_result)
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         data: Any = self.eval_dataset if eval_dataset is None else eval_dataset

@@ -3,7 +3,7 @@
 import os
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import chain, islice
+from itertools import islice
 from typing import Any
 
 import h5store
@@ -23,9 +23,11 @@ from h5store.preprocess.calibration import choose
 from h5store.preprocess.preparing import SummaryWarning
 from h5store.preprocess.settings import settings_from
 from h5store.preprocess.sources.finding import names_files
+from h5store.preprocess.tally import EMPTY
 from h5store.validation import integer
 
 _RAW_SEQ_LEN = 2048
+_NOT_FOR_CALIBRATION = {"limit", "packing", "overlong", "on_error", "splits", "compact", "workers"}
 _SPLITS = ("calibration", "train")
 
 
@@ -53,14 +55,17 @@ def text_loader(
     source = _as_records(source, text_column)
     source = list(source) if isinstance(source, Iterator) else source  # it is read twice
     defaults = {"packing": "none", "compact": True, "seq_len": seq_len}
-    if given.get("task", "text") == "text":
-        defaults["text_column"] = text_column
+    if "packing" not in given:
+        defaults["overlong"] = "truncate"
     # "train" is also what a data set gives by default, and files have no splits.
     defaults["split"] = None if split == "train" else split
     settings, loaded = _settings(tokenizer, defaults | given)
     if settings.splits:
         raise UsageError("text_loader makes one store. For splits, call prepare.")
     inputs = sources.find_inputs(source, settings)
+    columns = {str(name).strip().lower() for record in sources.peek(inputs, 16) for name in record}
+    if text_column != "text" or ("text" in columns and settings.task in (None, "text")):
+        settings = settings.model_copy(update={"text_column": text_column})
     loaded = tokenizers.load(settings.tokenizer, False) if loaded is None else loaded
     home = os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "h5store")
     home = os.path.expanduser(cache_dir or os.environ.get("H5STORE_CACHE") or home)
@@ -74,6 +79,9 @@ def text_loader(
                 raise
     batch_size = None if options.get("global_batch_size") else batch_size
     dataset = HDF5Dataset(out)
+    dropped = dataset.store.info()["summary"]["dropped"]
+    if lost := [f"{count:,} ({reason})" for reason, count in dropped.items() if reason != EMPTY]:
+        warnings.warn(f"Records were left out: {', '.join(lost)}. See {out}.", stacklevel=2)
     return RestartableDataLoader(dataset, batch_size, shuffle, num_workers=num_workers, **options)
 
 
@@ -103,24 +111,37 @@ def calibration_loader(
     count = integer("num_samples", num_samples, 0)
     order = integer("seed", seed) if shuffle else None
     given = {name: options.pop(name) for name in options.keys() & Settings.model_fields.keys()}
+    for name in given.keys() & _NOT_FOR_CALIBRATION:
+        raise UsageError(f"calibration_loader takes no {name}.")
     wanted = _one_split(split)
     if isinstance(source, Mapping) and not sources.is_dataset(source):
         source, wanted = source[_split_name(list(source), wanted)], None
     elif isinstance(source, str | os.PathLike) and (parts := _stores_in(source)):
         source, wanted = os.path.join(source, _split_name(parts, wanted)), None
     options |= {"batch_size": batch_size, "device": device}
-    if isinstance(source, h5store.Store) or _is_store(source):
+    listed = source if isinstance(source, list | tuple) and source else [source]
+    if all(isinstance(one, h5store.Store) or _is_store(one) for one in listed):
         source = HDF5Dataset(source)
     if isinstance(source, Batched):
         if unused := [*given, *["text_column"] * bool(text_column), *["split"] * bool(wanted)]:
             raise UsageError(f"The source is prepared already, so leave {unused[0]} out.")
+        if tokenizer is not None and isinstance(source, HDF5Dataset):
+            _check_tokenizer(source.store, tokenizer)
         loader = calibration.of_dataset(source, count, order, seq_len, full_rows, options)
     else:
-        defaults = {"seq_len": seq_len or _RAW_SEQ_LEN, "text_column": text_column, "split": wanted}
+        defaults = {
+            "seq_len": _RAW_SEQ_LEN if seq_len is None else seq_len,
+            "text_column": text_column,
+            "split": wanted,
+        }
         settings, loaded = _settings(tokenizer, defaults | given)
         settings = _Calibrating.model_validate(settings.model_dump())
         records = _as_records(source, text_column or "text")
-        inputs = [] if records == [] else sources.find_inputs(records, settings)
+        inputs = (
+            []
+            if isinstance(records, list) and not records
+            else sources.find_inputs(records, settings)
+        )
         chosen = (
             choose(inputs, settings, loaded, count, order, full_rows)
             if inputs and count
@@ -146,6 +167,14 @@ def _settings(tokenizer: Any, values: dict[str, Any]) -> tuple[Settings, Any]:
     return settings_from(values | {"tokenizer": tokenizer or ""}), None
 
 
+def _check_tokenizer(store: h5store.Store, tokenizer: Any) -> None:
+    settings, loaded = _settings(tokenizer, {"seq_len": _RAW_SEQ_LEN})
+    loaded = tokenizers.load(settings.tokenizer, False) if loaded is None else loaded
+    given, own = tokenizers.describe(loaded, settings.tokenizer).info, store._schema.tokenizer
+    if own and own.fingerprint not in ("", given.fingerprint):
+        raise UsageError(f"{store.path} holds the ids of {own.name}, not those of {given.name}.")
+
+
 def _is_store(path: Any) -> bool:
     named = isinstance(path, str | os.PathLike)
     return named and os.path.isfile(os.path.join(os.path.expanduser(path), manifest.NAME))
@@ -161,9 +190,7 @@ def _as_records(source: Any, column: str) -> Any:
     if isinstance(source, str | bytes | Mapping) or not isinstance(source, Iterable):
         return source
     if isinstance(source, Iterator):
-        head = list(islice(source, 1))
-        source = chain(head, source)
-        return ({column: text} for text in source) if head and isinstance(head[0], str) else source
+        return ({column: one} if one is None or isinstance(one, str) else one for one in source)
     if sources.is_dataset(source) or hasattr(source, "columns"):
         return source
     if any(isinstance(item, str) for item in islice(source, 16)) and not names_files(source):
@@ -174,8 +201,10 @@ def _as_records(source: Any, column: str) -> Any:
 def _one_split(split: str | Sequence[str] | Mapping[str, str] | None) -> str | None:
     if split is None or isinstance(split, str):
         return split
-    named = split if isinstance(split, Mapping) else {one.partition("[")[0]: one for one in split}
-    return named[_split_name(list(named), None)]
+    if isinstance(split, Mapping):
+        return split[_split_name(list(split), None)]
+    name = _split_name(list(dict.fromkeys(one.partition("[")[0] for one in split)), None)
+    return "+".join(one for one in split if one.partition("[")[0] == name)
 
 
 def _split_name(names: list[str], wanted: str | None) -> str:

@@ -51,7 +51,7 @@ def choose(
         if isinstance(one.record, RecordError):
             raise DataError(f"{one.name}, line {one.line}: {one.record}.")
         first.append(one)
-        if len(first) >= min(_PEEK, count) and any(one.record.values()):
+        if len(first) >= min(_PEEK, count) and any(map(_holds_something, one.record.values())):
             break
     if not first:
         raise DataError(f"{inputs[0].name} holds no records.")
@@ -75,6 +75,10 @@ def choose(
     return Chosen(rows, [text for _, text in kept], reader.pad_id)
 
 
+def _holds_something(value: Any) -> bool:
+    return bool(getattr(value, "ndim", 0) or (isinstance(value, str | list | dict) and value))
+
+
 def _labelled(tokens: Tokens) -> tuple[Indices, Indices]:
     ids = tokens.ids.astype(np.int64)
     return ids, np.where(tokens.flags & TARGET, ids, IGNORE)
@@ -86,7 +90,7 @@ class _Reader:
     ) -> None:
         names = {str(name).strip().lower() for record in first for name in record}
         if "input_ids" in names and not settings.task:
-            settings = settings.model_copy(update={"text_column": None})
+            settings = settings.model_copy(update={"task": "tokens", "text_column": None})
         elif "text" in names and not (settings.task or settings.text_column):
             settings = settings.model_copy(update={"task": "text"})  # whatever labels it has
         self.columns, self.job, self.pad_id = recognise(first, settings, input.name), None, 0

@@ -1,5 +1,6 @@
 """The classes of a classification data set, and each label's number."""
 
+import re
 import unicodedata
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -15,21 +16,22 @@ _MOST = 100_000
 @dataclass(frozen=True)
 class Classes:
     names: tuple[str, ...] = ()
-    numbered: bool = False  # the data holds numbers for these names, whatever the names look like
+    numbered: tuple[str, ...] = ()  # the names that the data's numbers stand for, if it says
 
     @cached_property
     def _numbers(self) -> dict[str, int]:
         by_name = {name: number for number, name in enumerate(self.names)}
-        by_number = {str(number): number for number in range(len(self.names))}
-        if self.numbered or not any(map(_is_number, self.names)):
-            return by_name | by_number
-        return by_name
+        numbered = self.numbered or (() if any(map(_is_number, self.names)) else self.names)
+        return by_name | {str(number): by_name[name] for number, name in enumerate(numbered)}
 
     def number(self, label: Any) -> int:
-        name = name_of(label)
+        name = label if isinstance(label, str) and label in self._numbers else name_of(label)
         if name not in self._numbers:
             known = ", ".join(self.names)
-            raise RecordError(f"the label {name!r:.60} is none of: {known:.200}", "unknown class")
+            hint = " (if it is a class, list them all with --class-names)"
+            raise RecordError(
+                f"the label {name!r:.60} is none of: {known:.200}{hint}", "unknown class"
+            )
         return self._numbers[name]
 
 
@@ -37,9 +39,9 @@ def name_of(label: Any) -> str:
     label = label.item() if getattr(label, "ndim", None) == 0 else label
     if isinstance(label, float) and label.is_integer():
         label = int(label)
-    if not isinstance(label, str | int) or not str(label).strip():
+    if not isinstance(label, str | int) or not (name := str(label).strip()):
         raise RecordError(f"a class is a name or a whole number, not {label!r:.60}", "bad label")
-    return str(label).strip()
+    return name.partition(".")[0] if re.fullmatch(r"-?\d+\.0+", name) else name  # as pandas writes
 
 
 def _is_number(name: str) -> bool:
@@ -56,18 +58,22 @@ def declared(inputs: Sequence[Input], column: str) -> Classes | None:
     }
     if len(found) > 1:
         raise DataError(f"{' and '.join(found.values())} name their classes differently.")
-    return Classes(next(iter(found)), numbered=True) if found else None
+    return Classes(*[next(iter(found))] * 2) if found else None
 
 
-def _refuse_look_alikes(names: list[str]) -> None:
+def _refuse_doubtful(names: list[str]) -> None:
+    advice = "Mend the data, or list the classes with --class-names: any other label is then bad."
+    for name in names:
+        if re.fullmatch(r"-?\d*[.,]\d+(e-?\d+)?|\[.*\]", name):
+            raise DataError(f"The label {name!r:.60} is a score or a list, not one class. {advice}")
+    if number := next(filter(_is_number, names), None):
+        word = next(name for name in names if not _is_number(name))
+        raise DataError(f"The labels mix numbers ({number}) and names ({word!r:.60}). {advice}")
     seen: dict[str, str] = {}
     for name in names:
         folded = unicodedata.normalize("NFKC", name).casefold().rstrip(".")
         if (other := seen.setdefault(folded, name)) != name:
-            raise DataError(
-                f"The labels {other!a} and {name!a} look like one class. Mend the data, or list "
-                "the classes with --class-names: any other label is then a bad record."
-            )
+            raise DataError(f"The labels {other!a} and {name!a} look like one class. {advice}")
 
 
 def collected(labels: Iterable[Any]) -> Classes:
@@ -81,9 +87,13 @@ def collected(labels: Iterable[Any]) -> Classes:
         if len(names) > _MOST:
             raise UsageError(f"There are over {_MOST:,} labels. For plain text, pass --task text.")
     if not names or not all(map(_is_number, names)):
-        _refuse_look_alikes(sorted(names))
+        _refuse_doubtful(sorted(names))
         return Classes(tuple(sorted(names)))
     numbers = sorted(map(int, names))
+    if numbers == [-1]:
+        raise DataError(
+            "Every label is -1, so the data has no classes. For text, pass --task text."
+        )
     if numbers[0] == -1 and 0 in numbers:  # by custom, -1 beside 0, 1, ... means no label
         numbers = numbers[1:]
     in_place = numbers[0] >= 0 and numbers[-1] < _MOST

@@ -1,121 +1,19 @@
 """Recognise from their columns what the records are."""
 
+import contextlib
+import json
+import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 from h5store.errors import DataError, RecordError, UsageError
+from h5store.preprocess.forms import FORMS, INSTRUCTIONS, MASKS, MESSAGES, Form, Names
 from h5store.preprocess.settings import Settings, flag
 from h5store.preprocess.sources.inputs import Record
 
-Names = dict[str, tuple[str, ...]]  # by role, the columns that may hold it
-
-
-class Form(NamedTuple):
-    """One way in which data sets lay out a task."""
-
-    task: str
-    title: str
-    needs: Names
-    takes: Names
-    also: tuple[str, ...] = ()  # the tasks that --task may make of it
-
-
-_MESSAGES = ("messages", "conversations", "conversation", "chat", "dialogue")
-_ANSWERS = ("output", "response", "answer", "completion", "solution")
-_LABELS = ("label", "labels", "class", "category", "sentiment", "target")
-_IMAGES = ("images", "image")
-_CHAT: Names = {"system": ("system", "system_prompt"), "tools": ("tools",), "image": _IMAGES}
-_ALPACA: Names = {"input": ("input", "context"), "history": ("history",)} | _CHAT
-_PROMPTS = ("prompt", *_MESSAGES, "instruction", "question")
-_PAIRED = ("chat", "seq2seq", "completion")
-_MASKS: Names = {
-    "label": ("labels",),
-    "mask": ("loss_mask", "completion_mask", "assistant_masks"),
-    "attention_mask": ("attention_mask",),
-}
-
-# The first form whose columns are all there wins.
-FORMS = (
-    Form("tokens", "token ids", {"ids": ("input_ids",)}, _MASKS),
-    Form(
-        "preference",
-        "preference pairs",
-        {"chosen": ("chosen",), "rejected": ("rejected",)},
-        {"prompt": _PROMPTS} | _ALPACA,
-    ),
-    Form("chat", "conversations", {"messages": _MESSAGES}, _CHAT),
-    Form(
-        "completion",
-        "prompts and completions",
-        {"prompt": ("prompt",), "completion": ("completion",)},
-        _CHAT,
-        _PAIRED,
-    ),
-    Form(
-        "completion",
-        "instructions and responses",
-        {
-            "instruction": ("instruction", "question", "query", "problem", "prompt"),
-            "completion": _ANSWERS,
-        },
-        _ALPACA,
-        _PAIRED,
-    ),
-    Form(
-        "classification",
-        "pairs of texts with classes",
-        {
-            "text": ("sentence1", "premise", "question1", "text1", "question", "text"),
-            "pair": ("sentence2", "hypothesis", "question2", "text2", "sentence", "text_pair"),
-            "label": _LABELS,
-        },
-        {},
-    ),
-    Form(
-        "classification",
-        "texts with classes",
-        {"text": ("text", "sentence", "content", "review"), "label": ("label", "labels")},
-        {},
-    ),
-    Form("caption", "images with captions", {"image": _IMAGES, "text": ("caption",)}, {}),
-    Form("text", "text", {"text": ("text",)}, {}),
-    Form("caption", "images with captions", {"image": _IMAGES, "text": ("text",)}, {}),
-    Form(
-        "completion",
-        "instructions and responses",
-        {"instruction": ("input", "inputs"), "completion": (*_ANSWERS, "outputs")},
-        _CHAT,
-        _PAIRED,
-    ),
-    Form(
-        "seq2seq",
-        "sources and targets",
-        {
-            "prompt": (
-                "source",
-                "src",
-                "input",
-                "inputs",
-                "input_text",
-                "document",
-                "article",
-                "dialogue",
-                "text",
-            ),
-            "completion": ("target", "tgt", "targets", "target_text", "summary", "highlights"),
-        },
-        {},
-        _PAIRED,
-    ),
-    Form("text", "text", {"text": ("content", "sentence")}, {}),
-    Form(
-        "classification",
-        "texts with classes",
-        {"text": ("text", "sentence", "content", "review"), "label": _LABELS},
-        {},
-    ),
-)
+_SPOKEN = ("prompt", "instruction", "completion", "chosen", "rejected")
 _FLAGGED = (
     "text",
     "pair",
@@ -138,15 +36,29 @@ class Columns:
     needed: tuple[str, ...]
     found: dict[str, str]  # by role, the column in the first records
     unused: tuple[str, ...]
+    as_chat: bool = False  # plain text is to go through the chat template
 
     def present(self, record: Record) -> dict[str, Any]:
         """Return a record's values by role."""
-        return _values(self.names, record)
+        values = _values(self.names, record)
+        if self.task in ("completion", "chat", "preference"):
+            values = {role: _parsed(role, value) for role, value in values.items()}
+        return values | {"as_chat": True} if self.as_chat else values
 
     def values(self, record: Record) -> dict[str, Any]:
         """Return a record's values by role, or say which is missing."""
-        values = _values(self.names, record)
-        for role in self.needed:
+        values = self.present(record)
+        needed = self.needed
+        if "image" in values and len(self.names["image"]) > 1:
+            other = _values({"image": self.names["image"][::-1]}, record)["image"]
+            if other is not values["image"] and other and values["image"] not in (other, [other]):
+                raise RecordError("it has both image and images", "tags and images differ")
+        # What the first records have, no other may lack, or too much would become a target.
+        if self.task == "tokens" and not values.keys() & MASKS.keys():
+            needed += tuple(role for role in MASKS if role in self.found)
+        elif self.task == "preference" and "prompt" in self.found:
+            needed += ("prompt",) * (not isinstance(values.get("chosen"), list))
+        for role in needed:
             if role not in values:
                 name = self.found[role]
                 if name in record or name.strip().lower() in _folded(record):
@@ -176,14 +88,31 @@ def _values(names: Names, record: Record) -> dict[str, Any]:
                     outer, _, inner = name.partition(".")
                     if isinstance(record.get(outer), dict):
                         value = _values({role: (inner,)}, record[outer]).get(role)
-            if value is not None:
+            if value is not None and not (isinstance(value, float) and math.isnan(value)):
                 values[role] = value
                 break
     return values
 
 
+def _parsed(role: str, value: Any) -> Any:
+    """A table holds turns, or a history, as JSON text."""
+    if isinstance(value, str) and role != "messages" and value[:1] in ("[", "{"):
+        with contextlib.suppress(ValueError, RecursionError, IndexError):
+            found = json.loads(value)
+            if role == "history":
+                return found
+            turn = found[0] if isinstance(found, list) else found
+            keys = turn.keys() if isinstance(turn, dict) else set()
+            if role in _SPOKEN and (keys >= {"role", "content"} or keys >= {"from", "value"}):
+                return found
+    return value
+
+
 def _match(form: Form, flagged: Names, records: Sequence[Record]) -> Columns | None:
-    if "instruction" in form.needs and "prompt" in flagged:
+    if form.task == "completion" and "prompt" in form.needs:
+        if flagged.get("prompt", ("",))[0].lower() == INSTRUCTIONS[0]:  # its input goes with it
+            return None
+    elif "instruction" in form.needs and "prompt" in flagged:
         flagged = {"instruction" if role == "prompt" else role: n for role, n in flagged.items()}
     names = form.needs | form.takes
     if not flagged.keys() <= names.keys():
@@ -196,9 +125,12 @@ def _match(form: Form, flagged: Names, records: Sequence[Record]) -> Columns | N
         for name in choices:
             seen = (_values({role: (name,)}, record).get(role) for record in records)
             value = next((value for value in seen if value is not None), None)
-            if value is not None and (role in flagged or _fits(role, name, value)):
+            if value is None:
+                continue
+            if _fits(form, role, name, value) or (role in flagged and role != "label"):
                 found[role] = name
                 break
+            names[role] = tuple(other for other in names[role] if other != name)
     if not form.needs.keys() | flagged.keys() <= found.keys():
         return None
     # A needed column is that one alone, or a null in it would be filled from another.
@@ -208,10 +140,34 @@ def _match(form: Form, flagged: Names, records: Sequence[Record]) -> Columns | N
     return Columns(form.task, form.title, names, tuple(form.needs), found, tuple(unused))
 
 
-def _fits(role: str, name: str, value: Any) -> bool:
+def _fits(form: Form, role: str, name: str, value: Any) -> bool:
+    if role == "label" and "ids" in form.needs:  # one for each token, or one class
+        listed = (
+            len(re.findall(r"\d+", value)) > 1
+            if isinstance(value, str)
+            else isinstance(value, list | tuple) or bool(getattr(value, "ndim", 0))
+        )
+        return bool(listed) == (form.task == "tokens")
     if role == "messages":  # "dialogue" is plain text in summarization data
-        return name in _MESSAGES[:2] or not isinstance(value, str) or value.lstrip()[:1] == "["
+        return name in MESSAGES[:2] or not isinstance(value, str) or value.lstrip()[:1] == "["
     return True
+
+
+def _verdicts(records: Sequence[Record]) -> str | None:
+    """Return the column that says whether each reply is a good one, as KTO's data has."""
+    for name in ("label", "kto_tag"):
+        for record in records:
+            if str(_folded(record).get(name)).lower() in ("true", "false", "0", "1"):
+                return name
+    return None
+
+
+def _image_files(found: Columns, records: Sequence[Record]) -> str | None:
+    for name in () if "image" in found.found else found.unused:
+        values = (str(record.get(name))[-12:] for record in records)
+        if any(re.search(r"(?i)\.(jpe?g|png|webp|gif|bmp)\W*$", value) for value in values):
+            return name
+    return None
 
 
 def _all(records: Sequence[Record]) -> list[str]:
@@ -227,6 +183,10 @@ def recognise(records: Sequence[Record], settings: Settings, where: str) -> Colu
                 f"{where} has no column {name!r} for {flag(role + '_column')}. {columns}."
             )
     task = settings.task
+    if settings.class_names:
+        if task not in (None, "classification"):
+            raise UsageError(f"--class-names is for classification, and --task is {task}.")
+        task = "classification"
     if not task and flagged.keys() == {"text"} and not settings.wants_images:
         task = "text"
     forms = [form for form in FORMS if task in (None, form.task, *form.also)]
@@ -234,12 +194,19 @@ def recognise(records: Sequence[Record], settings: Settings, where: str) -> Colu
         forms = [form for form in forms if "image" in form.needs | form.takes]
     for form in forms:
         if found := _match(form, flagged, records):
-            if task or "label" not in map(str.lower, found.unused) or form.task != "completion":
-                return replace(found, task=task or form.task)
-            raise UsageError(
-                f"{where} has a label beside its completions, so some may be bad examples. To "
-                "train on all of them, pass --task completion; to choose, pass --record-fn."
-            )
+            if form.task == "preference":
+                return replace(found, as_chat=task == "chat")
+            if not task and form.task in ("completion", "chat") and (name := _verdicts(records)):
+                raise UsageError(
+                    f"{where} has a {name} beside its replies, so some may be bad examples. To "
+                    f"train on all of them, pass --task {form.task}; to choose, pass --record-fn."
+                )
+            if not task and "image" in form.takes and (name := _image_files(found, records)):
+                raise UsageError(
+                    f"{where} seems to have images. Pass --image-column {name}, or to leave them "
+                    f"out, --task {form.task}."
+                )
+            return replace(found, task=task or form.task)
     usable = [form for form in forms if flagged.keys() <= form.needs.keys() | form.takes.keys()]
     if not usable:
         given = [flag(f"{role}_column") for role in flagged] + [f"--task {task}"] * bool(task)

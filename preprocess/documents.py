@@ -96,6 +96,11 @@ def documents(
         cause = {True: "no target is left within the row", False: "none of its tokens is a target"}
         drop(tokens.each(targets) == 0, reasons.NO_TARGET, lambda n: cause[bool(long[n])])  # noqa: B023
 
+    if fit.layout == "preference":
+        sides = zip(*(np.split(tokens.ids, tokens.starts[1:]) for tokens in sequences), strict=True)
+        same = np.array([np.array_equal(*pair) for pair in sides])
+        drop(same, reasons.SAME_SIDES, lambda _: "chosen and rejected are the same within the row")
+
     numbers = np.flatnonzero(kept)
     sequences = [tokens.take(numbers) for tokens in sequences]
     tally.tokens_dropped[reasons.TRUNCATED] += int(sizes[kept].sum()) - sum(

@@ -99,9 +99,7 @@ class Images:
         return self._by_size[size]
 
     def _checked(self, image: Any) -> tuple[bytes, tuple[int, int]]:
-        while isinstance(image, dict):  # a data set's cell, or a part of a message
-            keys = ("bytes", "path", "image", "image_url", "url")
-            image = next((image[key] for key in keys if image.get(key)), None)
+        image = _source(image)
         if isinstance(image, str | os.PathLike) and not str(image).startswith("data:"):
             path, data = self._read(os.fspath(image))
             size = _size(data, f"the image {image}")
@@ -140,7 +138,17 @@ def listed(value: Any, turns: list[Message]) -> list[Any]:
     found = [image for image in found if image is not None and image != ""]
     contents = (turn["content"] for turn in turns if isinstance(turn["content"], list))
     parts = [part for content in contents for part in content if part["type"] == "image"]
-    return found or [part for part in parts if part.keys() & {"image", "image_url", "url", "path"}]
+    own = [image for image in map(_source, parts) if image is not None]
+    if found and own and own != list(map(_source, found)):
+        raise RecordError("its turns and its column name other images", "tags and images differ")
+    return found or own
+
+
+def _source(image: Any) -> Any:
+    while isinstance(image, dict):  # a data set's cell, or a part of a message
+        keys = ("bytes", "path", "image", "image_url", "url")
+        image = next((image[key] for key in keys if image.get(key)), None)
+    return image
 
 
 def has_parts(turns: list[Message]) -> bool:

@@ -1,6 +1,7 @@
 """Work out from the settings and the first records all that every task needs."""
 
 import os
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, islice
@@ -16,6 +17,7 @@ from h5store.preprocess import tokenizer as tokenizers
 from h5store.preprocess.classes import Classes
 from h5store.preprocess.columns import Columns, recognise
 from h5store.preprocess.documents import Fit
+from h5store.preprocess.forms import MASKS
 from h5store.preprocess.images import Images
 from h5store.preprocess.reshaping import RecordFn, first_records, identify, reshaped
 from h5store.preprocess.settings import Settings
@@ -118,6 +120,7 @@ def make_job(
         "tokenizer": tokenizer.rules,
         "chat_template": source and digest(source),
         "task": columns.task,
+        "as_chat": columns.as_chat,
         "columns": columns.found,
         "class_names": list(found.names),
         "image_mode": schema.images,
@@ -143,7 +146,7 @@ def make_job(
 def _fit(settings: Settings, columns: Columns, tokenizer: Tokenizer) -> tuple[Fit, Any]:
     """Return how documents are fitted and packed, with the defaults for their kind filled in."""
     layout = SHAPES[columns.task].layout
-    masked = columns.task == "tokens" and bool(columns.found.keys() & {"label", "mask"})
+    masked = columns.task == "tokens" and bool(columns.found.keys() & MASKS.keys())
     plain = columns.task in ("text", "tokens") and not masked
     packing = settings.packing or ("concat" if plain else "none")
     if packing == "none":
@@ -204,7 +207,9 @@ def _template_source(
             "per_turn",
         )
         for option in filter(lambda name: getattr(settings, name), options):
-            hint = " To render them as chats, pass --task chat." * (columns.task == "completion")
+            hint = " To render them as chats, pass --task chat." * (
+                columns.task in ("completion", "preference")
+            )
             name = option.replace("_", "-")
             raise UsageError(f"--{name} is for conversations, and these are {columns.title}.{hint}")
         return None, None
@@ -219,6 +224,9 @@ def _template_source(
     given = given or processors
     if not (source := given or loaded.chat_template):
         raise UsageError(NO_TEMPLATE)
+    for name in settings.template_variables or ():
+        if name != "today" and not re.search(rf"\b{re.escape(name)}\b", str(source)):
+            raise UsageError(f"The chat template has no variable {name!r}. Check its spelling.")
     return given, source
 
 
@@ -229,7 +237,9 @@ def _classes(
         return Classes()
     own = None if record_fn else classes.declared(inputs, columns.found["label"])
     if settings.class_names:
-        return Classes(settings.class_names, numbered=own is not None)
+        if own and set(own.names) == set(settings.class_names):  # the same, perhaps reordered
+            return Classes(settings.class_names, own.names)
+        return Classes(settings.class_names, settings.class_names if own else ())
 
     def labels() -> Iterator[Any]:
         every = chain.from_iterable(map(sources.records, inputs))

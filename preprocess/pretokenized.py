@@ -6,6 +6,7 @@ import numpy as np
 
 from h5store.errors import RecordError
 from h5store.preprocess.examples import Values
+from h5store.preprocess.forms import MASKS
 from h5store.preprocess.tokens import TARGET, Tokens
 from h5store.schema import IGNORE
 
@@ -16,8 +17,8 @@ def tokenized(values: Values, size: int) -> Tokens:
     real = (
         _integers(values, "attention_mask", ids) > 0 if "attention_mask" in values else mask.copy()
     )
-    if "mask" in values:
-        mask = _integers(values, "mask", ids) > 0
+    for role in values.keys() & MASKS.keys() - {"label"}:
+        mask &= _integers(values, role, ids) > 0
     if "label" in values:
         labels = _integers(values, "label", ids)
         mask &= labels != IGNORE
@@ -41,6 +42,8 @@ def _integers(values: Values, role: str, like: Any) -> Any:
         if isinstance(value, str):  # a CSV cell
             value = [int(cell) for cell in value.strip("[] ").replace(",", " ").split()]
         found = np.asarray(value)
+        if found.dtype.kind == "f" and like is not None and np.isin(found, (0, 1)).all():
+            found = found.astype(bool)
     except (ValueError, TypeError):
         pass
     if found is None or found.ndim != 1 or (found.size and found.dtype.kind not in "iub"):

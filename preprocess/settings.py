@@ -116,6 +116,8 @@ class Settings(ReadOptions):
         if isinstance(given, str):
             given = [name.strip() for name in given.split(",")]
         if isinstance(given, list | tuple):
+            if any(isinstance(name, bool) for name in given):
+                raise ValueError("put quotes around names such as yes, no and true")
             given = tuple(map(str, given))
             if len(set(given)) < len(given):
                 raise ValueError("a class is named twice")

@@ -1,6 +1,7 @@
 """From one record's values to what is to be tokenized. A new shape is a function and a row."""
 
 import contextlib
+import json
 import os
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -22,8 +23,8 @@ NO_TEMPLATE = (
 def _string(values: Values, role: str) -> str:
     value = values.get(role, "")
     if not isinstance(value, str):
-        if role != "text" and type(value) is int:  # an answer such as 42
-            return str(value)
+        if role != "text" and isinstance(value, int | float):  # an answer such as 42
+            return json.dumps(value)
         raise RecordError(f"the {role} is {value!r:.60}, not a string", "not a string")
     return value
 
@@ -114,8 +115,9 @@ def _unexpected_image() -> RecordError:
 
 
 def is_conversational(values: Values) -> bool:
-    roles = ("messages", "prompt", "instruction", "completion", "chosen")
-    return "messages" in values or any(isinstance(values.get(r), list | dict) for r in roles)
+    said = (values.get(role) for role in ("prompt", "instruction", "completion", "chosen"))
+    turns = (value[0] if isinstance(value, list) and value else value for value in said)
+    return bool(values.keys() & {"messages", "as_chat"}) or any(isinstance(t, dict) for t in turns)
 
 
 def shows_images(values: Values) -> bool:
@@ -211,6 +213,9 @@ def _preference(values: Values, context: Context) -> list[Example]:
 
 
 def _classification(values: Values, context: Context) -> list[Example]:
+    if "ids" in values:
+        [example] = _tokens({role: values[role] for role in values.keys() - {"label"}}, context)
+        return [example._replace(label=context.classes.number(values["label"]))]
     texts = [_string(values, role) for role in ("text", "pair") if role in values]
     return [Example(tuple(map(Text, texts)), texts, context.classes.number(values["label"]))]
 

@@ -6,6 +6,7 @@ from typing import Any
 
 EMPTY, OVERLONG, TRUNCATED = "empty", "longer than a row", "cut off"
 NO_TARGET, FILTERED = "no target", "left out by the record function"
+SAME_SIDES = "both sides are the same"
 IMAGE_CUT = "an image would be cut"
 SPECIAL = "holds a special token's text"
 

@@ -48,7 +48,13 @@ def export_store(
         raise UsageError(f"{store.path} holds {kind} rows. Only next-token rows can be exported.")
     if is_url(os.fspath(out)):
         raise UsageError("Model Zoo reads only from a file system, so export to a local folder.")
-    with _replacing(Folder(os.fspath(out)), overwrite) as draft:
+    folder = Folder(os.fspath(out))
+    if overwrite and store._schema.images == "paths" and _IMAGES in folder.sizes():
+        raise StoreError(
+            f"Replacing {folder.shown} would delete its {_IMAGES} folder, and {store.path} has "
+            "only the paths of its images. Export to another folder."
+        )
+    with _replacing(folder, overwrite) as draft:
         _Export(store, draft).write()
     return opening.open(out)
 

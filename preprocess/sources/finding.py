@@ -188,7 +188,11 @@ def names_files(items: Iterable[Any]) -> bool:
     """Tell a list of paths from a list of texts."""
     return all(
         isinstance(item, os.PathLike)
-        or (isinstance(item, str) and _suffix(item) in _FORMATS and len(item.split()) == 1)
+        or (
+            isinstance(item, str)
+            and len(item.split()) == 1
+            and ("/" in item or _suffix(item) in _FORMATS)
+        )
         or (isinstance(item, str) and os.sep in item.strip("/.") and os.path.exists(item))
         for item in items
     )

@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader
 from transformers.image_utils import load_image
 from zoo import llava_folder, noise
 
-from h5store import DataError, UsageError
+from h5store import DataError, StoreError, UsageError
 from h5store.loaders import HDF5Dataset, Mixture, RestartableDataLoader, evaluation_loader
 from h5store.modelzoo import export_store, import_store
 
@@ -266,3 +266,26 @@ def test_the_default_collate_function_never_drops_images(folder):
     with pytest.raises(RuntimeError, match="equal size"):
         next(iter(DataLoader(dataset, 2)))
     assert "pixel_values" not in HDF5Dataset(folder / "embedded", image_processor=False)[0]
+
+
+def test_the_trainer_resumes_a_llava_model_on_the_same_weights(folder, tmp_path):
+    from transformers import TrainingArguments
+
+    from h5store.loaders.huggingface import RestartableTrainer
+
+    def trained(checkpoint):
+        dataset = HDF5Dataset(folder / "embedded", image_processor=CLIP)
+        quiet = {"report_to": [], "disable_tqdm": True, "use_cpu": True}
+        args = TrainingArguments(tmp_path, max_steps=2, save_steps=1, **quiet)
+        loader, model = RestartableDataLoader(dataset, batch_size=2), llava()
+        RestartableTrainer(model, args, train_loader=loader).train(checkpoint)
+        return torch.cat([weights.flatten() for weights in model.parameters()])
+
+    assert torch.equal(trained(None), trained(tmp_path / "checkpoint-1"))
+
+
+def test_an_export_never_deletes_the_images_that_it_points_to(folder, tmp_path):
+    exported = export_store(folder / "embedded", tmp_path / "zoo")
+    with pytest.raises(StoreError, match="would delete its images folder"):
+        export_store(exported, tmp_path / "zoo", overwrite=True)
+    assert (tmp_path / "zoo" / "images" / exported.images(0)[0]).is_file()

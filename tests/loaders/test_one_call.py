@@ -119,6 +119,28 @@ def test_tokenized_data_passes_through_and_chats_are_rendered():
     assert rows(loader) == [pretrained(SMOLLM).apply_chat_template(chat).input_ids]
 
 
+def test_ids_may_be_tensors_and_the_first_texts_null():
+    records = [{"input_ids": torch.tensor([65, 66]), "label": 1}]
+    assert rows(calibration_loader(records, num_samples=1)) == [[65, 66]]
+    records = [{"id": 1, "text": None}] * 40 + [{"id": 2, "text": "a"}]
+    assert calibration_loader(records, "bytes", num_samples=1, shuffle=False).texts == ["a"]
+
+
+def test_a_store_of_another_tokenizer_is_refused(tmp_path):
+    store = store_of(tmp_path / "s", TEXTS)
+    assert len(calibration_loader([store, store], "bytes", num_samples=2)) == 2
+    with pytest.raises(h5store.UsageError, match="holds the ids of bytes"):
+        calibration_loader(store, pretrained(GPT2))
+
+
+def test_text_loader_truncates_any_records_and_warns_of_those_it_loses(tmp_path):
+    records = [{"prompt": "a", "completion": "b" * 50}, {"prompt": "a" * 50, "completion": "b"}]
+    for _ in range(2):  # from the cache too
+        with pytest.warns(UserWarning, match=r"left out: 1 \(no target\)"):
+            loader = text_loader(records, "bytes", 4, num_workers=0, cache_dir=tmp_path)
+        assert rows(loader) == [[*b"abbb"]]
+
+
 def test_calibration_is_the_first_choice_of_split_and_train_the_second(tmp_path):
     parts = {
         name: datasets.Dataset.from_dict({"body": [name + n for n in "01"]})
@@ -134,7 +156,7 @@ def test_calibration_is_the_first_choice_of_split_and_train_the_second(tmp_path)
     assert first(every) == "calibration0"
     assert first(datasets.DatasetDict(test=parts["test"], train=parts["train"])) == "train0"
     assert first(every, split="test[50%:]") == "test1"
-    assert first(every, split=["test", "train[1:]"]) == "train1"
+    assert first(every, split=["test", "train[1:]", "train[:1]"]) == "train1"
     assert first(every, split={"train": "train", "calibration": "test[1:]"}) == "test1"
     with pytest.raises(h5store.UsageError, match="no split 'valid'"):
         first(every, split="valid")
@@ -160,6 +182,9 @@ def test_collate_fn_and_device_are_honoured(corpus):
         ([{"body": "a"}], {}, "columns are: body"),
         ([{"text": "a"}, {"text": 5}], {"shuffle": False}, "line 2: the text is 5"),
         (["a"], {"tokenizer": None}, "pass a tokenizer"),
+        (["a"], {"limit": 3}, "takes no limit"),
+        (["a"], {"seq_len": 0}, "seq_len=0"),
+        (["no/folder/"], {}, "no such file"),
         (["a"], {"num_samples": -1}, "not -1"),
         (["a"], {"num_samples": 1, "sequence_length": 5}, "sequence_length"),
     ],

@@ -197,3 +197,10 @@ def test_an_image_is_never_dropped_in_silence(tmp_path):
         store_of(tmp_path / "s", records[-1:], tokenizer=GPT2)
     with pytest.raises(h5store.UsageError, match="a preference store cannot hold"):
         store_of(tmp_path / "s", [{"chosen": "a", "rejected": "b", "images": ["a.png"]}])
+    with pytest.raises(h5store.UsageError, match="--image-column picture"):
+        store_of(tmp_path / "s", [{"prompt": "q", "completion": "a", "picture": "a.png"}])
+
+    part = {"type": "image", "image": "b.png"}
+    twice = [llava("a.png", "<image>", "a") | {"images": ["b.png"]}, llava("a.png", [part], "a")]
+    with pytest.raises(h5store.DataError, match=r"(?s)line 1: it has both.*line 2: its turns and"):
+        stated(tmp_path / "twice", twice)

@@ -239,7 +239,7 @@ def test_replies_that_both_sides_share_are_no_targets(tmp_path):
 def test_plain_preference_pairs(tmp_path):
     records = [
         {"prompt": "Sky: ", "chosen": "blue", "rejected": "brown"},
-        {"chosen": "Sky is blue", "rejected": "Sky is brown"},
+        {"prompt": "", "chosen": "Sky is blue", "rejected": "Sky is brown"},
         {"prompt": "Sky: ", "chosen": "blue", "rejected": "much too long for a row"},
     ]
     store = store_of(tmp_path / "s", records)

@@ -3,13 +3,16 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint types
+.PHONY: demo test lint types bench
 
 demo: $(VENV)/.base
 	$(BIN)/h5store demo
 
 test: $(VENV)/.dev
 	$(BIN)/pytest --numprocesses 2
+
+bench: $(VENV)/.base
+	$(BIN)/python -m benchmarks
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -18,7 +21,7 @@ lint: $(VENV)/.dev
 # mypy cannot follow the package-dir mapping, so it checks links laid out as the wheel is.
 types: $(VENV)/.dev
 	rm -rf build/types && mkdir -p build/types/h5store
-	ln -s $(abspath $(filter-out %__pycache__,$(wildcard h5store/*)) preprocess loaders) build/types/h5store/
+	@ln -s $(abspath $(filter-out %__pycache__,$(wildcard h5store/*)) preprocess loaders) build/types/h5store/
 	cd build/types && $(abspath $(BIN))/mypy --config-file ../../pyproject.toml --cache-dir ../mypy -p h5store
 
 $(BIN)/python:

@@ -168,7 +168,8 @@ class RestartableTrainerMixin(_Base):
                 file.write(json.dumps(state, indent=1).encode())
         # Some models, such as LLaVA, are saved under older names that a resume does not map back.
         saved: Any = self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
-        if renames := isinstance(saved, PreTrainedModel):
+        renames = issubclass(type(saved), PreTrainedModel)
+        if renames:
             saved.save_pretrained = partial(saved.save_pretrained, save_original_format=False)
         try:
             super()._save_checkpoint(model, trial)

@@ -1,8 +1,9 @@
 """From texts and their target spans to tokens and flags, in bounded memory."""
 
+import os
 import re
 from collections.abc import Iterator, Sequence
-from itertools import islice
+from itertools import groupby, islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -43,13 +44,16 @@ class Encoder:
         is_bytes = tokenizer.info.fingerprint == BYTES
         self._controls = sorted([BYTES_EOS_TEXT] if is_bytes else tokenizer.controls, key=len)[::-1]
         self._pattern = re.compile(f"({'|'.join(map(re.escape, self._controls)) or '(?!)'})")
-        self._first_characters = {control[0] for control in self._controls}
+        alike = groupby(sorted(self._controls), lambda control: control[:2])
+        self._openings = [os.path.commonprefix(list(group)) for _, group in alike]
 
     def holds_control(self, value: Any) -> bool:
         """Say whether any text within a value spells a special token."""
-        if isinstance(value, str):  # looking for a character is many times faster than a search
-            starts = [at for c in self._first_characters if (at := value.find(c)) >= 0]
-            return bool(starts) and self._pattern.search(value, min(starts)) is not None
+        if isinstance(value, str):
+            for opening in self._openings:  # `in` is many times faster than the pattern
+                if opening[0] in value and opening in value:
+                    return self._pattern.search(value) is not None
+            return False
         if isinstance(value, dict):
             value = list(value.values())
         return isinstance(value, list | tuple) and any(map(self.holds_control, value))

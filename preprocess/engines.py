@@ -10,6 +10,7 @@ from functools import cached_property
 from itertools import chain
 
 import numpy as np
+import orjson
 
 from h5store.decoding import BYTES, BYTES_EOS, BYTES_EOS_TEXT
 from h5store.errors import RecordError
@@ -143,7 +144,7 @@ class _Fastokens(_Tokenizers):
     @cached_property
     def _sizes(self) -> tuple[Indices | None, bool]:
         """Each id's size in bytes, if the tokens spell out the text, and whether that is NFC."""
-        rules = json.loads(self.tokenizer.source)
+        rules = orjson.loads(self.tokenizer.source)
         normalizer, steps = rules["normalizer"], json.dumps(rules["pre_tokenizer"])
         if normalizer not in (None, {"type": "NFC"}, {"type": "Sequence", "normalizers": []}):
             return None, False

@@ -1,6 +1,7 @@
 """Where tasks run: in threads, in processes of this machine, or on someone else's executor."""
 
 import contextlib
+import gc
 import multiprocessing
 import os
 import signal
@@ -91,7 +92,7 @@ class Pool:
         names = ("RAYON_NUM_THREADS", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS")
         self._processes = loky.ProcessPoolExecutor(
             self._workers,
-            initializer=_follow_parent,
+            initializer=_set_up_worker,
             initargs=(os.getpid(),),
             env=dict.fromkeys(names, "1"),
         )
@@ -116,7 +117,12 @@ def _ctrl_c_held() -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
-def _follow_parent(parent: int) -> None:
+def collect_seldom() -> None:
+    """For processes that are ours. Blocks of records set off Python's collector, to no end."""
+    gc.set_threshold(200_000)
+
+
+def _set_up_worker(parent: int) -> None:
     """Leave Ctrl-C to the parent, and do not outlive it."""
 
     def watch() -> None:
@@ -124,6 +130,7 @@ def _follow_parent(parent: int) -> None:
             time.sleep(0.2)
         os._exit(1)
 
+    collect_seldom()
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=watch, daemon=True).start()
 

@@ -1,7 +1,6 @@
 """Load a tokenizer once, and boil it down to plain data that workers use without transformers."""
 
 import contextlib
-import json
 import os
 import tempfile
 from collections.abc import Sequence
@@ -9,7 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import xxhash
+import orjson
+from xxhash import xxh3_64_hexdigest as _hashed
 
 from h5store import manifest
 from h5store.decoding import BYTES, BYTES_EOS, BYTES_EOS_TEXT
@@ -101,7 +101,9 @@ def describe(loaded: Any, name: str) -> Tokenizer:
     pad = next((i for i in (loaded.pad_token_id, loaded.eos_token_id) if i is not None), 0)
     info = TokenizerInfo(
         name=name,
-        fingerprint=digest(vocabulary, merges, probe_ids),
+        fingerprint=digest(
+            _hashed(orjson.dumps(vocabulary, None, orjson.OPT_SORT_KEYS)), merges, probe_ids
+        ),
         vocab_size=max(len(loaded), max(vocabulary.values()) + 1),
         pad_id=pad,
         eos_id=loaded.eos_token_id,
@@ -110,7 +112,7 @@ def describe(loaded: Any, name: str) -> Tokenizer:
     )
     pair, keeps_end = _pair_frame(loaded), loaded.truncation_side == "left"
     framing = [vars(frame) for frame in (*frames, pair) if frame]
-    rules = digest(info.model_dump(exclude={"name"}), source, framing, keeps_end)
+    rules = digest(info.model_dump(exclude={"name"}), _hashed(source.encode()), framing, keeps_end)
     controls = {token: i for token, i in specials.items() if i != unknown}
     whole = None if source else loaded
     return Tokenizer(info, rules, controls, *frames, pair, keeps_end, probe_ids, source, whole)
@@ -120,23 +122,23 @@ def _bare(loaded: Any, text: str, role: str = "text") -> list[int]:
     return list(loaded(**{role: text}, add_special_tokens=False, verbose=False)["input_ids"])
 
 
-def _source(loaded: Any) -> tuple[str, Any]:
-    """Return the rules as JSON if `tokenizers` gives the same ids by them, and the merges."""
+def _source(loaded: Any) -> tuple[str, str]:
+    """Return the rules as JSON if `tokenizers` gives the same ids by them, and the merges' hash."""
     if (backend := getattr(loaded, "backend_tokenizer", None)) is None:
-        return "", None
+        return "", ""
     for text in PROBE:
         wanted = _bare(loaded, text)  # this also resets the backend's truncation and padding
         found = backend.encode(text, add_special_tokens=False).ids
         if not found == wanted == _bare(loaded, text, "text_target"):
-            return "", None
+            return "", ""
     if getattr(loaded, "split_special_tokens", False):
-        return "", None
+        return "", ""
     try:
-        rules = json.loads(backend.to_str())
+        rules = orjson.loads(backend.to_str())
     except Exception:  # parts that are written in Python cannot be saved
-        return "", None
+        return "", ""
     rules |= {"truncation": None, "padding": None, "post_processor": None}
-    return json.dumps(rules), rules["model"].get("merges")
+    return orjson.dumps(rules).decode(), _hashed(orjson.dumps(rules["model"].get("merges")))
 
 
 def _around(whole: list[int], parts: Sequence[list[int]]) -> list[range] | None:
@@ -211,5 +213,5 @@ def saved_files(loaded: Any, chat_template: str | None) -> dict[str, bytes]:
             loaded.chat_template = own
         paths = sorted(path for path in Path(folder).rglob("*") if path.is_file())
         files = {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
-    name = digest({name: xxhash.xxh3_64_hexdigest(data) for name, data in files.items()})
+    name = digest({name: _hashed(data) for name, data in files.items()})
     return {f"tokenizer-{name}/{inner}": data for inner, data in files.items()}

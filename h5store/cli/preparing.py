@@ -15,6 +15,7 @@ import typer
 from h5store import display
 from h5store.errors import UsageError
 from h5store.preprocess import Settings, prepare
+from h5store.preprocess.executors import collect_seldom
 from h5store.preprocess.preparing import SummaryWarning
 from h5store.preprocess.sources import ReadOptions
 
@@ -48,6 +49,7 @@ def _prepare(
     **settings: Any,
 ) -> None:
     """Tokenize files or data sets into a store."""
+    collect_seldom()
     function = _function(record_fn) if record_fn else None
     if not (function or trust_remote_code or scheduler):
         # transformers imports torch if it can, which takes longer than most jobs.

@@ -4,7 +4,7 @@ import contextlib
 import json
 import threading
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate
 from typing import IO
 
@@ -17,7 +17,7 @@ from h5store.hashing import digest
 from h5store.preprocess import receipts
 from h5store.preprocess import tally as reasons
 from h5store.preprocess.documents import documents
-from h5store.preprocess.encoding import Encoder
+from h5store.preprocess.encoding import Encoder, Text
 from h5store.preprocess.engines import FastMismatch
 from h5store.preprocess.examples import Context, Dropped, Example, size_of
 from h5store.preprocess.job import Job
@@ -26,7 +26,7 @@ from h5store.preprocess.receipts import Covered, Output, Receipt
 from h5store.preprocess.reshaping import canonical, reshaped
 from h5store.preprocess.shapes import SHAPES
 from h5store.preprocess.sources import Piece
-from h5store.preprocess.sources.inputs import Record
+from h5store.preprocess.sources.inputs import Numbered, Record
 from h5store.preprocess.tally import Tally
 from h5store.shards import ShardWriter
 
@@ -106,7 +106,7 @@ class _Task:
             covered = []
             for piece, hashed in zip(self.pieces, digests, strict=True):
                 reading, before = piece.read(), self.starts[-1]
-                for line, record in reading:
+                for line, record in self._without_plain_text(reading, before):
                     self._add(before + line, record)
                 self.starts.append(before + reading.lines)
                 covered.append(Covered(input=piece.input, digest=hashed, lines=reading.lines))
@@ -116,6 +116,26 @@ class _Task:
                 raise self._failure()
             outputs = {name: self._finish(split) for name, split in self.splits.items()}
         return Receipt(pieces=covered, outputs=outputs, engine=self.encoder.engine.name)
+
+    def _without_plain_text(self, reading: Iterable[Numbered], before: int) -> Iterator[Numbered]:
+        """Do what `_add` would with ordinary text, in fewer steps, and yield the rest."""
+        job, split, holds_control = self.job, self.first, self.encoder.holds_control
+        if job.columns.task != "text" or job.record_fn or self.edges:
+            yield from reading
+            return
+        column, count = job.columns.found["text"], 0
+        for line, record in reading:
+            text = record.get(column) if type(record) is dict else None
+            if type(text) is not str or not text.isascii() or holds_control(text):
+                yield line, record
+                continue
+            split.examples.append(Example((Text(text),), text))
+            split.lines.append(before + line)
+            split.size += len(text)
+            count += 1
+            if split.size >= _BLOCK_CHARACTERS or len(split.lines) >= self.most:
+                self._tokenize(split)
+        split.tally.counts["records"] += count
 
     def _add(self, line: int, record: Record | RecordError) -> None:
         split = self.first

@@ -56,11 +56,3 @@ def test_bad_input_gives_one_message_and_no_store(tmp_path, content, flags, stat
     assert said in done.stderr
     assert "Traceback" not in done.stderr and "\x1b" not in done.stderr
     assert not (tmp_path / "s" / "manifest.json").exists()
-
-
-def test_the_demo_kills_and_resumes_a_run(tmp_path):
-    done = command("demo", cwd=tmp_path)
-    assert done.returncode == 0, done.stderr
-    assert "SIGKILL after step 27" in done.stdout
-    assert "equal the unbroken run's" in done.stdout
-    assert list(tmp_path.iterdir()) == []

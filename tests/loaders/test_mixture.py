@@ -59,9 +59,9 @@ weightings = st.dictionaries(st.sampled_from(list(SIZES)), st.integers(0, 9), mi
 @given(
     st.lists(st.tuples(weightings, st.integers(1, 3), st.integers(0, 4)), min_size=2, max_size=4)
 )
-def test_as_weights_sources_and_ranks_change_each_source_goes_on_at_its_next_sample(sessions):
+def test_as_weights_sources_and_ranks_change_each_source_goes_on_at_its_next_sample(restarts):
     state, seen = None, []
-    for weights, world_size, steps in sessions:
+    for weights, world_size, steps in restarts:
         options = {"batch_size": 3, "num_samples": 10**6, "world_size": world_size}
         data = mixed(weights, allow_change=True)
         ranks = [loader_of(data, state, rank=rank, **options) for rank in range(world_size)]

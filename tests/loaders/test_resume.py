@@ -51,7 +51,7 @@ def endless(loader):
         yield from loader
 
 
-sessions = st.tuples(
+restarts = st.tuples(
     st.integers(1, 4),  # ranks
     st.integers(1, 3),  # batch size
     st.none() | st.integers(1, 30),  # num_samples
@@ -61,10 +61,10 @@ sessions = st.tuples(
 
 
 @settings(max_examples=200)
-@given(st.integers(1, 25), st.integers(0, 3), st.lists(sessions, min_size=2, max_size=6))
-def test_restarts_under_any_ranks_batch_and_epoch_size_go_on_where_they_were(size, seed, sessions):
+@given(st.integers(1, 25), st.integers(0, 3), st.lists(restarts, min_size=2, max_size=6))
+def test_restarts_under_any_ranks_batch_and_epoch_size_go_on_where_they_were(size, seed, restarts):
     model, state, history = Model(size, seed), None, []
-    for world_size, batch_size, num_samples, drop_last, count in sessions:
+    for world_size, batch_size, num_samples, drop_last, count in restarts:
         batch, epoch_size = world_size * batch_size, num_samples or size
         pace = batch, epoch_size, drop_last and epoch_size >= batch
         order = {"shuffle": True, "seed": seed, "num_samples": num_samples, "drop_last": pace[2]}

@@ -37,3 +37,8 @@ class RecordError(DataError):
     def __init__(self, message: str, reason: str = "bad record") -> None:
         super().__init__(message)
         self.reason = reason  # a short fixed phrase that the summary counts by
+
+
+def first_line(error: Exception) -> str:
+    """Return the start of another library's message, to quote within a sentence."""
+    return str(error).strip().partition("\n")[0].rstrip(".")

@@ -23,7 +23,7 @@ def digest(*values: object) -> str:
 
 
 def digest_in_parts(parts: Iterable[bytes]) -> str:
-    """Return `digest` of values whose canonical text, as a list, comes in parts."""
+    """Hash bytes that come in parts. For the canonical text of a list, that is its `digest`."""
     hasher = xxhash.xxh3_64()
     for part in parts:
         hasher.update(part)

@@ -10,13 +10,12 @@ from pathlib import Path, PurePath
 import numpy as np
 
 from h5store import display, tracing
+from h5store.attachments import open_image
 from h5store.folder import Location
 from h5store.report_page import Html, table, tag
 from h5store.store import Store
 
 _MOST_CHARACTERS, _MOST_IMAGES, _MOST_ORIGINS, _THUMBNAIL = 20_000, 8, 12, (320, 320)
-# Pillow hands some other formats to outside programs.
-_FORMATS = ("JPEG", "PNG", "GIF", "WEBP", "BMP", "TIFF", "PPM", "JPEG2000", "AVIF")
 
 
 def article(
@@ -91,9 +90,8 @@ def _image(image: bytes | str, folder: Location | None) -> Html:
         return tag("small", f"image {name} (outside the image folder, so not shown)")
     elif not os.path.isfile(source := Path(folder, image)):
         return tag("small", f"image {name} (not found in {folder})")
-    Image.init()
     try:
-        with Image.open(source, formats=[one for one in _FORMATS if one in Image.OPEN]) as opened:
+        with open_image(source) as opened:
             about = f"{name}, {opened.width:,} × {opened.height:,}"
             opened.thumbnail(_THUMBNAIL)
             ImageOps.exif_transpose(opened).convert("RGB").save(small := io.BytesIO(), "JPEG")

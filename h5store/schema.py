@@ -33,6 +33,9 @@ class Field(Model, frozen=True):
         return self.name, np.dtype(self.dtype).newbyteorder("<"), self.shape
 
 
+ATTACHED_FIELD = Field(name=ATTACHED, dtype="uint64", shape=(3,))
+
+
 class TokenizerInfo(Model, frozen=True):
     name: str
     fingerprint: str  # of its rules; empty where a foreign store does not say

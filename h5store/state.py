@@ -48,9 +48,6 @@ class _State(BaseModel, strict=True):
     checksum: str
 
 
-KEYS = tuple(_State.model_fields)
-
-
 @lru_cache(maxsize=4)  # a training loop may ask for the state at every step
 def _history(stream: Stream, timeline: Timeline) -> str:
     history = {

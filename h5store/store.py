@@ -136,16 +136,18 @@ class Chain(Store):
         return self.stores[part]._leaf(row - self.starts[part])
 
 
-def check_all(checks: Iterable[Callable[[], object]]) -> None:
-    """Run every check, and raise one error with a line for each that failed."""
-    problems = []
+def check_all(
+    checks: Iterable[Callable[[], object]], repair: str = REPAIR, known: Iterable[str] = ()
+) -> None:
+    """Run every check, and raise one error with a line for each `known` problem and failure."""
+    problems = list(known)
     for check in checks:
         try:
             check()
         except StoreError as error:
-            problems.append(str(error).removesuffix(REPAIR).strip())
+            problems.append(str(error).removesuffix(repair).strip())
     if problems:
-        raise StoreError("\n".join([*problems, REPAIR]))
+        raise StoreError("\n".join([*problems, repair]))
 
 
 def record_differences(first: Schema, second: Schema) -> list[str]:

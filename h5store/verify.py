@@ -4,10 +4,10 @@ from collections.abc import Callable
 from functools import partial
 
 import numpy as np
-import xxhash
 
 from h5store import layouts
 from h5store.errors import StoreError
+from h5store.hashing import digest_in_parts
 from h5store.manifest import Shard
 from h5store.native import NativeStore
 from h5store.reader import Reader, Shelf
@@ -38,8 +38,5 @@ def _check_shard(store: NativeStore, shard: Shard) -> None:
             if len(wrong := np.argwhere(stored != values)):
                 row = start + wrong[0, 0]
                 raise StoreError(f"{file}, row {row}: `{name}` does not agree with the record.")
-    hasher = xxhash.xxh3_64()
-    for block in store.folder.blocks(shard.name):
-        hasher.update(block)
-    if hasher.hexdigest() != shard.hash:
+    if digest_in_parts(store.folder.blocks(shard.name)) != shard.hash:
         raise StoreError(f"{file} is damaged outside its records: its hash is wrong.")

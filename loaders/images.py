@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from PIL import Image, ImageOps
 
-from h5store.attachments import IMAGE_FORMATS
-from h5store.errors import DataError, UsageError
+from h5store.attachments import open_image
+from h5store.errors import DataError, UsageError, first_line
 from h5store.folder import Location
 from h5store.loaders import collating, image_transforms
 from h5store.loaders.image_transforms import Rng, Step
@@ -60,10 +60,7 @@ class Pictures:
             name = f"the image {image!r}" if isinstance(image, str) else "an image"
             try:
                 source = self._inside(image) if isinstance(image, str) else io.BytesIO(image)
-                Image.init()
-                with Image.open(
-                    source, formats=[f for f in IMAGE_FORMATS if f in Image.OPEN]
-                ) as opened:
+                with open_image(source) as opened:
                     found.append(ImageOps.exif_transpose(opened).convert("RGB"))
             except Exception as error:  # Pillow's decoders raise all kinds
                 raise DataError(f"{store.path}, row {row}: cannot load {name}: {error}.") from error
@@ -167,7 +164,7 @@ def _processor(given: Any) -> Any:
                 os.path.expanduser(given), trust_remote_code=False
             )
         except Exception as error:  # the hub, the network and each class raise their own kinds
-            reason = str(error).strip().partition("\n")[0].rstrip(".")
+            reason = first_line(error)
             raise UsageError(f"Cannot load the image processor {given}: {reason}.") from None
     if given is not None and not callable(given):
         raise UsageError(f"image_processor is transformers' own, or its name, not {given!r:.60}.")

@@ -13,10 +13,9 @@ from h5store.preprocess import sampling
 from h5store.preprocess import tokenizer as tokenizers
 from h5store.preprocess.columns import recognise
 from h5store.preprocess.documents import Fit, documents
-from h5store.preprocess.encoding import Encoder
 from h5store.preprocess.engines import FastMismatch
 from h5store.preprocess.examples import Context, Dropped, Example, size_of
-from h5store.preprocess.job import Job, make_job
+from h5store.preprocess.job import make_job
 from h5store.preprocess.pretokenized import tokenized
 from h5store.preprocess.settings import Settings
 from h5store.preprocess.shapes import SHAPES
@@ -111,7 +110,7 @@ class _Reader:
 
     def documents(self, drawn: Iterable[sampling.Drawn]) -> Iterator[tuple[Tokens, str | None]]:
         job, size = self.job, self.job.tokenizer.info.vocab_size if self.job else _ANY_ID
-        context = _context(job, job.settings.fast_tokenizer) if job else None
+        context = job.context(job.settings.fast_tokenizer) if job else None
         for name, line, record in drawn:
             try:
                 if isinstance(record, RecordError):
@@ -130,7 +129,7 @@ class _Reader:
                         try:
                             tokens = self._tokens(example, context)
                         except FastMismatch:
-                            tokens = self._tokens(example, context := _context(job, False))
+                            tokens = self._tokens(example, context := job.context(False))
                         yield from [(tokens, text)] * bool(len(tokens.ids))
             except RecordError as error:
                 if not isinstance(error, Dropped) and error.reason != "null value":
@@ -141,8 +140,3 @@ class _Reader:
             raise error
 
         return documents([example], context.encoder, self.fit, Tally(), refuse).sequences[0]
-
-
-def _context(job: Job, fast: bool) -> Context:
-    encoder = Encoder(job.tokenizer, fast, job.settings.special_as_text)
-    return Context(encoder, job.template, job.classes, job.settings.per_turn, job.images)

@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
-from h5store.attachments import IMAGE_FORMATS
-from h5store.errors import RecordError, UsageError
+from h5store.attachments import open_image
+from h5store.errors import RecordError, UsageError, first_line
 from h5store.preprocess.chat.messages import Message
 from h5store.preprocess.encoding import Text
 from h5store.preprocess.settings import Settings
@@ -182,9 +182,8 @@ def _size(data: bytes, name: str) -> tuple[int, int]:
 
     if len(data) > _MAX_BYTES:
         raise RecordError(f"{name} is larger than {_MAX_BYTES >> 20} MB", "image too large")
-    Image.init()
     try:
-        image = Image.open(io.BytesIO(data), formats=[f for f in IMAGE_FORMATS if f in Image.OPEN])
+        image = open_image(io.BytesIO(data))
         width, height = image.size
         if width * height > _MAX_PIXELS:
             raise Image.DecompressionBombError
@@ -223,7 +222,7 @@ def _processor(settings: Settings) -> Any:
     try:
         found = AutoProcessor.from_pretrained(os.path.expanduser(name), trust_remote_code=False)
     except Exception as error:  # as for tokenizers
-        reason = str(error).strip().partition("\n")[0].rstrip(".")
+        reason = first_line(error)
         raise UsageError(f"Cannot load the processor {name!r}: {reason}. {advice}") from None
     if not hasattr(found, "image_processor") or not hasattr(found, "tokenizer"):
         raise UsageError(f"The records have images, and {name} has no image processor. {advice}")

@@ -17,6 +17,8 @@ from h5store.preprocess import tokenizer as tokenizers
 from h5store.preprocess.classes import Classes
 from h5store.preprocess.columns import Columns, recognise
 from h5store.preprocess.documents import Fit
+from h5store.preprocess.encoding import Encoder
+from h5store.preprocess.examples import Context
 from h5store.preprocess.forms import MASKS
 from h5store.preprocess.images import Images
 from h5store.preprocess.reshaping import RecordFn, first_records, identify, reshaped
@@ -25,7 +27,7 @@ from h5store.preprocess.shapes import NO_TEMPLATE, SHAPES, is_conversational, sh
 from h5store.preprocess.sources import Input
 from h5store.preprocess.sources.inputs import Record
 from h5store.preprocess.tokenizer import Tokenizer
-from h5store.schema import ATTACHED, Field, Schema, id_dtype
+from h5store.schema import ATTACHED_FIELD, Schema, id_dtype
 
 _HOW_NOT_WHAT = {"workers", "on_error", "fast_tokenizer", "streaming"}  # these change no shard
 
@@ -49,6 +51,10 @@ class Job:
     def splits(self) -> list[str]:
         """The names of the stores in the folder. The folder itself has the empty name."""
         return list(self.settings.splits or [""])
+
+    def context(self, fast: bool) -> Context:
+        encoder = Encoder(self.tokenizer, fast, self.settings.special_as_text)
+        return Context(encoder, self.template, self.classes, self.settings.per_turn, self.images)
 
     def tokenizer_files(self, loaded: Any) -> dict[str, bytes]:
         """Return the tokenizer as this job used it, by the names of its files in a store."""
@@ -112,8 +118,10 @@ def make_job(
         class_names=found.names,
     )
     if pictures:
-        attached = Field(name=ATTACHED, dtype="uint64", shape=(3,))
-        more = {"fields": (*schema.fields, attached), "images": settings.image_mode or "embedded"}
+        more = {
+            "fields": (*schema.fields, ATTACHED_FIELD),
+            "images": settings.image_mode or "embedded",
+        }
         schema = schema.model_copy(update=more | {"details": {"image_token_id": pictures.token_id}})
     named = {name for name in Settings.model_fields if name.endswith("_column")}
     identity = settings.model_dump(mode="json", exclude=_HOW_NOT_WHAT | named) | {

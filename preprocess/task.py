@@ -17,9 +17,9 @@ from h5store.hashing import digest
 from h5store.preprocess import receipts
 from h5store.preprocess import tally as reasons
 from h5store.preprocess.documents import documents
-from h5store.preprocess.encoding import Encoder, Text
+from h5store.preprocess.encoding import Text
 from h5store.preprocess.engines import FastMismatch
-from h5store.preprocess.examples import Context, Dropped, Example, size_of
+from h5store.preprocess.examples import Dropped, Example, size_of
 from h5store.preprocess.job import Job
 from h5store.preprocess.packing import Block, Packer, Rows
 from h5store.preprocess.receipts import Covered, Output, Receipt
@@ -85,10 +85,8 @@ class _Task:
     ) -> None:
         settings = job.settings
         self.job, self.pieces, self.cancelled = job, pieces, cancelled
-        self.encoder = Encoder(job.tokenizer, fast, settings.special_as_text)
-        self.context = Context(
-            self.encoder, job.template, job.classes, settings.per_turn, job.images
-        )
+        self.context = job.context(fast)
+        self.encoder = self.context.encoder
         self.shape = SHAPES[job.columns.task]
         self.splits = {name: _Split(job, name, number) for name in job.splits}
         self.first = self.splits[job.splits[0]]  # also takes the records that have no content

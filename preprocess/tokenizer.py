@@ -13,7 +13,7 @@ from xxhash import xxh3_64_hexdigest as _hashed
 
 from h5store import manifest
 from h5store.decoding import BYTES, BYTES_EOS, BYTES_EOS_TEXT
-from h5store.errors import UsageError
+from h5store.errors import UsageError, first_line
 from h5store.folder import Folder
 from h5store.hashing import digest
 from h5store.publish import read_manifest
@@ -73,7 +73,7 @@ def load(name: str, trust_remote_code: bool) -> Any:
     try:
         loaded = AutoTokenizer.from_pretrained(path, trust_remote_code=trust_remote_code)
     except Exception as error:  # the hub, the network and each converter raise their own kinds
-        reason = str(error).strip().partition("\n")[0].rstrip(".")
+        reason = first_line(error)
         if "trust_remote_code" in str(error):
             advice = "If you trust its code, pass --trust-remote-code."
         raise UsageError(f"Cannot load the tokenizer {name!r}: {reason}. {advice}") from None

@@ -8,11 +8,10 @@ from typing import Annotated
 import typer
 
 import h5store
-from h5store import display
+from h5store import display, tracing
 from h5store.display import Decode, Run, harmless
 from h5store.modelzoo.naming import NoLengthError
 
-Folder = Annotated[str, typer.Argument(metavar="DIR", help="A store, or Model Zoo shards.")]
 Folders = Annotated[list[str], typer.Argument(metavar="DIR...", help="Read as one store.")]
 SeqLen = Annotated[int | None, typer.Option(help="Cut a concat store or a corpus to this length.")]
 Features = Annotated[
@@ -73,10 +72,8 @@ def show(
     decode = _decoder(tokenizer) if tokenizer else display.decoder(store)
     sequences = display.runs(store, index, decode)
     print(harmless(f"{store.path}, row {index % len(store)} of {len(store):,}"))
-    origins = store.origin(index)
-    for file in dict(origins):
-        lines = [str(line) for name, line in origins if name == file]
-        print(harmless(f"from {file}, line{'s' * (len(lines) > 1)} {', '.join(lines)}"))
+    for place in tracing.places(store.origin(index)):
+        print(harmless(f"from {place}"))
     if sequences:
         print("⟦targets⟧ are in brackets, and ▶ starts a document")
     if sequences and not decode:

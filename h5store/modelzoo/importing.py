@@ -12,7 +12,7 @@ from h5store.folder import Folder, Location, folder_at
 from h5store.modelzoo.naming import SPANS
 from h5store.modelzoo.rows import sides
 from h5store.native import NativeStore
-from h5store.schema import ATTACHED, Field, Schema
+from h5store.schema import ATTACHED_FIELD, Schema
 from h5store.store import Store
 from h5store.writer import new_store
 
@@ -71,8 +71,7 @@ def _narrowed(schema: Schema) -> Schema:
 
 def _copy(source: Store, folder: Folder, schema: Schema, overwrite: bool, settings: Any) -> None:
     if schema.images:
-        attached = Field(name=ATTACHED, dtype="uint64", shape=(3,))
-        schema = schema.model_copy(update={"fields": (*schema.fields, attached)})
+        schema = schema.model_copy(update={"fields": (*schema.fields, ATTACHED_FIELD)})
     with new_store(folder, schema, overwrite, settings=settings) as writer:
         for rows in blocks(source):
             found, records = source._read(rows), np.zeros(len(rows), schema.dtype)

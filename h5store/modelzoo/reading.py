@@ -16,7 +16,7 @@ from h5store.hashing import digest
 from h5store.modelzoo import naming
 from h5store.modelzoo.files import PATHS, REPAIR, ShardFile
 from h5store.schema import Arrays, Records, Schema
-from h5store.store import Chain, Store
+from h5store.store import Chain, Store, check_all
 
 NO_IMAGE = "None"
 
@@ -106,14 +106,8 @@ class _InPlace(Store):
         return super().info() | {"bytes": size, "settings": self.params}
 
     def verify(self) -> None:
-        problems = [self.shortfall] if self.shortfall else []
-        for file in self.files:
-            try:
-                file.verify()
-            except StoreError as error:
-                problems.append(str(error).removesuffix(REPAIR).strip())
-        if problems:
-            raise StoreError("\n".join([*problems, REPAIR]))
+        known = [self.shortfall] if self.shortfall else []
+        check_all((file.verify for file in self.files), REPAIR, known)
 
     def _rows_by_shard(self) -> list[int]:
         return [file.rows for file in self.files]

@@ -1,16 +1,11 @@
 """What a release promises, as plain data: signatures, flags, fingerprints and batches.
 
-`python tests/release.py FILE` records it. A record is made once, on the release itself, and
-test_release.py holds every later version to it.
+A record is made once, on the release itself, and test_release.py holds every later version to it.
+This file has the cases of rows, and release_documents.py those of documents.
 """
 
 import importlib
 import inspect
-import json
-import sys
-import tempfile
-import warnings
-from pathlib import Path
 
 import numpy as np
 import xxhash
@@ -32,6 +27,7 @@ PUBLIC_MODULES = [
     "h5store",
     "h5store.preprocess",
     "h5store.modelzoo",
+    "h5store.numpy",
     "h5store.loaders",
     "h5store.loaders.huggingface",
     "h5store.loaders.lightning",
@@ -190,50 +186,53 @@ def summary(batches):
     hasher, batches = xxhash.xxh3_64(), list(batches)
     for batch in batches:
         for name, value in batch.items():
-            kind = getattr(value, "dtype", type(value).__name__)
-            hasher.update(f"{name} {kind} {np.shape(value)} {np.asarray(value).tolist()}".encode())
+            hasher.update(f"{name} {described(name, value)}".encode())
     return f"{' '.join(batches[0])}: {hasher.hexdigest()}"
 
 
+def described(name, value):
+    if isinstance(value, list):
+        return f"[{', '.join(described(name, entry) for entry in value)}]"
+    if name.startswith("max_length_"):  # a tensor from documents in 0.2.0, and else an int
+        value = int(value)
+    kind = getattr(value, "dtype", type(value).__name__)
+    return f"{kind} {np.shape(value)} {np.asarray(value).tolist()}"
+
+
 def behaviour(folder):
-    """Return the fingerprints, rows, batches and states of the stores and datasets above."""
+    """Return the fingerprints, rows, batches and states of the stores and datasets above.
+
+    A list holds batches, of which a record keeps the `summary`.
+    """
     made, result = stores(folder), {}
     for name, store in made.items():
-        result[f"{name}: store"] = [store.fingerprint, summary(store[i] for i in range(len(store)))]
+        result[f"{name}: store"] = store.fingerprint, [store[i] for i in range(len(store))]
     for name, dataset in datasets(made, folder).items():
         loader = RestartableDataLoader(dataset, 3, shuffle=True, seed=5, rank=1, world_size=2)
-        result[f"{name}: epochs"] = [dataset.fingerprint, summary([*loader, *loader])]
+        result[f"{name}: epochs"] = dataset.fingerprint, [*loader, *loader]
         result[f"{name}: state"] = loader.state_dict()["checksum"]
-        result[f"{name}: samples"] = summary(
-            [dataset[1], dataset.collate([dataset[0], dataset[2]])]
-        )
+        result[f"{name}: samples"] = [dataset[1], dataset.collate([dataset[0], dataset[2]])]
         if name != "custom":
             once = evaluation_loader(dataset, 4, rank=2, world_size=3, trim_padding=True)
-            result[f"{name}: evaluation"] = summary(once)
+            result[f"{name}: evaluation"] = list(once)
     for name in ("concat", "chat"):
         chosen = calibration_loader(made[name], num_samples=5, seq_len=12, batch_size=2)
-        result[f"{name}: calibration"] = summary(chosen)
+        result[f"{name}: calibration"] = list(chosen)
     texts = [sentence(n) for n in range(23)]
     for full in (False, True):
         chosen = calibration_loader(texts, "bytes", num_samples=5, seq_len=12, full_rows=full)
-        result[f"calibration, full_rows={full}"] = summary(chosen)
+        result[f"calibration, full_rows={full}"] = list(chosen)
     zoo.llava_folder(folder / "llava", [["a.png"], [], ["b.png"], [], ["a.png"]])
     config = {"data_dir": folder / "llava", "img_data_dir": folder / "llava" / "images"}
     config |= {"batch_size": 2, "transforms": RESIZE, "pad_last": True, "drop_last": False}
-    result["llava"] = summary(LlavaHDF5MapDataProcessor(config).create_dataloader())
+    result["llava"] = list(LlavaHDF5MapDataProcessor(config).create_dataloader())
     return result
 
 
-if __name__ == "__main__":
-    warnings.simplefilter("ignore")
-    with tempfile.TemporaryDirectory() as scratch:
-        parts = {
-            "signatures": signatures(),
-            "flags": flags(),
-            "behaviour": behaviour(Path(scratch)),
-        }
-    sections = []
-    for part, values in parts.items():
-        lines = ",\n".join(f" {json.dumps(k)}: {json.dumps(v)}" for k, v in values.items())
-        sections.append(f'"{part}": {{\n{lines}\n}}')
-    Path(sys.argv[1]).write_text("{" + ",\n".join(sections) + "}\n")
+def recorded(value, without=()):
+    """Return a case's result as a record holds it, with some keys left out of its batches."""
+    if isinstance(value, tuple):
+        return [recorded(part, without) for part in value]
+    if isinstance(value, list):
+        return summary({k: v for k, v in batch.items() if k not in without} for batch in value)
+    return value

@@ -5,8 +5,10 @@ from pathlib import Path
 
 import pytest
 import release
+import release_documents
 
-RECORD = json.loads((Path(__file__).parent / "data" / "release-1.json").read_text())
+DATA = Path(__file__).parent / "data"
+ROWS, DOCUMENTS = (json.loads((DATA / f"release-{n}.json").read_text()) for n in (1, 2))
 BY_POSITION = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
 
 
@@ -32,20 +34,46 @@ def breaks(was, now):
     return problems
 
 
-def test_every_released_call_still_fits():
+each_release = pytest.mark.parametrize("record", [ROWS, DOCUMENTS], ids=["0.1.0", "0.2.0"])
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+@pytest.fixture(scope="module")
+def flags():
+    return release.flags()
+
+
+@pytest.fixture(scope="module")
+def made(tmp_path_factory):
+    return release_documents.stores(tmp_path_factory.mktemp("release"))
+
+
+@each_release
+def test_every_released_call_still_fits(record):
     now = release.signatures()
-    assert sorted(RECORD["signatures"].keys() - now.keys()) == []
-    problems = {name: breaks(was, now[name]) for name, was in RECORD["signatures"].items() if was}
+    assert sorted(record["signatures"].keys() - now.keys()) == []
+    problems = {name: breaks(was, now[name]) for name, was in record["signatures"].items() if was}
     assert {name: some for name, some in problems.items() if some} == {}
 
 
-def test_every_released_flag_is_still_there():
-    now = release.flags()
-    lost = [(name, flag) for name, was in RECORD["flags"].items() for flag in {*was} - {*now[name]}]
-    assert lost == []
+@each_release
+def test_every_released_flag_is_still_there(record, flags):
+    was = record["flags"]
+    assert [(name, flag) for name in was for flag in {*was[name]} - {*flags[name]}] == []
 
 
-@pytest.mark.filterwarnings("ignore")
-def test_fingerprints_batches_and_states_are_those_of_the_release(tmp_path):
+def test_rows_give_the_fingerprints_batches_and_states_of_the_release(tmp_path):
     now = release.behaviour(tmp_path)
-    assert {name: now[name] for name in RECORD["behaviour"]} == RECORD["behaviour"]
+    assert {name: release.recorded(now[name]) for name in ROWS["behaviour"]} == ROWS["behaviour"]
+
+
+def test_documents_give_the_fingerprints_and_batches_of_the_release(made):
+    now, was = release_documents.behaviour(made), DOCUMENTS["behaviour"]
+    assert {name: release_documents.recorded(now[name]) for name in was} == was
+
+
+def test_released_states_resume_to_the_same_batches(made):
+    for name, loader in release_documents.runs(made).items():
+        state, batches = DOCUMENTS["states"][name]
+        loader.load_state_dict(state)
+        assert release_documents.recorded([*loader, *loader]) == batches, name

@@ -41,11 +41,11 @@ types: $(VENV)/.dev
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/.base: pyproject.toml constraints.txt $(KERNEL) | $(BIN)/python
+$(VENV)/.base: pyproject.toml setup.py constraints.txt $(KERNEL) | $(BIN)/python
 	$(INSTALL) --editable .
 	touch $@
 
-$(VENV)/.dev: pyproject.toml constraints.txt $(KERNEL) | $(BIN)/python
+$(VENV)/.dev: pyproject.toml setup.py constraints.txt $(KERNEL) | $(BIN)/python
 	$(INSTALL) --editable '.[dev]'
 	touch $@ $(VENV)/.base
 

@@ -22,7 +22,6 @@ from h5store.errors import UsageError
 from h5store.format.attachments import upright_8_bit
 from h5store.format.layouts.modelzoo import mask_name
 from h5store.format.schema import Arrays, Records, Schema
-from h5store.io import system
 from h5store.io.folder import Location
 from h5store.loaders.backend import TORCH
 from h5store.loaders.dataset import HDF5Dataset, Mixture
@@ -151,9 +150,9 @@ def _validated(config: Any) -> Config:
 
 def _own_cache() -> str:
     """Return a folder on the machine's own disk, as a home folder often is not."""
-    path = os.path.join(tempfile.gettempdir(), f"h5store-shards-{system.user_id()}")
+    path = os.path.join(tempfile.gettempdir(), f"h5store-shards-{os.getuid()}")
     os.makedirs(path, 0o700, exist_ok=True)
-    if not system.is_own(path):
+    if os.lstat(path).st_uid != os.getuid():
         raise UsageError(f"{path} belongs to another user. Give use_worker_cache a folder.")
     return path
 

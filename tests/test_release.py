@@ -10,6 +10,7 @@ import release_documents
 DATA = Path(__file__).parent / "data"
 ROWS, DOCUMENTS = (json.loads((DATA / f"release-{n}.json").read_text()) for n in (1, 2))
 BY_POSITION = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
+REMOVED = {"checksums"}  # turning them off saved no time, and hid damage
 
 
 def breaks(was, now):
@@ -23,6 +24,8 @@ def breaks(was, now):
         if kind.startswith("VAR_"):
             if kind not in (p[1] for p in now):
                 problems.append(f"lost *{name}")
+        elif name in REMOVED:
+            continue
         elif name not in defaults:
             problems.append(f"lost {name}")
         elif default is not None and defaults[name] != default:

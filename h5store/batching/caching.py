@@ -56,5 +56,5 @@ def _without_downloads(store: BaseStore) -> BaseStore:
     """Return a store for one read, which takes the copies that are there now and makes no more."""
     if isinstance(store, HDF5Store) and store.cache:
         cache = replace(store.cache, downloads=False)
-        return type(store)(store.folder, store.manifest, cache, store.checksums)
+        return type(store)(store.folder, store.manifest, cache)
     return with_each_part(store, _without_downloads)

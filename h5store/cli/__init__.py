@@ -36,6 +36,15 @@ _PLAIN: dict[str, Any] = {
 class _LazyGroup(TyperGroup):
     """Imports only the command that is run. Together they take about a second to import."""
 
+    def invoke(self, ctx: Any) -> object:
+        try:
+            return super().invoke(ctx)
+        except KeyboardInterrupt:
+            goes_on = ctx.invoked_subcommand in ("prepare", "import")
+            advice = " Run the same command again to finish." if goes_on else ""
+            print(f"Stopped.{advice}", file=sys.stderr)
+            raise
+
     def resolve_command(self, ctx: Any, args: list[str]) -> Any:
         name, listed, rest = super().resolve_command(ctx, args)
         if name not in _COMMANDS:

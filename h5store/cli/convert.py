@@ -46,7 +46,8 @@ def import_(
         str | None, typer.Option(help="The ids' type, such as uint16, where no file says it.")
     ] = None,
     eos_id: Annotated[
-        int | None, typer.Option(help="The id that ends a document, where there is no index.")
+        int | None,
+        typer.Option(help="The id between documents, if there is no index; -1 for none."),
     ] = None,
     compress: Annotated[bool, typer.Option("--compress", help="Compress the tokens.")] = False,
     workers: Annotated[int | None, typer.Option(help="Processes. Default: all cores.")] = None,
@@ -67,15 +68,17 @@ def import_(
         scheduler=scheduler,
         part=part,
     )
-    if any(map(_names_token_files, folders)):
+    # Where a path holds nothing, the flags tell which error is of use.
+    if any(map(_names_token_files, folders)) or (
+        for_tokens and not any(map(_names_shards, folders))
+    ):
         from h5store.preprocess import import_tokens
 
         _refuse(_given(features=features), "Model Zoo shards")
         options = for_tokens | _given(seq_len=seq_len)
         store = import_tokens(folders, out, overwrite=overwrite, **options)
     else:
-        if all(map(_names_shards, folders)):
-            _refuse(for_tokens, "token files")
+        _refuse(for_tokens, "token files")
         named = names(features)
         store = import_store(folders, out, seq_len=seq_len, features=named, overwrite=overwrite)
     if store is not None:

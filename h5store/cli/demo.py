@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -9,7 +10,6 @@ from pathlib import Path
 
 from h5store.errors import Error
 from h5store.inspection.description import describe
-from h5store.io import system
 from h5store.preprocess import prepare
 
 _STEPS, _SAVE_EVERY, _KILL_AFTER = 60, 10, 27
@@ -34,7 +34,7 @@ def run() -> None:
             _start(folder, "broken", 2, _KILL_AFTER) as broken,
         ):
             before = _lines(broken, _KILL_AFTER)
-            system.kill_session(broken)
+            os.killpg(broken.pid, signal.SIGKILL)
             print(f"   SIGKILL after step {len(before)}, with 2 loader workers.", flush=True)
             with _start(folder, "broken", 1) as resumed:
                 expected, after = _lines(unbroken, _STEPS + 1), _lines(resumed, None)

@@ -2,6 +2,7 @@
 
 import concurrent.futures.thread  # its fork hook must run after ours, so it registers first
 import contextlib
+import os
 import queue
 import sys
 import threading
@@ -10,8 +11,6 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from itertools import islice
 from typing import Any, TypeVar
-
-from h5store.io import system
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -57,7 +56,7 @@ class _ForkGate:
 
 
 _gate = _ForkGate()
-system.at_fork(before=_gate.close, after_in_parent=_gate.open, after_in_child=_gate.reset)
+os.register_at_fork(before=_gate.close, after_in_parent=_gate.open, after_in_child=_gate.reset)
 
 
 class _Thread(threading.Thread):

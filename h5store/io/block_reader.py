@@ -137,12 +137,9 @@ class BlockReader:
                 hashes.append(xxh3_64_intdigest(buffer[start : start + size - 8], seed ^ block))
                 start += size
         checksums = data.view(self.dtype)["checksum"]
-        if hashes == checksums.tolist():
-            return
-        shards = np.repeat(runs.shards, runs.counts)
-        for number in np.flatnonzero(np.array(hashes, np.uint64) != checksums).tolist():
-            if self.files[shards[number]].checked:
-                raise self._damaged(runs, number, "the checksum is wrong")
+        if hashes != checksums.tolist():
+            first_wrong = int((np.array(hashes, np.uint64) != checksums).argmax())
+            raise self._damaged(runs, first_wrong, "the checksum is wrong")
 
     def _damaged(self, runs: BlockRuns, number: int, cause: str) -> Exception:
         """Return the error for one block, counted over all the runs."""

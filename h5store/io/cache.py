@@ -41,13 +41,6 @@ class Cache:
     size: int
     downloads: bool = True  # if not, a shard that has no copy is read from its source
 
-    def __post_init__(self) -> None:
-        if not system.deletes_open_files():
-            raise UsageError(
-                "cache_dir does not work on Windows, which cannot delete a file that is being "
-                "read. Copy the store to a local disk, leave cache_dir out, or use WSL."
-            )
-
     def open(self, source: Folder, shard: Shard) -> int:
         """Return a descriptor of the local copy. It stays good if the copy is evicted."""
         with self.folder.failing("write", shard.name), contextlib.ExitStack() as stack:
@@ -90,7 +83,7 @@ class Cache:
     def _open_copy(self, shard: Shard) -> int | None:
         path = self.folder.path(shard.name)
         try:
-            descriptor = system.open_for_reading(path)
+            descriptor = os.open(path, os.O_RDONLY)
         except FileNotFoundError:
             return None
         if os.fstat(descriptor).st_size != shard.size:
@@ -163,8 +156,13 @@ def _download(source: Folder, shard: Shard, file: IO[bytes]) -> None:
 
 
 def _delete_unless_pinned(path: str) -> bool:
-    with contextlib.suppress(FileNotFoundError), open(path, "rb") as file:
-        if not system.try_lock(file.fileno()):
-            return False
-        os.unlink(path)
+    try:
+        with open(path, "r+b") as file:
+            if not system.try_lock(file.fileno()):
+                return False
+            os.unlink(path)
+    except FileNotFoundError:
+        pass
+    except PermissionError:  # another user's copy, which may be pinned
+        return False
     return True

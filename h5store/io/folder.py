@@ -56,7 +56,7 @@ class Folder:
         """Open a plain file, or a link to one. A pipe or a device might never end."""
         if not stat.S_ISREG(os.stat(self.path(name)).st_mode):
             raise StoreError(f"{self.show(name)} is not a plain file, so it is not read.")
-        return system.open_for_reading(self.path(name))
+        return os.open(self.path(name), os.O_RDONLY)
 
     def read(self, name: str) -> bytes | None:
         with self.failing("read", name):
@@ -87,8 +87,6 @@ class Folder:
         """Give a draft its name, so that it is whole or absent after any crash."""
         draft.flush()
         os.fsync(draft.fileno())
-        if not system.deletes_open_files():
-            draft.close()
         self._create(os.path.dirname(name))
         self.move(draft.name, name)
 

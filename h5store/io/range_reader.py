@@ -1,12 +1,12 @@
 """Read many ranges of shards at once: one `preadv` for each, or concurrent requests."""
 
+import os
 import time
 from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
-from h5store.io import system
 from h5store.io.gather import DiskWatch
 from h5store.io.remote import RemoteFolder
 from h5store.io.shard_reader import ShardFile
@@ -41,9 +41,9 @@ class RangeReader:
             file.advise(offset, size)
 
     def _read_if_warm(self, file: ShardFile, offset: int, into: memoryview) -> bool:
-        descriptor, preadv = file.descriptor or file.open(), system.preadv_function()
+        descriptor = file.descriptor or file.open()
         try:
-            return preadv(descriptor.number, (into,), offset, self.disk.flags) == len(into)
+            return os.preadv(descriptor.number, (into,), offset, self.disk.flags) == len(into)
         except BlockingIOError:
             return False
         except OSError:

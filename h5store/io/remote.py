@@ -1,16 +1,23 @@
 """A store's folder in object storage or on a web server, through fsspec."""
 
+from __future__ import annotations
+
 import contextlib
 import os
 import tempfile
 from collections.abc import Callable, Iterator
-from typing import IO, Any, TypeVar
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import IO, TYPE_CHECKING, Any, TypeVar
 
 from h5store.errors import StoreError, UsageError
 from h5store.io import system
 from h5store.io.folder import Folder
-from h5store.io.retries import Backoff, is_final, retried, status_of
+from h5store.io.retries import is_final, retried, status_of
 from h5store.urls import redact, scrub
+
+if TYPE_CHECKING:
+    from fsspec import AbstractFileSystem
 
 T = TypeVar("T")
 Range = tuple[str, int, int]  # a file's name, an offset and a size
@@ -18,9 +25,10 @@ Range = tuple[str, int, int]  # a file's name, an offset and a size
 _BLOCK = 8 << 20
 _BLOCKS_AT_ONCE = 4
 _CONNECTIONS = 256
+_WEB = ("http://", "https://")
 
 # By process, as connections do not survive a fork. A child must not close its parent's either.
-_filesystems: dict[tuple[int, str, str], Any] = {}
+_filesystems: dict[tuple[int, str, str], AbstractFileSystem] = {}
 
 
 class RangesIgnoredError(StoreError):
@@ -35,7 +43,7 @@ class RemoteFolder(Folder):
         self.root = url.rstrip("/")
         self._options, self._answered = options, answered
 
-    def __truediv__(self, name: str) -> "RemoteFolder":
+    def __truediv__(self, name: str) -> RemoteFolder:
         return RemoteFolder(self.path(name), self._options, self._answered) if name else self
 
     def path(self, name: str) -> str:
@@ -47,8 +55,12 @@ class RemoteFolder(Folder):
         return tempfile.gettempdir()
 
     def sizes(self) -> dict[str, int]:
+        def listing(fs: AbstractFileSystem) -> list[dict[str, Any]]:
+            fs.invalidate_cache(self.root)  # the Hub's file system always keeps listings
+            return list(fs.ls(self.root, detail=True))
+
         sizes = {}
-        for entry in self._request("list", "", lambda fs: fs.ls(self.root, detail=True)) or []:
+        for entry in self._request("list", "", listing) or []:
             name = entry["name"].rstrip("/").rpartition("/")[2]
             sizes[name] = -1 if entry["type"] == "directory" else entry["size"] or 0
         return sizes
@@ -58,20 +70,24 @@ class RemoteFolder(Folder):
 
     def ranges(self, wanted: list[Range]) -> list[bytes]:
         """Fetch each (name, offset, size) at the same time, and again if it fails or is short."""
-        replies: list[Any] = [b""] * len(wanted)
+        replies = [b""] * len(wanted)
         missing = [slot for slot, (_, _, size) in enumerate(wanted) if size]
-        backoff = Backoff(self._answered)
-        while missing:
-            attempt = self._try_ranges([wanted[slot] for slot in missing])
+
+        def fetch_missing(fs: AbstractFileSystem) -> None:
+            failures = {}
+            attempt = self._try_ranges(fs, [wanted[slot] for slot in missing])
             for slot, reply in zip(missing, attempt, strict=True):
-                replies[slot] = reply
-            missing = [slot for slot in missing if isinstance(replies[slot], BaseException)]
+                if isinstance(reply, BaseException):
+                    failures[slot] = reply
+                else:
+                    replies[slot] = reply
+            missing[:] = sorted(failures, key=lambda slot: not is_final(failures[slot]))
             if missing:
-                worst = max(missing, key=lambda slot: is_final(replies[slot]))
-                if not backoff.wait(replies[worst]):
-                    raise self._error("read", wanted[worst][0], replies[worst])
-            else:
-                self._answered = True
+                raise failures[missing[0]]
+
+        failure = self._attempt(fetch_missing)[1] if missing else None
+        if failure:
+            raise self._error("read", wanted[missing[0]][0], failure)
         return replies
 
     def blocks(self, name: str) -> Iterator[bytes]:
@@ -92,7 +108,7 @@ class RemoteFolder(Folder):
         yield (self.read(name) or b"")[done * _BLOCK :]
 
     def publish(self, draft: IO[bytes], name: str) -> None:
-        def upload(fs: Any) -> bool:  # an object appears whole or not at all
+        def upload(fs: AbstractFileSystem) -> bool:  # an object appears whole or not at all
             if not fs.async_impl:  # those have real folders; the others would make a bucket
                 fs.makedirs(self.path(name).rpartition("/")[0], exist_ok=True)
             fs.put_file(draft.name, self.path(name))
@@ -113,7 +129,15 @@ class RemoteFolder(Folder):
             self.remove(name)
 
     def remove(self, name: str) -> None:
-        self._request("delete", name, lambda fs: fs.rm(self.path(name), recursive=True))
+        def delete(fs: AbstractFileSystem) -> None:
+            # Not `fs.rm`: it takes a path with brackets for a glob, and deletes what that matches.
+            with ThreadPoolExecutor() as threads:
+                list(threads.map(partial(_delete_file, fs), fs.find(self.path(name))))
+            if not fs.async_impl:  # those have real folders
+                for folder in reversed(fs.find(self.path(name), withdirs=True)):
+                    fs.rmdir(folder)
+
+        self._request("delete", name, delete)
 
     def remove_if_empty(self, name: str = "") -> None:
         """Object storage has no empty folders."""
@@ -125,7 +149,7 @@ class RemoteFolder(Folder):
 
     @property
     def _is_web(self) -> bool:
-        return self.root.lower().startswith(("http://", "https://"))
+        return self.root.lower().startswith(_WEB)
 
     def _check_writable(self) -> None:
         if self._is_web:
@@ -134,8 +158,10 @@ class RemoteFolder(Folder):
                 "or a bucket (s3://...), and serve the store from there."
             )
 
-    def _try_ranges(self, wanted: list[Range]) -> list[bytes | BaseException]:
-        replies: list[bytes | BaseException] = self._filesystem().cat_ranges(
+    def _try_ranges(
+        self, fs: AbstractFileSystem, wanted: list[Range]
+    ) -> list[bytes | BaseException]:
+        replies: list[bytes | BaseException] = fs.cat_ranges(
             [self.path(name) for name, _, _ in wanted],
             [offset for _, offset, _ in wanted],
             [offset + size for _, offset, size in wanted],
@@ -153,26 +179,34 @@ class RemoteFolder(Folder):
             replies[slot] = OSError(f"got {len(reply):,} of {size:,} bytes")
         return replies
 
-    def _request(self, verb: str, name: str, call: Callable[[Any], T]) -> T | None:
+    def _request(self, verb: str, name: str, call: Callable[[AbstractFileSystem], T]) -> T | None:
         """Return what the call does, or None if there is no such file."""
+        reply, failure = self._attempt(call)
+        if failure and not isinstance(failure, FileNotFoundError):
+            raise self._error(verb, name, failure)
+        return reply
+
+    def _attempt(
+        self, call: Callable[[AbstractFileSystem], T]
+    ) -> tuple[T | None, Exception | None]:
+        """Return the reply or the last failure, which may hold a key and so is never a context."""
         filesystem, reply, failure = self._filesystem(), None, None
         try:
             reply = retried(lambda: call(filesystem), self._answered)
-        except FileNotFoundError:
-            pass
+        except RangesIgnoredError:
+            raise
         except Exception as error:  # each storage library has its own classes
             failure = error
-        if failure:  # out here the new error has no context, which may hold a key
-            raise self._error(verb, name, failure)
-        self._answered = True
-        return reply
+        if not failure or isinstance(failure, FileNotFoundError):
+            self._answered = True
+        return reply, failure
 
     @property
     def _key(self) -> tuple[int, str, str]:
         server = "/".join(self.root.split("/")[:3])
         return os.getpid(), server, repr(self._options)
 
-    def _filesystem(self) -> Any:
+    def _filesystem(self) -> AbstractFileSystem:
         filesystem = _filesystems.get(self._key)
         if filesystem is not None:
             return filesystem
@@ -199,12 +233,22 @@ class RemoteFolder(Folder):
         return scrub(str(cause) or type(cause).__name__, self.root, self._options).rstrip(".")
 
 
-def connect(url: str, options: dict[str, Any]) -> Any:
+def _delete_file(filesystem: AbstractFileSystem, path: str) -> None:
+    with contextlib.suppress(FileNotFoundError):  # another job was quicker
+        filesystem.rm_file(path)
+
+
+def connect(url: str, options: dict[str, Any]) -> AbstractFileSystem:
     """Return an fsspec file system that keeps no listings, and leaves retries to `retried`."""
     from fsspec.core import url_to_fs
+    from fsspec.dircache import DirCache
 
+    if url.lower().startswith(_WEB):  # ranges of a gzipped reply are not those of the file
+        headers = {"Accept-Encoding": "identity", **options.get("headers", {})}
+        options = options | {"headers": headers}
     filesystem = url_to_fs(url, **options, skip_instance_cache=True)[0]
-    filesystem.dircache.use_listings_cache = False  # other jobs write here too
+    if isinstance(filesystem.dircache, DirCache):
+        filesystem.dircache.use_listings_cache = False  # other jobs write here too
     if "s3" in filesystem.protocol:
         filesystem.retries = 1  # s3fs and botocore would multiply each attempt by up to 125
         defaults = {

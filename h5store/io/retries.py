@@ -5,6 +5,7 @@ import secrets
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
+from h5store.errors import Error
 from h5store.io import background
 
 T = TypeVar("T")
@@ -33,45 +34,40 @@ _PASSING_CODES = {
 _NO_CREDENTIALS = {"NoCredentialsError", "PartialCredentialsError"}  # botocore is optional
 
 
-class Backoff:
-    """The pauses between the tries of one request."""
-
-    def __init__(self, answered: bool = False) -> None:
-        self._answered, self._retries = answered, 0
-
-    def wait(self, error: BaseException) -> bool:
-        """Sleep until the next try, or return False if there should be none."""
-        if is_final(error):
-            return False
-        self._answered = self._answered or status_of(error) is not None
-        pauses = PAUSES if self._answered else PAUSES[:_RETRIES_WITHOUT_ANSWER]
-        if self._retries >= len(pauses):
-            return False
-        # At random, so that ranks do not retry in step, and without touching the user's seeds.
-        pause = pauses[self._retries] * secrets.SystemRandom().uniform(0.5, 1)
-        background.sleep(max(pause, min(_retry_after(error), PAUSES[-1])))
-        self._retries += 1
-        return True
-
-
 def retried(request: Callable[[], T], answered: bool = False) -> T:
     """Return what a request returns, or raise its last error once retries cannot help.
 
     Pass `answered` if the server is known to exist. A FileNotFoundError that comes out of this
     does mean that the file is missing.
     """
-    backoff = Backoff(answered)
-    while True:
+    import tenacity  # local stores never need it
+
+    def attempt() -> T:
+        nonlocal answered
         try:
             return request()
         except Exception as error:  # each storage library has its own classes
             failure = _real_failure(error)
-        if not backoff.wait(failure):
-            raise failure
+        answered = answered or status_of(failure) is not None
+        raise failure
+
+    def is_last(state: tenacity.RetryCallState) -> bool:
+        return state.attempt_number > (len(PAUSES) if answered else _RETRIES_WITHOUT_ANSWER)
+
+    def pause(state: tenacity.RetryCallState) -> float:
+        most = PAUSES[min(state.attempt_number, len(PAUSES)) - 1]
+        asked = _retry_after(state.outcome.exception()) if state.outcome else 0
+        # At random, so that ranks do not retry in step, and without touching the user's seeds.
+        return max(most * secrets.SystemRandom().uniform(0.5, 1), min(asked, PAUSES[-1]))
+
+    passing = tenacity.retry_if_exception(lambda error: not is_final(error))
+    return tenacity.Retrying(background.sleep, is_last, pause, passing, reraise=True)(attempt)
 
 
 def is_final(error: BaseException) -> bool:
     """Whether the same request would fail again, as when the server understood it and said no."""
+    if isinstance(error, Error) or not isinstance(error, Exception):  # ours, or Ctrl-C
+        return True
     if any(_s3_reply(cause, "Error").get("Code") in _PASSING_CODES for cause in _causes(error)):
         return False
     status = status_of(error)
@@ -108,7 +104,7 @@ def _real_failure(error: BaseException) -> BaseException:
     return cause if from_http and status_of(cause) not in (404, 410) else error
 
 
-def _retry_after(error: BaseException) -> float:
+def _retry_after(error: BaseException | None) -> float:
     """Return the seconds for which the server asked to be left alone."""
     for cause in _causes(error):
         headers = getattr(cause, "headers", None)

@@ -28,10 +28,10 @@ _swept: dict[str, int] = {}  # each cache's time of change, when its evicted cop
 
 
 class ShardFile:
-    def __init__(self, folder: Folder, shard: Shard, cache: Cache | None, checked: bool) -> None:
+    def __init__(self, folder: Folder, shard: Shard, cache: Cache | None) -> None:
         if cache and not cache.downloads and not cache.has(shard):
             cache = None
-        self.folder, self.shard, self.cache, self.checked = folder, shard, cache, checked
+        self.folder, self.shard, self.cache = folder, shard, cache
         self.offset, self.seed = shard.offset, int(shard.id, 16)
         self.remote = folder if isinstance(folder, RemoteFolder) and not cache else None
         self.descriptor: Descriptor | None = None
@@ -57,8 +57,6 @@ class ShardFile:
         return descriptor
 
     def _open_in_place(self) -> Descriptor:
-        # A link may lead to any file. Only someone who knows its content can give its checksums.
-        self.checked = self.checked or os.path.islink(self.folder.path(self.shard.name))
         with self.folder.failing("read", self.shard.name):
             try:
                 return Descriptor(self.folder.open(self.shard.name))
@@ -79,7 +77,7 @@ class ShardFile:
         descriptor, data = self.descriptor or self.open(), b""
         with self.folder.failing("read", self.shard.name):
             while len(data) < size:
-                more = system.pread(descriptor.number, size - len(data), offset + len(data))
+                more = os.pread(descriptor.number, size - len(data), offset + len(data))
                 if not more:
                     raise self.damaged(" was cut short while it was open")
                 data += more
@@ -100,12 +98,11 @@ class ShardFiles(dict[int, ShardFile]):
         folder: Folder,
         shards: Sequence[Shard],
         cache: Cache | None = None,
-        checked: bool = True,
     ) -> None:
-        self.folder, self.shards, self.cache, self.checked = folder, shards, cache, checked
+        self.folder, self.shards, self.cache = folder, shards, cache
 
     def __missing__(self, number: int) -> ShardFile:
-        file = ShardFile(self.folder, self.shards[number], self.cache, self.checked)
+        file = ShardFile(self.folder, self.shards[number], self.cache)
         return self.setdefault(int(number), file)
 
 
@@ -153,7 +150,6 @@ class ShardSet(NamedTuple):
     shards: Sequence[Shard]
     rows: list[int]
     cache: Cache | None
-    checked: bool
 
 
 class ShardReader:
@@ -180,8 +176,8 @@ class ShardReader:
 
     def _file(self, number: int) -> ShardFile:
         at = bisect_right(self._firsts, number) - 1
-        folder, shards, _, cache, checked = self.shard_sets[at]
-        file = ShardFile(folder, shards[number - self._firsts[at]], cache, checked)
+        folder, shards, _, cache = self.shard_sets[at]
+        file = ShardFile(folder, shards[number - self._firsts[at]], cache)
         self._files[number] = file
         return file
 
@@ -220,7 +216,7 @@ class ShardReader:
         Without the kernel, this is all that a warm batch takes, so it is one tight loop.
         """
         files, starts, size = self._files, self.starts, self.dtype.itemsize
-        preadv = system.preadv_function()
+        preadv = os.preadv
         hashes: list[int | None] = []
         start, flags = 0, self.gather.disk.flags
         for row in rows:
@@ -260,7 +256,7 @@ class ShardReader:
         for slot, (file, row) in enumerate(places):
             record = buffer[slot * size : (slot + 1) * size]
             hashed = hashes[slot] or xxh3_64_intdigest(record[:-8], file.seed ^ row)
-            if file.checked and hashed != int.from_bytes(record[-8:], "little"):
+            if hashed != int.from_bytes(record[-8:], "little"):
                 raise file.damaged(
                     f", row {row}: the checksum is wrong, so the shard is damaged or belongs to "
                     "another store"

@@ -195,11 +195,9 @@ class JoinedStore(BaseStore):
         return self.stores[part].locate(row - self.starts[part])
 
 
-def check_all(
-    checks: Iterable[Callable[[], object]], repair: str = REPAIR, known: Iterable[str] = ()
-) -> None:
-    """Run every check, and raise one error with a line for each `known` problem and failure."""
-    problems = list(known)
+def check_all(checks: Iterable[Callable[[], object]], repair: str = REPAIR) -> None:
+    """Run every check, and raise one error with a line for each failure."""
+    problems = []
     for check in checks:
         try:
             check()

@@ -34,7 +34,6 @@ class OpenOptions(NamedTuple):
     features: Sequence[str] | None
     tokenizer: Location | None
     cache: Cache | None
-    checksums: bool
 
 
 class FileFormat(NamedTuple):
@@ -63,10 +62,7 @@ def _detect_native(folder: Folder) -> tuple[Folder, manifest.Manifest] | None:
 
 
 def _open_native(detected: list[Any], options: OpenOptions) -> list[BaseStore]:
-    return [
-        open_hdf5(folder, described, options.cache, options.checksums)
-        for folder, described in detected
-    ]
+    return [open_hdf5(folder, described, options.cache) for folder, described in detected]
 
 
 def _detect_model_zoo(folder: Folder) -> Folder | None:
@@ -135,7 +131,6 @@ def open(
     seq_len: int | None = None,
     features: Sequence[str] | None = None,
     tokenizer: Location | None = None,
-    checksums: bool = True,
     cache_dir: Location | None = None,
     cache_size: int | str = "50GB",
     storage_options: Mapping[str, Any] | None = None,
@@ -152,7 +147,6 @@ def open(
         seq_len=seq_len,
         features=features,
         tokenizer=tokenizer,
-        checksums=checksums,
         cache_dir=cache_dir,
         cache_size=cache_size,
         storage_options=storage_options,
@@ -165,7 +159,6 @@ def open_store(
     seq_len: int | None = None,
     features: Sequence[str] | None = None,
     tokenizer: Location | None = None,
-    checksums: bool = True,
     cache_dir: Location | None = None,
     cache_size: int | str = "50GB",
     storage_options: Mapping[str, Any] | None = None,
@@ -179,7 +172,7 @@ def open_store(
     if cache_dir is not None and is_url(os.fspath(cache_dir)):
         raise UsageError(f"cache_dir must be a local folder, not {redact(os.fspath(cache_dir))}.")
     cache = None if cache_dir is None else Cache(folder_at(cache_dir), parse_size(cache_size))
-    options = OpenOptions(seq_len, features, tokenizer, cache, checksums)
+    options = OpenOptions(seq_len, features, tokenizer, cache)
     stores = _open_each(given, options, storage_options)
     if seq_len is not None:
         if len(stores) > 1 and all(isinstance(store, DocumentStore) for store in stores):

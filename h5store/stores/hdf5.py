@@ -17,23 +17,19 @@ from h5store.stores.hdf5_documents import HDF5Documents
 from h5store.stores.verify import verify
 
 
-def open_hdf5(
-    folder: Folder, manifest: Manifest, cache: Cache | None = None, checksums: bool = True
-) -> HDF5Store:
+def open_hdf5(folder: Folder, manifest: Manifest, cache: Cache | None = None) -> HDF5Store:
     """Return the store that a manifest describes."""
     if manifest.unit == "documents":
-        return HDF5Documents(folder, manifest, cache, checksums)
-    return RowStore(folder, manifest, cache, checksums)
+        return HDF5Documents(folder, manifest, cache)
+    return RowStore(folder, manifest, cache)
 
 
 class RowStore(HDF5Store):
     reader: ShardReader
 
-    def __init__(
-        self, folder: Folder, manifest: Manifest, cache: Cache | None = None, checksums: bool = True
-    ) -> None:
-        super().__init__(folder, manifest, cache, checksums)
-        shards = ShardSet(folder, manifest.shards, self.shard_sizes, cache, checksums)
+    def __init__(self, folder: Folder, manifest: Manifest, cache: Cache | None = None) -> None:
+        super().__init__(folder, manifest, cache)
+        shards = ShardSet(folder, manifest.shards, self.shard_sizes, cache)
         self.reader = ShardReader(manifest.dtype, [shards])
 
     def verify(self) -> None:

@@ -22,9 +22,7 @@ from h5store.urls import is_url
 
 
 class HDF5Store(BaseStore):
-    def __init__(
-        self, folder: Folder, manifest: Manifest, cache: Cache | None, checksums: bool
-    ) -> None:
+    def __init__(self, folder: Folder, manifest: Manifest, cache: Cache | None) -> None:
         largest = max(manifest.column("size"), default=0) if cache else 0
         if cache and cache.size < largest:
             raise UsageError(
@@ -32,7 +30,7 @@ class HDF5Store(BaseStore):
                 f"{largest:,}. Make the cache larger."
             )
         self.folder, self.manifest = folder, manifest
-        self.cache, self.checksums = cache, checksums
+        self.cache = cache
         self.path, self.fingerprint = folder.shown, manifest.fingerprint
         self.schema = manifest
         self.uncached_remote = not cache and is_url(folder.shown)

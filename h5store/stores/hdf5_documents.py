@@ -26,16 +26,14 @@ from h5store.stores.verify import verify
 
 
 class HDF5Documents(HDF5Store, DocumentStore):
-    def __init__(
-        self, folder: Folder, manifest: Manifest, cache: Cache | None = None, checksums: bool = True
-    ) -> None:
-        super().__init__(folder, manifest, cache, checksums)
+    def __init__(self, folder: Folder, manifest: Manifest, cache: Cache | None = None) -> None:
+        super().__init__(folder, manifest, cache)
         self.columns = {info.name: info for info in manifest.columns}
         self.shard_tokens = manifest.column("tokens")
         self._edges = np.cumsum([0, *self.shard_sizes])
         self._token_edges = np.cumsum([0, *self.shard_tokens])
         self._sequences = len(layout_of(manifest).sequences)
-        files = ShardFiles(folder, manifest.shards, cache, checksums)
+        files = ShardFiles(folder, manifest.shards, cache)
         # A look at every length must not download every shard.
         self._reader = TableReader(CopiesAtHand(files) if cache else files)
         self._tables: dict[str, JoinedTable] = {}

@@ -35,7 +35,7 @@ def _check_shard(folder: Folder, manifest: Manifest, shard: Shard) -> None:
         _check_rows(folder, manifest, shard)
     if digest_in_parts(folder.blocks(shard.name)) == shard.hash:
         return
-    file = ShardFile(folder, shard, None, checked=True)
+    file = ShardFile(folder, shard, None)
     for name, span in shard.side.items():
         end = span.offset + span.size
         starts = range(span.offset, end, _STEP_BYTES)
@@ -45,7 +45,7 @@ def _check_shard(folder: Folder, manifest: Manifest, shard: Shard) -> None:
 
 
 def _check_rows(folder: Folder, manifest: Manifest, shard: Shard) -> None:
-    shards = ShardSet(folder, [shard], [shard.rows], None, checked=True)
+    shards = ShardSet(folder, [shard], [shard.rows], None)
     reader = ShardReader(manifest.dtype, [shards])
     [(file, _)] = reader.locate([0])
     step = max(1, _STEP_BYTES // manifest.dtype.itemsize)

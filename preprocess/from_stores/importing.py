@@ -25,9 +25,9 @@ def import_tokens(
     """Copy Megatron's, datatrove's or flat token files into a store at `out`, and return it.
 
     `paths` are files, folders or globs. A file with no header or index needs the `dtype` of its
-    ids. A file with no index is cut after each `eos_id`, by default the tokenizer's. Every id is
-    checked against `tokenizer`, which the store then keeps. The other keywords are those that
-    `prepare` takes for a store, such as `workers`, `scheduler`, `part` and `compress`.
+    ids. A file with no index is cut at each `eos_id`, by default the tokenizer's; with -1, it is
+    one document. Every id is checked against `tokenizer`, which the store then keeps. The other
+    keywords are those that `prepare` takes for a store, such as `workers`, `part` and `compress`.
     """
     given: list[Any] = list(paths) if isinstance(paths, list | tuple) else [paths]
     if not given or not all(isinstance(path, str | os.PathLike) for path in given):

@@ -98,7 +98,7 @@ def _stores_named(item: Any, storage_options: Mapping[str, Any] | None) -> list[
         return []
     path = os.fspath(item)
     if is_url(path):
-        may_be_folder = not glob.has_magic(path) and "." not in path.rpartition("/")[2][-8:]
+        may_be_folder = "*" not in path and "." not in path.rpartition("/")[2][-8:]
         asked = storage_options is not None and may_be_folder
         return [path] if asked and _has_manifest(path, storage_options) else []
     paths: Iterable[str] = [path]

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from h5store.display.text import counted
 from h5store.errors import DataError, UsageError
 from h5store.format.columns import Column, unify_columns
 from h5store.format.conditions import Condition
@@ -17,6 +18,7 @@ from h5store.preprocess.jobs.identity import deciding_settings
 from h5store.preprocess.settings import Settings, flag
 from h5store.stores.base import BaseStore, record_differences
 from h5store.stores.documents import DocumentStore
+from h5store.stores.token_files.store import TokenFileStore
 from h5store.validation import suggest
 
 _FOR_STORES = {
@@ -32,12 +34,11 @@ class StoreJob(BaseJob):
     kept: tuple[str, ...]
     left_out: tuple[str, ...]  # columns that rows cannot hold
     condition: Condition | None
-    store_count: int
+    described: str  # the inputs, for messages
 
     @property
     def recognised(self) -> str:
-        stores = "a store" if self.store_count == 1 else f"{self.store_count:,} stores"
-        return f"the documents of {stores}"
+        return f"the documents of {self.described}"
 
 
 def make_store_job(settings: Settings, stores: Sequence[BaseStore]) -> StoreJob:
@@ -60,6 +61,7 @@ def make_store_job(settings: Settings, stores: Sequence[BaseStore]) -> StoreJob:
         "tokenizer": schema.tokenizer and schema.tokenizer.fingerprint,
         "input_store": digest([store_inputs.content_digest(store) for store in stores]),
     }
+    are_token_files = all(isinstance(store, TokenFileStore) for store in stores)
     return StoreJob(
         settings=settings,
         schema=fitted_schema(settings, schema, fit),
@@ -69,7 +71,7 @@ def make_store_job(settings: Settings, stores: Sequence[BaseStore]) -> StoreJob:
         kept=kept,
         left_out=left_out,
         condition=condition,
-        store_count=len(stores),
+        described=counted(len(stores), "token file" if are_token_files else "store"),
     )
 
 

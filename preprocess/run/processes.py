@@ -1,17 +1,19 @@
 """The worker processes of this machine, and when they are worth starting."""
 
 import atexit
+import contextlib
 import gc
 import multiprocessing
 import os
 import signal
 import threading
 import time
+from collections.abc import Iterator
 from concurrent.futures import Executor
 from functools import cached_property
+from multiprocessing import resource_tracker
 from typing import Any
 
-from h5store.io import system
 from h5store.preprocess.records.record_fn import RecordFn
 
 # Starting processes takes about a second. Below these sizes that is more than it saves, since
@@ -56,7 +58,7 @@ class Processes:
             initargs=(os.getpid(), self._record_fn is not None),
             env=dict.fromkeys(names, "1"),
         )
-        with system.ctrl_c_held():
+        with _ctrl_c_held():
             self._pool.submit(int)  # starts them all
 
     def stop(self, kill: bool) -> None:
@@ -82,6 +84,17 @@ def collect_seldom(runs_user_code: bool) -> None:
     gc.set_threshold(200_000)
     if not runs_user_code:  # which may count on the last collection to close its files
         atexit.register(gc.freeze)
+
+
+@contextlib.contextmanager
+def _ctrl_c_held() -> Iterator[None]:
+    """Processes inherit this, so Ctrl-C does not make each print a traceback while it starts."""
+    resource_tracker.ensure_running()  # starting it later would let the signal through again
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 def _set_up_worker(parent: int, runs_user_code: bool) -> None:

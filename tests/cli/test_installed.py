@@ -1,9 +1,11 @@
 """The package as users get it: built into a wheel, and run outside the checkout."""
 
 import os
+import runpy
 import shutil
 import subprocess
 import sys
+import sysconfig
 from pathlib import Path
 
 import pytest
@@ -16,7 +18,7 @@ def installed(folders, **environment):
     source, site = folders.mktemp("source"), folders.mktemp("site")
     for name in ("h5store", "preprocess", "loaders"):
         shutil.copytree(ROOT / name, source / name, ignore=shutil.ignore_patterns("*.so"))
-    for name in ("pyproject.toml", "README.md", "LICENSE"):
+    for name in ("pyproject.toml", "setup.py", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, source)
     install = [sys.executable, "-m", "pip", "install", "--no-deps", "--target", site, source]
     subprocess.run(install, check=True, capture_output=True, env=os.environ | environment)
@@ -72,3 +74,11 @@ def test_the_demo_kills_and_resumes_a_run(site, tmp_path):
     assert "SIGKILL after step 27" in done.stdout
     assert "equal the unbroken run's" in done.stdout
     assert list(tmp_path.iterdir()) == []
+
+
+def test_a_python_without_the_stable_abi_gets_a_wheel_without_the_kernel(monkeypatch):
+    arguments = {}
+    monkeypatch.setattr("setuptools.setup", arguments.update)
+    monkeypatch.setitem(sysconfig.get_config_vars(), "Py_GIL_DISABLED", 1)
+    runpy.run_path(ROOT / "setup.py")
+    assert (arguments["ext_modules"], arguments["options"]) == ([], {})

@@ -160,10 +160,8 @@ def test_a_shard_that_goes_or_changes_is_an_error(tmp_path, read_before):
 
 def test_a_shard_that_was_missing_from_the_start_is_noticed(tmp_path):
     folder_of(tmp_path, counting(4), **{"post-process": {"n_examples": 6}})
-    with pytest.warns(UserWarning, match="counts 6"):
-        store = h5store.open(tmp_path)
-    with pytest.raises(StoreError, match="shards are missing"):
-        store.verify()
+    with pytest.raises(StoreError, match=r"counts 6, so shards are missing.* there to 4"):
+        h5store.open(tmp_path)
 
 
 @pytest.mark.parametrize("compression", [None, "gzip"])

@@ -1,3 +1,5 @@
+import errno
+import fcntl
 import os
 import signal
 
@@ -6,7 +8,8 @@ from faults import Child, before_each_change, break_locks, flip, forked, manifes
 from made import numbers
 
 import h5store
-from h5store.io.cache import parse_size
+from h5store.io.cache import Cache, parse_size
+from h5store.io.folder import Folder
 
 
 @pytest.fixture
@@ -97,3 +100,19 @@ def test_a_cache_that_cannot_work_is_refused(store, cache):
 def test_sizes():
     sizes = [12, 2e9, "1.5 kB", "50GB", "2GiB"]
     assert [*map(parse_size, sizes)] == [12, 2 * 10**9, 1500, 50 * 10**9, 2**31]
+
+
+def test_a_pinned_copy_stays_where_exclusive_locks_need_write_access(store, cache, monkeypatch):
+    def like_nfs(descriptor, operation, flock=fcntl.flock):
+        read_only = fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY
+        if operation & fcntl.LOCK_EX and read_only:
+            raise OSError(errno.EBADF, os.strerror(errno.EBADF))
+        flock(descriptor, operation)
+
+    monkeypatch.setattr(fcntl, "flock", like_nfs)
+    first, second = store.manifest.shards[:2]
+    for_one = Cache(Folder(str(cache)), first.size)
+    pin = for_one.pin(store.folder, first, keep=lambda _: False)
+    assert for_one.pin(store.folder, second, keep=lambda _: False) is None
+    assert copies(cache) == [0]
+    os.close(pin)

@@ -48,14 +48,6 @@ def test_a_flipped_bit_in_any_byte_of_a_record_names_the_shard_and_the_row(three
         flip(three[1], offset + 2 * 16 + byte, byte % 8)
 
 
-def test_checksums_can_be_turned_off_but_not_for_verify(three):
-    flip(three[0], manifest_of(three[0].parent)["shards"][0]["offset"], 3)
-    store = h5store.open(three[0].parent, checksums=False)
-    assert store[0]["value"] == 8
-    with pytest.raises(StoreError, match=f"{three[0].name}, row 0"):
-        store.verify()
-
-
 @pytest.mark.parametrize("pattern", ["shard-*", "rejected-*", "manifest.json"])
 def test_a_flipped_bit_anywhere_gives_the_right_data_or_names_the_file(folder, pattern):
     [path], right, rng = folder.glob(pattern), everything(folder), random.Random(0)
@@ -190,12 +182,12 @@ def test_a_store_of_links_to_its_files_reads_like_any_other(folder, tmp_path):
     assert everything(links) == everything(folder)
 
 
-def test_a_link_yields_no_other_file_even_without_checksums(three, tmp_path):
+def test_a_link_yields_no_other_file(three, tmp_path):
     (tmp_path / "private").write_bytes(b"p" * three[0].stat().st_size)
     three[0].unlink()
     three[0].symlink_to(tmp_path / "private")
     with pytest.raises(StoreError, match="the checksum is wrong"):
-        h5store.open(three[0].parent, checksums=False)[0]
+        h5store.open(three[0].parent)[0]
 
 
 def test_an_overwrite_writes_and_deletes_through_no_link(tmp_path):

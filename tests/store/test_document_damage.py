@@ -133,10 +133,6 @@ def test_damage_spoils_only_its_own_block_or_page_and_is_never_cached(tmp_path):
         for number, place in [(512, "block 1"), (2048, "page 2 of the index")]:
             with pytest.raises(StoreError, match=f"{shard.name}, {place}: the checksum is wrong"):
                 store[number]
-    unchecked = h5store.open(tmp_path, checksums=False)
-    assert unchecked[512]["input_ids"].tolist() == [6]
-    with pytest.raises(StoreError, match="page 2 of the index"):
-        unchecked[2048]
 
 
 def test_a_block_in_another_place_is_damage(tmp_path):

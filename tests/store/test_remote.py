@@ -7,6 +7,7 @@ import threading
 import traceback
 from collections import Counter
 
+import fsspec
 import numpy as np
 import pytest
 from buckets import KEY, SECRET, s3_bucket
@@ -318,3 +319,13 @@ def test_a_short_reply_for_an_input_is_retried_or_named(s3, tmp_path, fault):
     else:
         assert store.decode(store[0]["input_ids"][: store[0]["length"]]) == "one<eos>two<eos>"
     assert next(faults, "used") == "used"
+
+
+@pytest.mark.parametrize("root", ["s3://bucket/globs", "memory://globs"])
+def test_brackets_in_a_path_are_no_glob(s3, root):
+    filesystem, path = fsspec.url_to_fs(root, use_listings_cache=False)
+    filesystem.pipe_file(f"{path}/run1/.h5store-work/receipt", b"of another job")
+    store = prepare([{"text": "text"}], f"{root}/run[1]", tokenizer="bytes")
+    left = [name for name in filesystem.find(path) if ".h5store-work" in name]
+    assert left == [f"{path}/run1/.h5store-work/receipt"]
+    assert prepare(f"{root}/run[1]", f"{root}/copy").fingerprint == store.fingerprint

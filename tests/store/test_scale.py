@@ -5,6 +5,7 @@ import os
 import resource
 import shutil
 import signal
+import subprocess
 import sys
 import tempfile
 from collections import Counter
@@ -71,13 +72,26 @@ def starved_epoch(folder, **options):
     return sum(count for name, count in opened.items() if name.endswith(".h5"))
 
 
-def test_5000_shards_under_256_descriptors_with_four_workers(many):
-    assert forked(lambda: starved_epoch(many, num_workers=4)) == 0
+@pytest.fixture(scope="module")
+def opens(many):
+    """Count the opens of starved epochs. A fork would inherit what earlier tests left open."""
+    code = f"""
+from store.test_scale import forked, starved_epoch
+for options in [dict(num_workers=4), dict(shuffle_window=16), dict()]:
+    print(forked(lambda: starved_epoch({str(many)!r}, **options)))
+"""
+    tests = Path(__file__).parents[1]
+    printed = subprocess.check_output([sys.executable, "-c", code], cwd=tests, text=True)
+    return dict(zip(["workers", "window", "full"], map(int, printed.split()), strict=True))
 
 
-def test_a_shuffle_window_opens_each_shard_once_where_a_full_shuffle_cannot(many):
-    assert forked(lambda: starved_epoch(many, shuffle_window=16)) == 5000
-    assert 15_000 < forked(lambda: starved_epoch(many)) <= 25_000
+def test_5000_shards_under_256_descriptors_with_four_workers(opens):
+    assert opens["workers"] == 0
+
+
+def test_a_shuffle_window_opens_each_shard_once_where_a_full_shuffle_cannot(opens):
+    assert opens["window"] == 5000
+    assert 15_000 < opens["full"] <= 25_000
 
 
 def test_ten_trillion_tokens_open_from_the_manifest_alone(tmp_path):

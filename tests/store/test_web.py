@@ -1,5 +1,7 @@
 """Stores on a real web server, and addresses that cannot hold a store."""
 
+import gzip
+import json
 from pathlib import Path
 
 import pytest
@@ -108,3 +110,42 @@ def test_a_local_folder_may_have_colons_in_its_name(tmp_path, monkeypatch, out):
     monkeypatch.chdir(tmp_path)
     numbers(out, 3)
     assert len(h5store.open(tmp_path / out)) == 3
+
+
+def test_a_server_that_would_gzip_its_replies_is_asked_not_to(web):
+    class Gzipping(web.RequestHandlerClass):
+        def upstream(self, body):
+            if "gzip" not in self.headers.get("Accept-Encoding", ""):
+                return super().upstream(body)
+            if "Range" in self.headers:  # it lies past the end of the gzipped file
+                return 416, {}, b""
+            status, _, data = super().upstream(body)
+            return status, {"content-encoding": "gzip"}, gzip.compress(data)
+
+    web.RequestHandlerClass = Gzipping
+    assert [row["value"] for row in h5store.open(web.store)] == list(range(12))
+
+
+@pytest.mark.parametrize("cached", [False, True])
+def test_a_store_opens_on_the_hub(web, tmp_path, cached):
+    files = [
+        {"type": "file", "path": f"numbers/{path.name}", "size": path.stat().st_size, "oid": "0"}
+        for path in (tmp_path / "numbers").iterdir()
+    ]
+
+    class Hub(web.RequestHandlerClass):
+        def upstream(self, body):
+            if "/resolve/main/" in self.path:
+                self.path = self.path.partition("/resolve/main")[2]
+                return super().upstream(body)
+            reply = files if "/tree/" in self.path or "/paths-info/" in self.path else {"id": "a/b"}
+            return 200, {}, json.dumps(reply).encode()
+
+    web.RequestHandlerClass = Hub
+    store = h5store.open(
+        "hf://datasets/a/b/numbers",
+        cache_dir=tmp_path / "cache" if cached else None,
+        storage_options={"endpoint": web.url, "token": False},
+    )
+    assert [row["value"] for row in store] == list(range(12))
+    store.verify()

@@ -1,3 +1,4 @@
+import gzip
 import shutil
 import struct
 
@@ -26,8 +27,8 @@ def raw(path, dtype="<u2", head=b"", ids=IDS):
     return path
 
 
-def llmc(magic, version):
-    return struct.pack("<3i", magic, version, len(IDS)).ljust(1024, b"\0")
+def llmc(magic, version, tokens=None):
+    return struct.pack("<3i", magic, version, tokens or len(IDS)).ljust(1024, b"\0")
 
 
 def npy(path, values):
@@ -40,8 +41,6 @@ FILES = {
     "megatron, both files": lambda _: (REAL / "documents.*", {}),
     "datatrove": lambda _: (REAL / "plain.ds*", {}),
     "nanoGPT": lambda tmp: (raw(tmp / "train.bin"), {"dtype": "uint16", "eos_id": EOS}),
-    "llm.c": lambda tmp: (raw(tmp / "a.bin", head=llmc(20240520, 1)), {"eos_id": EOS}),
-    "llm.c, wide": lambda tmp: (raw(tmp / "a.bin", "<u4", llmc(20240801, 7)), {"eos_id": EOS}),
     "npy": lambda tmp: (npy(tmp / "a.npy", np.array(IDS, ">i8")), {}),
     "OLMo": lambda tmp: (raw(tmp / "part-0.npy", "<u4"), {"dtype": np.uint32}),
 }
@@ -87,8 +86,7 @@ def test_datatroves_loss_mask_is_kept(tmp_path):
     assert store[1]["loss_mask"].tolist() == [0, 0, 0] + [1] * 17
 
 
-@pytest.mark.filterwarnings("ignore:The id 0 is nowhere")
-@given(st.lists(st.integers(0, 3), min_size=1, max_size=30))
+@given(st.lists(st.integers(0, 3), min_size=1, max_size=30).filter(lambda ids: 0 in ids))
 def test_a_flat_file_is_cut_after_each_eos_whatever_the_blocks(tmp_path_factory, ids):
     path = raw(tmp_path_factory.mktemp("flat") / "a.bin", ids=ids)
     with pytest.MonkeyPatch.context() as patch:
@@ -139,12 +137,96 @@ def test_what_cannot_be_known_or_is_wrong_is_an_error(tmp_path, write, options, 
     assert not (tmp_path / "out/manifest.json").exists()
 
 
-def test_a_wrong_type_or_eos_is_warned_of(tmp_path):
-    path = raw(tmp_path / "a.bin", "<u4")
-    with pytest.warns(UserWarning, match="probably wider than uint16"):
-        import_tokens(path, tmp_path / "a", dtype="uint16", eos_id=EOS, workers=1)
-    with pytest.warns(UserWarning, match="The id 9 is nowhere"):
-        import_tokens(path, tmp_path / "b", dtype="uint32", eos_id=9, workers=1)
+@pytest.mark.parametrize(
+    ("written", "dtype", "eos_id", "message"),
+    [
+        ("<u4", "uint16", EOS, "wider than uint16. Pass --dtype uint32"),
+        ("<u2", "uint32", EOS, "narrower. Pass --dtype uint16"),
+        ("<u4", "uint32", 9, "The id 9 is nowhere.*--eos-id -1"),
+    ],
+)
+def test_a_wrong_type_or_eos_is_refused(tmp_path, written, dtype, eos_id, message):
+    path = raw(tmp_path / "a.bin", written, ids=2 * IDS)
+    with pytest.raises(UsageError, match=message):
+        import_tokens(path, tmp_path / "out", dtype=dtype, eos_id=eos_id, workers=1)
+
+
+def test_a_file_without_an_eos_is_one_document_on_request(run, tmp_path):
+    line = "import", raw(tmp_path / "a.bin"), "--out", tmp_path / "out", "--dtype", "uint16"
+    status, _, said = run(*line, "--eos-id", -1)
+    assert (status, "the documents of 1 token file" in said) == (0, True)
+    assert ids_of(h5store.open(tmp_path / "out")) == [IDS]
+
+
+@pytest.mark.parametrize(("dtype", "magic"), [("<u2", (20240520, 1)), ("<u4", (20240801, 7))])
+@given(st.lists(st.integers(0, 3), min_size=1, max_size=30).filter(lambda ids: 0 in ids))
+def test_a_file_of_llm_c_is_cut_before_each_delimiter(tmp_path_factory, dtype, magic, ids):
+    path = raw(tmp_path_factory.mktemp("llmc") / "a.bin", dtype, llmc(*magic, len(ids)), ids)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(flat, "_SCAN_TOKENS", 4)
+        [store] = open_token_files([str(path)], None, None, 0)
+        documents = ids_of(store)
+    expected = np.split(ids, np.flatnonzero(np.array(ids[1:]) == 0) + 1)
+    assert documents == [part.tolist() for part in expected]
+
+
+def masks_of(store):
+    return [document["loss_mask"].tolist() for document in store]
+
+
+@pytest.mark.parametrize("named", ["", "input_ids.npy", "*"])
+def test_olmos_padded_examples_keep_their_mask_and_their_own_padding(tmp_path, named):
+    rows = [[20, 21, 22, 0, 1, 1], [23, 24, 25, 26, 27, 28], [29, 30, 0, 1, 1, 1]]
+    masks = [[0, 0, 1, 1, 0, 0], [0, 0, 0, 1, 1, 1], [0, 1, 1, 0, 0, 0]]
+    (tmp_path / "in").mkdir()
+    (
+        raw(tmp_path / "in/input_ids.npy", ids=rows),
+        raw(tmp_path / "in/label_mask.npy", "?", ids=masks),
+    )
+    store = import_tokens(tmp_path / "in" / named, tmp_path / "out", dtype="uint16", eos_id=0)
+    assert (ids_of(store), masks_of(store)) == (rows, masks)
+
+
+def test_olmos_chats_end_where_their_table_says_and_not_after_each_reply(tmp_path):
+    (tmp_path / "in").mkdir()
+    raw(tmp_path / "in/token_ids_part_0000.npy", "<u4", ids=[20, 21, 9, 22, 23, 9, 24, 25, 9])
+    raw(tmp_path / "in/labels_mask_part_0000.npy", "?", ids=3 * [0, 1, 1])
+    (tmp_path / "in/token_ids_part_0000.csv.gz").write_bytes(gzip.compress(b"0,6\n6,9\n"))
+    store = import_tokens(tmp_path / "in/*", tmp_path / "out", dtype="uint32")
+    assert ids_of(store) == [[20, 21, 9, 22, 23, 9], [24, 25, 9]]
+    assert masks_of(store) == [2 * [0, 1, 1], [0, 1, 1]]
+
+
+@pytest.mark.parametrize("named", ["", "*"])
+def test_what_idle_tasks_and_the_merger_of_datatrove_leave_is_passed_over(tmp_path, named):
+    (folder := tmp_path / "in").mkdir()
+    for path in REAL.glob("plain.ds*"):
+        shutil.copy(path, folder)
+    (folder / "idle.ds").touch(), (folder / "idle.ds.index").touch()
+    shutil.copy(REAL / "plain.ds.metadata", folder / "all.ds.metadata")
+    megatron(folder / "idle", [])
+    assert ids_of(import_tokens(folder / named, tmp_path / "out")) == DOCUMENTS
+    megatron(folder / "busy", [[[1, 2]]])
+    assert ids_of(h5store.open(folder)) == [[1, 2]]
+
+
+def test_datatroves_files_without_an_index_are_cut_at_the_eos(tmp_path):
+    for suffix in ("", ".loss", ".metadata"):
+        shutil.copy(REAL / f"masked.ds{suffix}", tmp_path)
+    with pytest.raises(StoreError, match=r"masked\.ds\.index is missing.*--eos-id"):
+        import_tokens(tmp_path / "masked.ds", tmp_path / "out", tokenizer="bytes")
+    store = import_tokens(tmp_path / "masked.ds", tmp_path / "out", eos_id=EOS)
+    assert ids_of(store) == DOCUMENTS
+    assert masks_of(store) == masks_of(import_tokens(REAL / "masked.ds", tmp_path / "indexed"))
+
+
+def test_ctrl_c_says_how_to_go_on(run, tmp_path, monkeypatch):
+    def interrupt(*_, **__):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("h5store.preprocess.from_stores.importing.prepare", interrupt)
+    status, _, said = run("import", REAL / "plain.ds", "--out", tmp_path)
+    assert (status, "Run the same command again" in said) == (130, True)
 
 
 def test_a_folder_with_validation_tokens_is_not_imported_whole(tmp_path):

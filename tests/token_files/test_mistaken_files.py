@@ -39,13 +39,14 @@ def test_training_and_validation_files_are_not_read_as_one(folder):
         h5store.open(folder)
 
 
-def test_token_files_in_a_subfolder_are_warned_of(folder):
+def test_token_files_in_a_subfolder_are_not_left_out(folder):
     (folder / "more").mkdir()
     copy_pair(folder, "more/tokens")
-    with pytest.warns(UserWarning, match="subfolders are not read"):
-        assert len(h5store.open(folder)) == 3
-    with pytest.warns(UserWarning, match="subfolders are not read"):
+    with pytest.raises(h5store.UsageError, match="more holds token files too"):
+        h5store.open(folder)
+    with pytest.raises(h5store.UsageError, match="more holds token files too"):
         import_tokens(folder, folder.parent / "out", workers=1)
+    assert len(import_tokens([folder / "*.idx", folder / "more"], folder.parent / "out")) == 6
 
 
 def test_a_pair_that_is_named_by_both_files_does_not_repeat(folder):
@@ -58,9 +59,10 @@ def test_a_pair_that_is_named_by_both_files_does_not_repeat(folder):
     [
         ("part.csv.gz", gzip.compress(b"0,2")[:22], "is compressed"),
         ("meta.pkl", b"\x80\x04N.", "no file of token ids"),
-        ("part.ds.loss", b"\0\1", r"part\.ds\.index is missing"),
+        ("part.ds.loss", b"\0\1\1", "has 3 values, and .* has 2 ids"),
+        ("label_mask.npy", b"\0\1", "its ids are not beside it"),
     ],
-    ids=["compressed", "metadata", "loss mask"],
+    ids=["compressed", "metadata", "loss mask", "lone mask"],
 )
 def test_files_beside_flat_ids_are_neither_imported_nor_lost(tmp_path, name, content, message):
     (tmp_path / "part.ds").write_bytes(b"\1\0\0\0")

@@ -54,7 +54,7 @@ def _forget() -> None:
     _handles.clear()
 
 
-system.at_fork(after_in_child=_forget)
+os.register_at_fork(after_in_child=_forget)
 atexit.register(_forget)  # HDF5 would close them later, when Python can no longer answer it
 
 
@@ -171,7 +171,7 @@ class _Unlocked:
     _descriptor = -1
 
     def __init__(self, path: str) -> None:
-        self._descriptor, self._position = system.open_for_reading(path), 0
+        self._descriptor, self._position = os.open(path, os.O_RDONLY), 0
 
     def __del__(self, close: Any = os.close) -> None:
         if self._descriptor >= 0:
@@ -187,10 +187,10 @@ class _Unlocked:
         return self._position
 
     def read(self, size: int) -> bytes:
-        return system.pread(self._descriptor, size, self._position)  # HDF5 seeks before each read
+        return os.pread(self._descriptor, size, self._position)  # HDF5 seeks before each read
 
     def readinto(self, buffer: Any) -> int:
-        count = system.preadv_function()(self._descriptor, [buffer], self._position)
+        count = os.preadv(self._descriptor, [buffer], self._position)
         if count < len(buffer):
             raise OSError("it is cut short, or is not HDF5")  # h5py would not look at the count
         return count

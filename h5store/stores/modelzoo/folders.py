@@ -1,7 +1,6 @@
 """Model Zoo folders as stores, read where they lie."""
 
 import os
-import warnings
 from bisect import bisect_right
 from collections.abc import Sequence
 from itertools import accumulate, groupby
@@ -78,20 +77,18 @@ def open_folders(
     if not first.types["data"].shape:
         path = ", ".join(folder.shown for folder in folders)
         return CorpusStore(path, [file for _, file in files], schema(0), params[0])
-    stores = []
-    for number, run in groupby(files, lambda pair: pair[0]):
-        store = SampleStore(
-            folders[number].shown, [f for _, f in run], schema(number), params[number]
-        )
+    for number, folder in enumerate(folders):
         stated = setting(params[number], "post-process", "n_examples", int) or 0
         rows = sum(file.rows for owner, file in files if owner == number)
         if rows < stated:
-            store.shortfall = (
-                f"{store.path} has {rows:,} rows, and its {PARAMS} counts {stated:,}, "
-                "so shards are missing."
+            raise StoreError(
+                f"{folder.shown} has {rows:,} rows, and its {PARAMS} counts {stated:,}, so shards "
+                f"are missing. {REPAIR} To read only these, set n_examples there to {rows}."
             )
-            warnings.warn(store.shortfall, stacklevel=5)
-        stores.append(store)
+    stores = [
+        SampleStore(folders[number].shown, [f for _, f in run], schema(number), params[number])
+        for number, run in groupby(files, lambda pair: pair[0])
+    ]
     return stores[0] if len(stores) == 1 else JoinedStore(stores)
 
 
@@ -100,8 +97,6 @@ def _described(file: ModelZooShard) -> str:
 
 
 class _InPlace(BaseStore):
-    shortfall = ""  # says that shards were missing from the start
-
     def __init__(
         self, path: str, files: list[ModelZooShard], schema: Schema, params: dict[str, Any]
     ) -> None:
@@ -118,8 +113,7 @@ class _InPlace(BaseStore):
         return super().info() | {"bytes": size, "settings": self.params}
 
     def verify(self) -> None:
-        known = [self.shortfall] if self.shortfall else []
-        check_all((file.verify for file in self.files), REPAIR, known)
+        check_all((file.verify for file in self.files), REPAIR)
 
     def _rows_by_shard(self) -> list[int]:
         return [file.rows for file in self.files]

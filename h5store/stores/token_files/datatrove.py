@@ -12,7 +12,7 @@ from h5store.stores.token_files.plain_file import PlainFile
 from h5store.stores.token_files.store import REPAIR, IdFile, TokenFileStore
 from h5store.stores.tokenizer import NamedTokenizer
 
-IDS, INDEX, LOSS_MASK = ".ds", ".index", ".loss"
+IDS, INDEX, LOSS_MASK, METADATA = ".ds", ".index", ".loss", ".metadata"
 
 
 def has_index(path: str) -> bool:
@@ -23,7 +23,7 @@ def open_datatrove(path: str, tokenizer: NamedTokenizer | None) -> TokenFileStor
     parent, name = os.path.split(path)
     folder = Folder(parent or os.curdir)
     file, index = PlainFile(folder, name), DatatroveIndex(PlainFile(folder, name + INDEX))
-    id_bytes = _stated_id_bytes(folder, name) or file.size // index.tokens
+    id_bytes = stated_id_bytes(path) or file.size // index.tokens
     if id_bytes not in (2, 4) or file.size != id_bytes * index.tokens:
         raise StoreError(
             f"{file.shown} has {file.size:,} bytes, which is not the {index.tokens:,} tokens of "
@@ -43,9 +43,10 @@ def open_datatrove(path: str, tokenizer: NamedTokenizer | None) -> TokenFileStor
     return TokenFileStore(path, "datatrove", fingerprint, ids, index, tokenizer, loss_mask)
 
 
-def _stated_id_bytes(folder: Folder, name: str) -> int | None:
-    """The metadata starts with a line such as `gpt2|2`."""
-    first_line = (folder.read(f"{name}.metadata") or b"").partition(b"\n")[0]
+def stated_id_bytes(path: str) -> int | None:
+    """Return the size of an id by the metadata, which starts with a line such as `gpt2|2`."""
+    parent, name = os.path.split(path)
+    first_line = (Folder(parent or os.curdir).read(name + METADATA) or b"").partition(b"\n")[0]
     return {b"|2": 2, b"|4": 4}.get(first_line[-2:])
 
 

@@ -5,13 +5,13 @@ import os
 import re
 import warnings
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from h5store.errors import StoreError, UsageError
-from h5store.stores.token_files import datatrove, megatron
-from h5store.stores.token_files.flat import EosIndex, open_flat
+from h5store.stores.token_files import datatrove, megatron, olmo
+from h5store.stores.token_files.flat import NO_EOS, EosIndex, open_flat
 from h5store.stores.token_files.store import TokenFileStore
 from h5store.stores.tokenizer import NamedTokenizer
 from h5store.urls import is_url, redact
@@ -50,33 +50,58 @@ def megatron_indexes(path: str) -> list[str]:
                     f"{file} has no {megatron.INDEX} beside it, so it would be left out. Copy its "
                     "index too, or name the files that you mean in a list."
                 )
+        return [index for index in indexes if not megatron.is_empty(index)] or indexes
     return indexes
 
 
 def open_token_files(
-    paths: Sequence[str], tokenizer: NamedTokenizer | None, dtype: Any, eos_id: int | None
+    paths: Sequence[str],
+    tokenizer: NamedTokenizer | None,
+    dtype: DTypeLike | None,
+    eos_id: int | None,
 ) -> list[TokenFileStore]:
     id_type = _id_type(dtype)
     if eos_id is not None:
-        eos_id = integer("eos_id", eos_id, 0)
+        eos_id = integer("eos_id", eos_id, NO_EOS)
+    files = [path for path in _main_files(paths) if not _is_empty(path)]
+    if not files:
+        raise StoreError(f"{paths[0]} holds no tokens.")
     stores = []
-    for path in _main_files(paths):
+    for path in files:
         if path.endswith(megatron.INDEX):
             store = megatron.open_megatron(path, tokenizer)
         elif datatrove.has_index(path):
             store = datatrove.open_datatrove(path, tokenizer)
         else:
-            _check_flat(path)
-            store = open_flat(path, id_type, eos_id, tokenizer)
+            _check_flat(path, eos_id)
+            id_bytes = datatrove.stated_id_bytes(path)
+            stated_type = np.dtype(f"<u{id_bytes}") if id_bytes else id_type
+            store = open_flat(path, stated_type, eos_id, tokenizer)
         if id_type is not None and id_type.name != store.ids.dtype.name:
             raise UsageError(f"{path} says that it holds {store.ids.dtype.name}, not {id_type}.")
         stores.append(store)
-    if eos_id is not None and not any(isinstance(store.index, EosIndex) for store in stores):
+    if eos_id is not None and all(store.format_name != "flat" for store in stores):
         warnings.warn("--eos-id is not used: an index says where the documents end.", stacklevel=3)
+    # The last of several files may hold only the rest of a document.
+    for store in stores[:-1] or stores:
+        if isinstance(store.index, EosIndex) and not store.index.has_eos:
+            raise UsageError(
+                f"The id {store.index.eos_id} is nowhere in {store.path}, so its "
+                f"{store.index.tokens:,} tokens would be one document. Check --eos-id and --dtype. "
+                f"If each file is one document, pass --eos-id {NO_EOS}."
+            )
     return stores
 
 
-def _check_flat(path: str) -> None:
+def _is_empty(path: str) -> bool:
+    """A task that got no documents leaves empty files."""
+    if path.endswith(megatron.INDEX):
+        return megatron.is_empty(path)
+    parts = [path, path + datatrove.INDEX] if datatrove.has_index(path) else [path]
+    return not any(os.path.getsize(os.path.expanduser(part)) for part in parts)
+
+
+def _check_flat(path: str, eos_id: int | None) -> None:
     """Any bytes can be read as ids, so a file's name is all that shows a mistake."""
     suffix = os.path.splitext(path)[1].lower()
     if suffix in _COMPRESSED:
@@ -86,15 +111,14 @@ def _check_flat(path: str) -> None:
             f"{path} is no file of token ids, by its name. Name only the token files. For text, "
             "use prepare."
         )
-    if path.endswith(datatrove.IDS):
-        for beside in (path + datatrove.LOSS_MASK, path + ".metadata"):
-            if os.path.exists(os.path.expanduser(beside)):
-                raise StoreError(
-                    f"{path + datatrove.INDEX} is missing, though {beside} is there. Copy it too."
-                )
+    if path.endswith(datatrove.IDS) and eos_id is None:
+        raise StoreError(
+            f"{path + datatrove.INDEX} is missing. Copy it too. If datatrove wrote none, pass the "
+            "id that ends each document as --eos-id."
+        )
 
 
-def _id_type(dtype: Any) -> np.dtype[Any] | None:
+def _id_type(dtype: DTypeLike | None) -> np.dtype[np.integer] | None:
     if dtype is None:
         return None
     for name in _DTYPES:
@@ -115,7 +139,12 @@ def _main_files(paths: Sequence[str]) -> list[str]:
         if os.path.isdir(os.path.expanduser(path)):
             _check_folder(path, files)
         for file in files:
-            file = _BESIDE_DATATROVE.sub("", file)
+            is_metadata = file.endswith(datatrove.METADATA)
+            file = olmo.ids_of(_BESIDE_DATATROVE.sub("", file))
+            if not os.path.exists(os.path.expanduser(file)):
+                if is_metadata:  # datatrove's merger writes one more, for all its files together
+                    continue
+                raise StoreError(f"{file} is missing. Copy it too.")
             if file.endswith(megatron.IDS):
                 [file] = megatron.index_paths(file) or [file]
             by_real_path.setdefault(os.path.realpath(os.path.expanduser(file)), file)
@@ -129,12 +158,11 @@ def _check_folder(folder: str, files: list[str]) -> None:
     top = os.path.expanduser(folder)
     for parent, _, names in os.walk(top):
         if parent != top and any(name.endswith(suffixes) for name in names):
-            warnings.warn(
-                f"{parent} holds token files too, and subfolders are not read. To read it, name "
-                f"it in a list beside {folder}.",
-                stacklevel=2,
+            raise UsageError(
+                f"{parent} holds token files too, which would be left out. Name the files that you "
+                f"mean, as in {os.path.join(folder, '*' + min(suffixes))} and "
+                f"{os.path.join(parent, '*' + min(suffixes))}."
             )
-            return
 
 
 def _refuse_mixed_splits(folder: str, files: list[str]) -> None:

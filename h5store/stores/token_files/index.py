@@ -130,6 +130,19 @@ class DocumentIndex(ABC):
         return bisect_right(pages, token, key=lambda page: _first_token(self, page)) - 1
 
 
+class ListedIndex(DocumentIndex):
+    """The first token of each document and then the end of the last, held in memory."""
+
+    def __init__(self, edges: Indices) -> None:
+        self._edges, self.documents, self.tokens = edges, len(edges) - 1, int(edges[-1])
+
+    def first_token(self, page: int) -> int:
+        return int(self._edges[self.first_document(page)])
+
+    def read_page(self, page: int) -> Indices:
+        return self._edges[self.first_document(page) : self.first_document(page + 1) + 1]
+
+
 @lru_cache(maxsize=_CACHED_PAGES)
 def _page(index: DocumentIndex, page: int) -> Sequence[int]:
     return index.read_page(page).data  # one item of a memoryview is read faster than of an array

@@ -31,6 +31,14 @@ def index_paths(path: str) -> list[str]:
     return [index for index in candidates if os.path.isfile(os.path.expanduser(index))][:1]
 
 
+def is_empty(index_path: str) -> bool:
+    """Whether a pair holds nothing, as that of a task which got no documents does."""
+    parent, name = os.path.split(index_path)
+    folder = Folder(parent or os.curdir)
+    _, sequences, _ = _header(PlainFile(folder, name))
+    return not sequences and not PlainFile(folder, name.removesuffix(INDEX) + IDS).size
+
+
 def open_megatron(index_path: str, tokenizer: NamedTokenizer | None) -> TokenFileStore:
     parent, name = os.path.split(index_path)
     folder = Folder(parent or os.curdir)

@@ -43,12 +43,12 @@ class PlainFile:
         self, out: NDArray[Any], places: Sequence[int], offsets: Sequence[int], sizes: Sequence[int]
     ) -> None:
         """Read ranges of the file to the given places among an array's bytes."""
-        memory, preadv = out.view(np.uint8).data, system.preadv_function()
+        memory = out.view(np.uint8).data
         with self.reading() as descriptor:
             for place, offset, size in zip(places, offsets, sizes, strict=True):
                 end = place + size
                 while place < end:  # one call reads 2 GB at most
-                    count = preadv(descriptor, [memory[place:end]], offset)
+                    count = os.preadv(descriptor, [memory[place:end]], offset)
                     if not count:
                         raise StoreError(f"{self.shown} is cut short. Copy it again.")
                     place += count
@@ -106,5 +106,5 @@ def sampled_hash(descriptor: int) -> str:
     hasher = xxhash.xxh3_64(str(size).encode())
     last = max(0, size - _SAMPLE_BYTES)
     for offset in sorted({last * number // (_SAMPLES - 1) for number in range(_SAMPLES)}):
-        hasher.update(system.pread(descriptor, _SAMPLE_BYTES, offset))
+        hasher.update(os.pread(descriptor, _SAMPLE_BYTES, offset))
     return hasher.hexdigest()

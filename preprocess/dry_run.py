@@ -114,6 +114,9 @@ def _try_store(run: StoreRun) -> _Trial:
     for documents in islice(chosen_documents(run.job, piece, stats), 1):
         outcome = fit_documents(documents, run.job.fit)
         stats.add(outcome.stats)
+        for _, error in outcome.rejected:
+            if isinstance(error, UnclearKey):
+                raise DataError(f"A document of {piece.name} does not fit: {error}.")
         stats.counts["records"] += documents.size
         stats.dropped.update(error.reason for _, error in outcome.rejected)
         samples = [(piece.name, one) for one in _first(outcome.documents)]

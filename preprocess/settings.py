@@ -45,7 +45,9 @@ class Settings(ReadOptions):
         default=None, description="How documents fill rows. Default: concat for text, else none."
     )
     overlong: Literal["split", "truncate", "drop"] | None = Field(
-        default=None, description="What becomes of a document that is longer than a row."
+        default=None,
+        description="What becomes of a document longer than a row. Default: text is split, texts "
+        "to classify are cut, and any other stops the run.",
     )
     compact: bool = Field(
         default=False, description="Leave the plain labels and attention_mask out of the shards."

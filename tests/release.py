@@ -34,6 +34,7 @@ PUBLIC_MODULES = [
 ]
 BERT, T5 = "google-bert/bert-base-uncased", "google-t5/t5-small"
 WORDS = ["river", "stone", "of", "the", "quiet", "lamp", "and", "seven", "north", "bread", "sings"]
+CUT = {"packing": "none", "overlong": "truncate"}
 RESIZE = [{"name": "resize", "size": [4, 6]}]
 RANDOM_CROP = [
     {"name": "random_resized_crop", "size": 5},
@@ -118,8 +119,8 @@ def stores(folder):
         "concat": (texts, {}),
         "compact": (texts, {"compact": True, "seq_len": 21}),
         "best-fit text": (texts, {"packing": "best-fit", "seq_len": 32}),
-        "truncated text": (texts, {"packing": "none", "tokenizer": BERT, "seq_len": 8}),
-        "chat": (chats, {"seq_len": 64}),
+        "truncated text": (texts, CUT | {"tokenizer": BERT, "seq_len": 8}),
+        "chat": (chats, {"seq_len": 64, "overlong": "drop"}),
         "best-fit chat": (chats, {"seq_len": 128, "packing": "best-fit"}),
         "completion": (answers, {"seq_len": 32, "overlong": "truncate"}),
         "tokens": ([{"input_ids": list(range(n, 2 * n + 1))} for n in numbers], {}),
@@ -128,7 +129,7 @@ def stores(folder):
         "seq2seq": (targets, {"tokenizer": T5, "target_seq_len": 6, "overlong": "truncate"}),
         "images": (shown, {"tokenizer": GPT2, "seq_len": 32, "image_tokens": 4}),
     }
-    recipes["images"][1]["chat_template"] = "plain"
+    recipes["images"][1].update(chat_template="plain", overlong="drop")
     made = {name: store_of(folder / name, data, **more) for name, (data, more) in recipes.items()}
     fields = {"point": ("float32", (3,)), "pixels": ("uint8", (2, 2)), "label": ("int8", ())}
     with h5store.Writer(folder / "custom", fields, shard_rows=10) as writer:

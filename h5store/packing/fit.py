@@ -1,6 +1,7 @@
 """The choices that turn documents into rows, with their defaults and refusals."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal, cast, get_args
 
 from h5store.errors import UsageError
@@ -24,6 +25,16 @@ class Fit:
     widths: tuple[int, ...]  # of each sequence
     packing: Packing
     overlong: Overlong
+    # Nobody chose `overlong`, and no default is safe: a document longer than a row is an error.
+    refuses_long: bool = False
+
+    def advice_on_long(self, flags: bool = False) -> str:
+        """Say what to pass where `refuses_long` meets a long document."""
+        advice = f"Raise {'--seq-len' if flags else 'seq_len'}, or pass "
+        advice += f"{_option('overlong', 'drop', flags=flags)} to leave such documents out"
+        if not LAYOUTS[self.layout].open_ended:
+            advice += f", or {_option('overlong', 'truncate', flags=flags)} to keep their starts"
+        return advice
 
     @staticmethod
     def unlimited(layout: str, rules: Rules) -> "Fit":
@@ -46,12 +57,7 @@ def choose_fit(
 
     In errors, `title` names the documents, and `flags` spells options as the command does.
     """
-
-    def option(name: str, *values: str) -> str:
-        if flags:
-            return f"--{name.replace('_', '-')} {' or '.join(values)}".strip()
-        return f"{name}={' or '.join(map(repr, values))}"
-
+    option = partial(_option, flags=flags)
     for name, value, known in [("packing", packing, Packing), ("overlong", overlong, Overlong)]:
         if value is not None and value not in get_args(known):
             raise UsageError(f"Pass {option(name, *get_args(known))}, not {value!r:.60}.")
@@ -59,7 +65,9 @@ def choose_fit(
     if title is None:
         title = "prompts and replies" if kind.packable and rules.supervised else f"{layout} data"
     packing = packing or ("concat" if rules.splittable else "none")
-    overlong = overlong or _default_overlong(layout, rules, packing)
+    default = _default_overlong(layout, rules)
+    refuses_long = overlong is None and default == "drop"
+    overlong = overlong or default
 
     if not kind.packable and packing != "none":
         raise UsageError(f"A row holds one record of {title}, so leave {option('packing')} out.")
@@ -86,11 +94,19 @@ def choose_fit(
             raise UsageError(
                 f"The tokenizer adds {added} special tokens, which fill a row of {width}."
             )
-    return Fit(layout, rules, widths, cast(Packing, packing), cast(Overlong, overlong))
+    return Fit(
+        layout, rules, widths, cast(Packing, packing), cast(Overlong, overlong), refuses_long
+    )
 
 
-def _default_overlong(layout: str, rules: Rules, packing: str) -> Overlong:
-    if packing != "none":
-        return "split" if rules.splittable else "drop"
+def _default_overlong(layout: str, rules: Rules) -> Overlong:
+    if rules.splittable:
+        return "split"
     has_a_class = LAYOUTS[layout].labelled and not rules.supervised
-    return "truncate" if rules.splittable or has_a_class else "drop"
+    return "truncate" if has_a_class else "drop"
+
+
+def _option(name: str, *values: str, flags: bool) -> str:
+    if flags:
+        return f"--{name.replace('_', '-')} {' or '.join(values)}".strip()
+    return f"{name}={' or '.join(map(repr, values))}"

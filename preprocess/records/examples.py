@@ -29,7 +29,7 @@ class Dropped(RecordError):
 
 
 class UnclearKey(RecordError):
-    """A key that the user must explain. It stops a run even with `--on-error skip`."""
+    """Something that the user must decide. It stops a run even with `--on-error skip`."""
 
 
 class KeyWarning(RecordError):

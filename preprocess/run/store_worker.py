@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from h5store.errors import DataError
 from h5store.format.columns import Column
 from h5store.format.documents import Documents
 from h5store.hashing import Indices
@@ -14,6 +15,7 @@ from h5store.packing.truncation import EMPTY
 from h5store.preprocess.from_stores.inputs import StorePiece
 from h5store.preprocess.from_stores.job import StoreJob
 from h5store.preprocess.from_stores.reading import read_concat_rows, read_documents
+from h5store.preprocess.records.examples import UnclearKey
 from h5store.preprocess.run import receipts
 from h5store.preprocess.run.outputs import Cancelled, SplitWriter
 from h5store.preprocess.run.receipts import Covered, Receipt
@@ -46,6 +48,8 @@ def copy_documents(
                     writer.stats.counts["records"] += some.size
                     writer.stats.add(outcome.stats)
                     for line, error in outcome.rejected:
+                        if isinstance(error, UnclearKey):
+                            raise DataError(f"A document of {piece.name} does not fit: {error}.")
                         writer.reject(line, error)
                     writer.add(outcome.documents)
         outputs = {name: writer.finish() for name, writer in writers.items()}

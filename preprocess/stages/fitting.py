@@ -11,7 +11,7 @@ from h5store.hashing import Indices
 from h5store.packing import truncation
 from h5store.packing.fit import Fit
 from h5store.packing.rules import Marks
-from h5store.preprocess.records.examples import Dropped
+from h5store.preprocess.records.examples import Dropped, UnclearKey
 from h5store.preprocess.stages.stats import Stats
 
 NO_TARGET_AT_ALL = "none of its tokens is a target"
@@ -33,7 +33,7 @@ def fit_documents(documents: Documents, fit: Fit) -> Outcome:
         stats.tokens_dropped[reason] += int(lengths[dropped].sum())
         excesses = (lengths[dropped] - fit.widths).max(axis=1).tolist()
         for line, excess in zip(documents.marks["line"][dropped].tolist(), excesses, strict=True):
-            rejected.append((line, Dropped(_message(reason, excess), reason)))
+            rejected.append((line, _rejection(fit, reason, excess)))
 
     numbers = np.flatnonzero(fitted.kept)
     long = int(fitted.long[numbers].sum())
@@ -52,6 +52,12 @@ def _truncate(fit: Fit, sequence: int, tokens: Tokens, marks: Marks) -> Tokens:
     offsets, lengths = truncation.kept_runs(fit, sequence, tokens.lengths, marks)
     runs = tokens.runs((tokens.starts[:, None] + offsets).ravel(), lengths.ravel())
     return runs._replace(lengths=lengths.sum(axis=1))
+
+
+def _rejection(fit: Fit, reason: str, excess: int) -> RecordError:
+    if reason != truncation.OVERLONG or not fit.refuses_long:
+        return Dropped(_message(reason, excess), reason)
+    return UnclearKey(f"it is {_message(reason, excess)}. {fit.advice_on_long(flags=True)}", reason)
 
 
 def _message(reason: str, excess: int) -> str:

@@ -94,7 +94,7 @@ def test_records_with_no_target_left_are_counted_and_listed(tmp_path):
     assert summary(store)["tokens_dropped"] == {"cut off": 6, "no target": 205}
     assert "1 answers were cut short" in " ".join(summary(store)["warnings"])
 
-    dropped = store_of(tmp_path / "dropped", records, seq_len=64, packing="best-fit")
+    dropped = store_of(tmp_path / "dropped", records, seq_len=64, overlong="drop")
     assert documents(dropped) == [[*b"pwhole", 256]]
     assert summary(dropped)["dropped"] == {"empty completion": 1, "longer than a row": 2}
 
@@ -102,7 +102,7 @@ def test_records_with_no_target_left_are_counted_and_listed(tmp_path):
 def test_a_run_that_keeps_nothing_fails_and_can_be_tried_again(tmp_path):
     records = [{"prompt": "p" * 200, "completion": "lost"}]
     with pytest.raises(h5store.DataError, match=r"s\.jsonl, line 1: .*--seq-len is 64"):
-        store_of(tmp_path / "s", records, seq_len=64)
+        store_of(tmp_path / "s", records, seq_len=64, overlong="drop")
     assert len(store_of(tmp_path / "s", records, seq_len=256)) == 1
 
 
@@ -242,7 +242,7 @@ def test_plain_preference_pairs(tmp_path):
         {"prompt": "", "chosen": "Sky is blue", "rejected": "Sky is brown"},
         {"prompt": "Sky: ", "chosen": "blue", "rejected": "much too long for a row"},
     ]
-    store = store_of(tmp_path / "s", records)
+    store = store_of(tmp_path / "s", records, overlong="drop")
     assert [targets(store, row, "chosen_") for row in (0, 1)] == [["blue<eos>"], [" blue<eos>"]]
     assert summary(store)["tokens_dropped"] == {"longer than a row": 10 + 29}
 

@@ -66,7 +66,10 @@ def test_concat_rows_give_back_documents_that_span_blocks(tmp_path, monkeypatch,
 
 def test_the_tokenizer_is_carried_over_and_truncation_still_knows_its_eos(tmp_path):
     options = {"tokenizer": pretrained(GPT2), "fast_tokenizer": False}
-    source, cut = jsonl(tmp_path / "in.jsonl", ["one two three four", "five"]), {"packing": "none"}
+    source, cut = (
+        jsonl(tmp_path / "in.jsonl", ["one two three four", "five"]),
+        {"packing": "none", "overlong": "truncate"},
+    )
     rows = prepare(source, tmp_path / "rows", seq_len=4, **options)
     later = prepare(rows, tmp_path / "later", seq_len=3, **cut)
     direct = prepare(source, tmp_path / "direct", seq_len=3, **cut, **options)

@@ -16,6 +16,7 @@ from h5store.preprocess.tokenize import encoding, fast_bpe
 
 BERT, ROBERTA = "google-bert/bert-base-uncased", "FacebookAI/roberta-base"
 XLMR, T5 = "FacebookAI/xlm-roberta-base", "google-t5/t5-small"
+CUT = {"packing": "none", "overlong": "truncate"}
 TEXTS = [
     "Plain words, and a number: 20481024.",
     "  leading and trailing space  ",
@@ -49,7 +50,7 @@ def test_ids_and_truncation_equal_transformers(tmp_path, name, engine):
     assert summary(store)["engine"] == engine
     assert store[0]["input_ids"].dtype == (np.uint32 if name == XLMR else np.uint16)
 
-    cut = store_of(tmp_path / "cut", TEXTS, tokenizer=tokenizer, seq_len=12, packing="none")
+    cut = store_of(tmp_path / "cut", TEXTS, tokenizer=tokenizer, seq_len=12, **CUT)
     assert documents(cut) == [
         whole if len(whole) <= 12 else tokenizer(text, truncation=True, max_length=12).input_ids
         for text in TEXTS
@@ -60,7 +61,7 @@ def test_ids_and_truncation_equal_transformers(tmp_path, name, engine):
 def test_truncation_keeps_the_side_that_the_tokenizer_keeps(tmp_path):
     tokenizer = copy.deepcopy(pretrained(BERT))
     tokenizer.truncation_side = "left"
-    store = store_of(tmp_path / "s", TEXTS[:1], tokenizer=tokenizer, seq_len=6, packing="none")
+    store = store_of(tmp_path / "s", TEXTS[:1], tokenizer=tokenizer, seq_len=6, **CUT)
     assert documents(store) == [tokenizer(TEXTS[0], truncation=True, max_length=6).input_ids]
 
 
@@ -236,7 +237,7 @@ def test_best_fit_takes_the_longest_first_and_the_fullest_row():
 
 
 def test_the_summary_names_the_flag_that_helps(tmp_path):
-    cut = store_of(tmp_path / "cut", ["x" * 159], packing="none")
+    cut = store_of(tmp_path / "cut", ["x" * 159], **CUT)
     assert summary(cut)["warnings"] == [
         "90% of the tokens were dropped. --overlong split keeps them all."
     ]

@@ -64,17 +64,17 @@ def records_of(shape, folder):
     return [make() for _ in range(60)]
 
 
-ALONE = [("none", "truncate"), ("none", "drop"), (None, None)]
-SHARED = [*ALONE, ("best-fit", "truncate"), ("best-fit", None)]
+ALONE = [("none", "truncate"), ("none", "drop")]
+SHARED = [*ALONE, ("best-fit", "truncate"), ("best-fit", "drop")]
 SHAPES = {
-    "text": ([*SHARED, ("none", "split"), ("concat", "truncate"), ("concat", "drop")], {}),
+    "text": ([*SHARED, ("none", None), ("concat", "truncate"), ("concat", "drop")], {}),
     "completion": (SHARED, {}),
-    "chat": (SHARED[3:], {"chat_template": "plain"}),
+    "chat": (SHARED[2:], {"chat_template": "plain"}),
     "masked ids": (ALONE[:1], {}),
-    "images": (SHARED[3:], {"image_tokens": 3}),
+    "images": (SHARED[2:], {"image_tokens": 3}),
     "preference": (ALONE, {}),
-    "class": (ALONE[1:], {}),
-    "pair": (ALONE[1:], {}),
+    "class": ([*ALONE[1:], (None, None)], {}),
+    "pair": ([*ALONE[1:], (None, None)], {}),
     "seq2seq": (ALONE, {"task": "seq2seq"}),
 }
 

@@ -1,6 +1,5 @@
 """A few rows of tokens, straight from raw inputs, with no store between."""
 
-import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain, islice
@@ -14,7 +13,6 @@ from h5store.format.tokens import TARGET, Tokens
 from h5store.hashing import Indices, key
 from h5store.order.shuffle import shuffled
 from h5store.packing.fit import Fit
-from h5store.preprocess import sources
 from h5store.preprocess.jobs.record_job import Job, make_job
 from h5store.preprocess.records.detect import recognise
 from h5store.preprocess.records.examples import Dropped
@@ -66,8 +64,6 @@ def choose(
     else:
         kept = list(islice(documents, count))
         rows, texts = [_labelled(one.tokens) for one in kept], [one.text for one in kept]
-    for warning in sources.report(inputs)[0]:
-        warnings.warn(warning, stacklevel=3)
     return Chosen(rows, texts, job.tokenizer.info.pad_id)
 
 

@@ -98,12 +98,12 @@ def _try_records(run: RecordRun) -> _Trial:
             account_for(outcome.rejected)
             samples += _first(outcome.documents)
     samples.sort(key=lambda one: one.marks["line"][0])
-    warnings, notes = sources.report(run.inputs, notices)
+    notes = sources.report(run.inputs, notices)
     return _Trial(
         [(places[one.marks["line"][0]], one) for one in samples],
         stats,
         run.loaded.decode if run.loaded else decode_bytes,
-        job.warnings(run.loaded) + warnings,
+        job.warnings(run.loaded),
         job.notes(run.loaded) + notes,
     )
 

@@ -172,8 +172,8 @@ class RecordRun(Run):
         }
         pieces = (piece for receipt in done for piece in receipt.pieces)
         notices = (notice for piece in pieces for notice in piece.notices)
-        warnings, notes = sources.report(self.inputs, notices)
-        return Account(about, job.warnings(self.loaded) + warnings, job.notes(self.loaded) + notes)
+        notes = sources.report(self.inputs, notices)
+        return Account(about, job.warnings(self.loaded), job.notes(self.loaded) + notes)
 
 
 @dataclass(frozen=True, kw_only=True)

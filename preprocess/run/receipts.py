@@ -16,7 +16,7 @@ from h5store.preprocess.stages.stats import Stats
 CLAIM = f"{WORK}/claim.json"
 # Raise this when some input gives other shards than before. Finished tasks of an unfinished job
 # are then done again, so that no store is half corrected.
-REVISION = 1
+REVISION = 2
 M = TypeVar("M", bound=BaseModel)
 
 
@@ -37,7 +37,7 @@ class Covered(BaseModel):
     input: int
     digest: str
     lines: int
-    notices: list[Notice] = []  # what reading it guessed or left out
+    notices: list[Notice] = []  # what reading it left out
 
 
 class Output(BaseModel):

@@ -1,12 +1,14 @@
 """Zip and tar files, read as folders. Line numbers run on from one file inside to the next."""
 
 import io
+import posixpath
 import shutil
 import tarfile
 import tempfile
 import zipfile
+from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any, BinaryIO, NamedTuple
@@ -18,12 +20,14 @@ from h5store.preprocess.sources.inputs import MB, Input, Reader
 from h5store.preprocess.sources.streams import HEAD, decompressed, read_errors
 
 NO_RECORDS = "Gave no record"
+_MOST_LINKS = 8  # from one to the next
 
 
 class _Member(NamedTuple):
     path: str
     size: int
-    open: Callable[[], AbstractContextManager[Any]] | None  # None for a link or device
+    open: Callable[[], AbstractContextManager[Any]]
+    link: str | None = None  # the path that it leads to, from the top of the archive
 
 
 @contextmanager
@@ -35,6 +39,10 @@ def _seekable_copy(stream: Any) -> Iterator[Any]:
         yield copy
 
 
+def _link(path: str, folder: str, target: str) -> _Member:
+    return _Member(path, 0, io.BytesIO, posixpath.normpath(posixpath.join(folder, target)))
+
+
 def _zip_members(raw: BinaryIO) -> Iterator[_Member]:
     with zipfile.ZipFile(raw) as archive:
 
@@ -42,10 +50,11 @@ def _zip_members(raw: BinaryIO) -> Iterator[_Member]:
             return io.BufferedReader(archive.open(info), HEAD)
 
         for info in sorted(archive.infolist(), key=lambda info: info.filename):
-            is_link = info.external_attr >> 28 == 0o12
-            if not info.is_dir():
-                opener = None if is_link else partial(open_member, info)
-                yield _Member(info.filename, info.file_size, opener)
+            path = info.filename.removeprefix("./")
+            if info.external_attr >> 28 == 0o12:
+                yield _link(path, posixpath.dirname(path), open_member(info).read(HEAD).decode())
+            elif not info.is_dir():
+                yield _Member(path, info.file_size, partial(open_member, info))
 
 
 class _StrictHeader(tarfile.TarInfo):
@@ -64,12 +73,11 @@ class _StrictHeader(tarfile.TarInfo):
 def _tar_members(stream: BinaryIO) -> Iterator[_Member]:
     with tarfile.open(fileobj=stream, mode="r|", tarinfo=_StrictHeader) as archive:
         for info in archive:
+            path = info.name.removeprefix("./")
             if info.isfile():
-                yield _Member(
-                    info.name, info.size, partial(_seekable_copy, archive.extractfile(info))
-                )
-            elif not info.isdir():
-                yield _Member(info.name, 0, None)
+                yield _Member(path, info.size, partial(_seekable_copy, archive.extractfile(info)))
+            elif not info.isdir():  # a hard link starts from the top, and a device leads nowhere
+                yield _link(path, posixpath.dirname(path) if info.issym() else "", info.linkname)
         # Reading on checks the compression's checksum, and finds a second archive added by `cat`.
         rest: Any = archive.fileobj
         for chunk in iter(partial(rest.read, HEAD), b""):
@@ -113,33 +121,60 @@ def _read_member(file: Input, raw: BinaryIO, lines_before: int) -> Reader:
         yield lines_before + last, record
 
 
+def _members_and_links(archive: Input, raw: BinaryIO) -> Iterator[_Member]:
+    """Yield the files, and then the links as the files that they lead to, in a second pass."""
+    links: dict[str, str] = {}
+    for member in _members(archive, raw):
+        if member.link is None:
+            yield member
+        else:
+            links[member.path] = member.link
+    waiting = defaultdict(list)  # by the path of their file
+    for path, target in links.items():
+        for _ in range(_MOST_LINKS):
+            target = links.get(target, target)
+        if selection.reason_to_leave_out(path, archive.options):
+            yield _Member(path, 0, io.BytesIO)  # only to be named
+        else:
+            waiting[target].append(path)
+    for member in _members(archive, raw) if waiting else ():
+        if member.path in waiting and member.link is None:
+            with member.open() as stream:
+                for path in waiting.pop(member.path):
+                    yield _Member(path, member.size, partial(nullcontext, stream))
+    if waiting:
+        raise DataError(
+            f"{archive.name}/{next(iter(waiting.values()))[0]} is a link to no file inside the "
+            "archive. Unpack the archive, or choose the other files with --include."
+        )
+
+
 def read_archive(archive: Input, raw: BinaryIO) -> Reader:
     contents = selection.Contents(archive.name, archive.options)
-    names = []
+    files = []
     lines = 0
-    for member in _members(archive, raw):
-        path = member.path.removeprefix("./")
-        name = f"{archive.name}/{path}"
-        left_out = selection.reason_to_leave_out(path, archive.options)
-        if left_out and left_out[0] == selection.IMAGES:  # in a folder, records can name them
-            advice = "To train on them, unpack the archive and give records with an image column."
-            archive.notices.warn(name, "Images inside an archive were left out", advice)
-        elif left_out:
+    for member in _members_and_links(archive, raw):
+        name = f"{archive.name}/{member.path}"
+        left_out = selection.reason_to_leave_out(member.path, archive.options)
+        if left_out and left_out[0] == selection.IMAGES and not archive.options.include:
+            raise UsageError(
+                f"{name} is an image, and records cannot name one inside an archive. Unpack it to "
+                "train on its images, or pass --include '*' to read the other files without them."
+            )
+        if left_out:
             archive.notices.note(name, *left_out)
-        elif member.open is None:
-            advice = "Unpack the archive to have them followed."
-            archive.notices.warn(name, "Left out as links inside an archive", advice)
-        else:
-            file = Input(name, member.size, "", archive.options, notices=archive.notices)
-            with read_errors(name), member.open() as stream:
-                file = _with_format(file, stream)
-                contents.add(file)
-                lines = yield from _read_member(file, stream, lines)
-            names.append(name)
-    if len(set(names)) < len(names):
+            continue
+        file = Input(name, member.size, "", archive.options, notices=archive.notices)
+        with read_errors(name), member.open() as stream:
+            file = _with_format(file, stream)
+            contents.add(file)
+            lines = yield from _read_member(file, stream, lines)
+        files.append(file)
+    if len({file.name for file in files}) < len(files):
         raise DataError(
             f"{archive.name} holds two files of one name. Unpack it, and name the folder."
         )
-    contents.finish(archive.notices)
-    selection.warn_of_held_out_files(names, archive.notices)
+    contents.finish()
+    selection.refuse_held_out_files(files)
+    selection.refuse_copies(files)
     return lines

@@ -2,11 +2,13 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import cycle
 from typing import Any
 
 from h5store.errors import RecordError
 
 MAX_DEPTH = 200
+_NESTING = frozenset({dict, list})
 _SPEAKER_KEYS = ("role", "from")
 
 
@@ -57,14 +59,24 @@ def is_conversation(value: object) -> bool:
     return isinstance(value, list) and bool(value) and all(map(is_turn, value))
 
 
+def _is_exchange(value: object) -> bool:
+    return isinstance(value, dict) and value.keys() == {"prompt", "completion"}
+
+
 def too_deep() -> RecordError:
     return RecordError(f"nested more than {MAX_DEPTH} levels deep", "nested too deeply")
 
 
 def as_record(value: object) -> dict[str, Any] | RecordError:
     """Return a parsed value as a record, or say why it is none."""
+    if type(value) is dict and _NESTING.isdisjoint(map(type, value.values())):  # most records
+        return value
     if isinstance(value, str):
         return {"text": value}
+    if isinstance(value, list) and value and all(map(_is_exchange, value)):
+        said = [text for pair in value for text in (pair["prompt"], pair["completion"])]
+        roles = cycle(("user", "assistant"))
+        value = [{"role": role, "content": text} for text, role in zip(said, roles, strict=False)]
     if is_conversation(value):
         value = {"messages": value}
     if not isinstance(value, dict):
@@ -74,9 +86,9 @@ def as_record(value: object) -> dict[str, Any] | RecordError:
     for _ in range(MAX_DEPTH):
         children = {}  # by id, so that a value which holds itself cannot multiply
         for parent in level:
-            for child in parent.values() if isinstance(parent, dict) else parent:
-                if isinstance(child, (dict, list)):
-                    children[id(child)] = child
+            cells = parent.values() if isinstance(parent, dict) else parent
+            if not _NESTING.isdisjoint(map(type, cells)):
+                children.update({id(cell): cell for cell in cells if type(cell) in _NESTING})
         if not children:
             return value
         level = children.values()

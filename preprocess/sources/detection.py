@@ -2,15 +2,13 @@
 
 import os
 import re
-from dataclasses import replace
 from typing import BinaryIO
 
 from h5store.errors import UsageError
-from h5store.preprocess.sources.decoding import is_binary, start_of, utf8
+from h5store.preprocess.sources.decoding import is_binary, start_of
 from h5store.preprocess.sources.formats import text
 from h5store.preprocess.sources.formats.registry import FORMATS, PLAIN_TEXT
 from h5store.preprocess.sources.inputs import FileOptions, Input
-from h5store.preprocess.sources.notices import Notices
 from h5store.preprocess.sources.streams import COMPRESSED, decompressed
 
 ARCHIVE = "archive"  # in place of a format: each file inside has its own
@@ -57,7 +55,6 @@ def unknown_suffix(name: str) -> UsageError:
 
 
 def format_by_content(file: Input, raw: BinaryIO) -> str:
-    file = replace(file, notices=Notices())  # its reader will make the same guesses
     suffix = suffix_of(file.name)
     has_suffix = bool(suffix.strip(".0123456789"))
     stored = decompressed(file, raw).read(512)
@@ -67,12 +64,12 @@ def format_by_content(file: Input, raw: BinaryIO) -> str:
     # Spreadsheets, checkpoints and much else are zip files too, under suffixes of their own.
     if not has_suffix and (stored.startswith(b"PK\3\4") or stored[257:262] == b"ustar"):
         return ARCHIVE
-    head = start_of(utf8(file, raw))
+    head = start_of(file, raw)
     text.refuse_stand_ins(file, head)
     if is_binary(head) or head.startswith(b"%PDF-"):
         raise UsageError(
             f"{file.name} is not JSON, CSV, text, Parquet, Arrow, zip or tar. "
-            f"Export its content to one of these. {LEAVE_OUT}"
+            f"Export its content to one of these, or pass its --encoding. {LEAVE_OUT}"
         )
     for name, format in FORMATS.items():  # again, now past any byte-order mark or UTF-16
         if format.magic and re.match(format.magic, head):

@@ -122,12 +122,14 @@ class _Finder:
                 yield file
                 continue
             if not _SAVED_DATASET_FILE.search(entry.name):
-                advice = "Name them as inputs to have them read."
-                self.notices.warn(entry.name, "Left out as no part of a saved data set", advice)
+                raise UsageError(
+                    f"{entry.name} is no part of the saved data set around it. Pass --include "
+                    "'*.arrow' to leave it out, and name it as an input if it is to be read too."
+                )
             if folder not in loaded:
                 loaded.add(folder)
                 yield hugging_face.from_disk(folder, folder, self.options, self.storage)
-        contents.finish(self.notices)
+        contents.finish()
 
     def _data_files(self, name: str, entries: list[Entry]) -> list[Entry]:
         """Leave out what a folder or a wildcard brought in that is not data."""
@@ -212,7 +214,8 @@ def find_inputs(
         raise UsageError("The only input is the output folder. Choose another --out.")
     _refuse_repeats(inputs)
     _refuse_unused_options(inputs, options)
-    selection.warn_of_held_out_files([input.name for input in inputs if input.path], finder.notices)
-    selection.warn_of_copies([input for input in inputs if input.path], finder.notices)
+    files = [input for input in inputs if input.path]
+    selection.refuse_held_out_files(files)
+    selection.refuse_copies(files)
     inputs[0].notices.extend(finder.notices)
     return inputs

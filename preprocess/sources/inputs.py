@@ -159,9 +159,6 @@ class Input:
     def note(self, text: str, advice: str = "") -> None:
         self.notices.note(self.name, text, advice)
 
-    def warn(self, text: str, advice: str) -> None:
-        self.notices.warn(self.name, text, advice)
-
 
 @dataclass(frozen=True)
 class Section:

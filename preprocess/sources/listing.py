@@ -66,6 +66,9 @@ def _list_local(given: str, exclude: str | None, hidden: bool) -> Listing | None
 def _list_remote(given: str, exclude: str | None, storage: dict[str, Any]) -> Listing | None:
     import fsspec
 
+    if given.lower().startswith(("http://", "https://")):  # or ranges would count gzip's bytes
+        headers = {"Accept-Encoding": "identity"} | storage.get("headers", {})
+        storage = storage | {"headers": headers}
     filesystem, path = fsspec.url_to_fs(given, **storage)
     filesystem.invalidate_cache()  # a listing from earlier in this process may be stale
     sizes = remote_sizes(filesystem, path)

@@ -1,4 +1,4 @@
-"""What reading guessed or left out, collected by file for a store's summary."""
+"""What reading left out, collected by file for a store's summary."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -12,7 +12,6 @@ class Notice:
 
     text: str
     advice: str
-    is_warning: bool
     names: list[str] = field(default_factory=list)  # the first few
     count: int = 0
     last: str = ""
@@ -35,18 +34,11 @@ class Notices:
         return iter(self._by_text.values())
 
     def note(self, name: str, text: str, advice: str = "") -> None:
-        """Record something that is most likely what the user wants."""
-        self.extend([Notice(text, advice, False, [name], 1, name)])
-
-    def warn(self, name: str, text: str, advice: str) -> None:
-        """Record something that may have given the wrong records."""
-        self.extend([Notice(text, advice, True, [name], 1, name)])
+        self.extend([Notice(text, advice, [name], 1, name)])
 
     def extend(self, notices: Iterable[Notice]) -> None:
         for new in notices:
-            if new.text not in self._by_text:
-                self._by_text[new.text] = Notice(new.text, new.advice, new.is_warning)
-            notice = self._by_text[new.text]
+            notice = self._by_text.setdefault(new.text, Notice(new.text, new.advice))
             repeated = int(new.names[0] == notice.last)  # by another piece of the same file
             notice.names = (notice.names + new.names[repeated:])[:_MAX_NAMES]
             notice.count += new.count - repeated

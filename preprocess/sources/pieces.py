@@ -21,7 +21,7 @@ from h5store.preprocess.sources.streams import byte_range, opened
 class Reading:
     """One pass over a piece's (line, record) pairs.
 
-    After it, `lines` is how many it covered, and `notices` what it guessed or left out.
+    After it, `lines` is how many it covered, and `notices` what it left out.
     """
 
     def __init__(self, reader: Reader, notices: Notices) -> None:

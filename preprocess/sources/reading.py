@@ -1,4 +1,4 @@
-"""Read a whole input, in whichever format, and report what was guessed or left out."""
+"""Read a whole input, in whichever format, and report what was left out."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -51,14 +51,10 @@ def peek(inputs: Sequence[Input], count: int) -> list[Record]:
     return list(islice((record for _, record in searched if isinstance(record, dict)), count))
 
 
-def report(
-    inputs: Sequence[Input], from_reading: Iterable[Notice] = ()
-) -> tuple[list[str], list[str]]:
-    """Return the warnings and the notes about files, for a store's summary."""
+def report(inputs: Sequence[Input], from_reading: Iterable[Notice] = ()) -> list[str]:
+    """Return the notes about files, for a store's summary."""
     notices = Notices()
     for input in inputs:
         notices.extend(input.notices)
     notices.extend(from_reading)
-    warnings = [str(notice) for notice in notices if notice.is_warning]
-    notes = [str(notice) for notice in notices if not notice.is_warning]
-    return warnings, notes
+    return list(map(str, notices))

@@ -9,7 +9,6 @@ from h5store.errors import UsageError
 from h5store.preprocess.sources import detection
 from h5store.preprocess.sources.formats.registry import FORMATS
 from h5store.preprocess.sources.inputs import FileOptions, Input
-from h5store.preprocess.sources.notices import Notices
 
 _HIDDEN = re.compile(r"(^|/)(\.[^/]|__pycache__/|__MACOSX/|~\$)")
 _DOCUMENTATION = re.compile(
@@ -63,18 +62,18 @@ def reason_to_leave_out(path: str, options: FileOptions) -> tuple[str, str] | No
 
 
 class Contents:
-    """The kinds of file in a folder or archive. Source code does not mix with records."""
+    """The kinds of file in a folder or archive. Source code does not mix with data."""
 
     def __init__(self, name: str, options: FileOptions) -> None:
         self._name = name
         self._options = options
-        self._files: defaultdict[str, list[str]] = defaultdict(list)
+        self._files: defaultdict[str, list[Input]] = defaultdict(list)
 
     def add(self, file: Input) -> None:
         if self._options.format or file.format not in FORMATS:
             return
         suffix = detection.suffix_of(file.name)
-        if FORMATS[file.format].has_columns:
+        if _has_columns(file):
             kind = "records"
         elif suffix in detection.CODE_SUFFIXES:
             kind = "code"
@@ -82,22 +81,34 @@ class Contents:
             kind = "project"
         else:
             kind = "prose"
-        self._files[kind].append(file.name)
+        self._files[kind].append(file)
         if self._files["records"] and self._files["code"]:
-            records, code = self._files["records"][0], self._files["code"][0]
-            raise UsageError(
-                f"{self._name} holds both records ({records}) and source code ({code}). Choose "
-                f"with --include '*{_ending(records)}' or --include '*{_ending(code)}', or read "
-                "every file as a document with --format text."
-            )
+            raise self._mixed_with_code("records")
 
-    def finish(self, notices: Notices) -> None:
-        code = self._files["code"]
+    def finish(self) -> None:
+        code, prose = self._files["code"], self._files["prose"]
         if self._files["project"] and not code:
-            raise detection.unknown_suffix(self._files["project"][0])
-        if len(code) < len(self._files["prose"]) and not self._options.include:
-            for name in code:
-                notices.warn(name, "Source code was read along with the text", detection.LEAVE_OUT)
+            raise detection.unknown_suffix(self._files["project"][0].name)
+        # A repository has some prose too, but more code.
+        is_mostly_prose = len(prose) > len(code) or _size(prose) > _size(code)
+        if code and is_mostly_prose and not self._options.include:
+            raise self._mixed_with_code("prose")
+
+    def _mixed_with_code(self, kind: str) -> UsageError:
+        data, code = self._files[kind][0].name, self._files["code"][0].name
+        return UsageError(
+            f"{self._name} holds both {kind} ({data}) and source code ({code}). Choose with "
+            f"--include '*{_ending(data)}' or --include '*{_ending(code)}', or read every file "
+            "as a document with --format text."
+        )
+
+
+def _has_columns(file: Input) -> bool:
+    return file.format in FORMATS and FORMATS[file.format].has_columns
+
+
+def _size(files: list[Input]) -> int:
+    return sum(file.size for file in files)
 
 
 def _ending(name: str) -> str:
@@ -106,45 +117,58 @@ def _ending(name: str) -> str:
     return name[name.lower().rindex(suffix) :] if suffix else os.path.basename(name)
 
 
-def warn_of_held_out_files(names: list[str], notices: Notices) -> None:
-    """Warn if files named for testing are read along with files for training."""
-    code = detection.CODE_SUFFIXES
-    if len(names) < 2 or any(detection.suffix_of(name) in code for name in names):
+def refuse_held_out_files(files: list[Input]) -> None:
+    """Refuse files named for testing beside files for training, unless --include names them."""
+    if len(files) < 2 or any(detection.suffix_of(f.name) in detection.CODE_SUFFIXES for f in files):
         return
-    start = os.path.commonprefix(names).rfind("/") + 1
-    words = {name: set(re.findall("[a-z]+", name[start:].lower())) for name in names}
-    held_out = [name for name in names if words[name] & _HELD_OUT and not words[name] & _TRAINING]
-    if len(held_out) == len(names):
-        return
-    if not any(words[name] & _TRAINING for name in names):  # then the word may mean something else
-        held_out = [name for name in held_out if _is_named_for_a_split(name[start:])]
-    for name in held_out:
-        notices.warn(
-            name,
-            "Named as test or validation data, but read along with the training data",
-            "Name only the training files, or choose them as in --include 'train*'.",
+    start = os.path.commonprefix([file.name for file in files]).rfind("/") + 1
+    words = [_words(file.name[start:]) for file in files]
+    # The names of the training files, with None in place of that word.
+    training = {_without(name, _TRAINING) for name in words if _TRAINING.intersection(name)}
+    held_out = {}
+    for file, name in zip(files, words, strict=True):
+        split = next((word for word in name if word in _HELD_OUT), None)
+        if not split or _TRAINING.intersection(name):
+            continue
+        # In the title of a text, the word may mean something else.
+        is_a_table_of_it = _has_columns(file) and (training or name[0] == split)
+        if is_a_table_of_it or _without(name, _HELD_OUT) in training:
+            held_out[file.name] = split
+    named = _words(" ".join(files[0].options.include or ()))
+    unasked = [name for name, split in held_out.items() if split not in named]
+    if unasked and len(held_out) < len(files):
+        both = ",".join(f"*{split}*" for split in sorted(set(held_out.values())))
+        raise UsageError(
+            f"{unasked[0]} is named as test or validation data, and would be mixed with the "
+            "training data. Name only the training files, or choose them as in --include "
+            f"'*train*'. To read it too, name it there as well: --include '*train*,{both}'."
         )
 
 
-def warn_of_copies(inputs: list[Input], notices: Notices) -> None:
-    """Warn of files whose names differ only in their compression, or in the format of a table."""
-    seen = set()
-    for file in inputs:
-        is_table = file.format in FORMATS and FORMATS[file.format].has_columns
+def _words(name: str) -> list[str]:
+    return re.findall("[a-z]+", name.lower())
+
+
+def _without(words: list[str], left_out: set[str]) -> tuple[str | None, ...]:
+    return tuple(None if word in left_out else word for word in words)
+
+
+def refuse_copies(files: list[Input]) -> None:
+    """Refuse files whose names differ only in their compression, or in the format of a table."""
+    seen: dict[tuple[str, str], str] = {}
+    for file in files:
+        suffix = detection.suffix_of(file.name)
         stem = file.name.removesuffix(_ending(file.name))
-        identity = stem, "" if is_table else detection.suffix_of(file.name)
-        if identity in seen and detection.suffix_of(file.name):
-            notices.warn(
-                file.name,
-                "Named like another input but for its ending, so the same data may be read twice",
-                "If so, choose one kind, as in --include '*.jsonl'.",
+        first = seen.setdefault((stem, "" if _has_columns(file) else suffix), file.name)
+        if first == file.name or not suffix:
+            continue
+        both = [f"*{_ending(first)}", f"*{_ending(file.name)}"]
+        if not set(both) <= set(file.options.include or ()):
+            raise UsageError(
+                f"{first} and {file.name} seem to be one file in two forms, which would be read "
+                f"twice. Name one, or choose it with --include '{both[0]}'. If they differ, pass "
+                f"--include '{','.join(both)}'."
             )
-        seen.add(identity)
-
-
-def _is_named_for_a_split(path: str) -> bool:
-    first_word = re.split(r"[./]|-\d", path.lower())[0]
-    return first_word in _HELD_OUT
 
 
 def is_plain_archive(path: str) -> bool:

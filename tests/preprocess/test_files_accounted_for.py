@@ -1,10 +1,14 @@
-"""Each file is read, or named in the summary. Each guess is announced, and each advice works."""
+"""Each file is read, or named in the summary. A refusal gives advice that works."""
 
 import gzip
+import http.server
 import io
 import itertools
 import json
+import os
+import re
 import tarfile
+import threading
 import zipfile
 from pathlib import Path
 
@@ -82,19 +86,10 @@ def test_a_lone_record_is_not_replaced_by_its_list(record, indent):
     assert read("data") == [*ROWS, record]
 
 
-def test_a_flag_wins_over_the_guess_of_a_wrapper():
-    write("a.json", {"body": "whole", "items": ROWS})
-    guessed = build("a.json")
-    assert texts(guessed) == ["one", "two"]
-    assert "body left out" in said(guessed, "warning")
-    assert texts(build("a.json", text_column="body")) == ["whole"]
-    assert read("a.json", json_field=".") == [{"body": "whole", "items": ROWS}]
-    assert not said(build("a.json", json_field="items"), "warning")
-
-
 def test_a_wrapper_loses_no_other_list_in_silence():
     write("a.json", {"data": ROWS, "test": [{"text": "held"}]})
-    assert "test left out" in said(build("a.json"), "warning")
+    with pytest.raises(DataError, match=r"data, test. Pass --json-field"):
+        build("a.json")
     assert texts(build("a.json", json_field="test")) == ["held"]
     write("b.json", {"train": ROWS, "test": [{"text": "held"}]})
     with pytest.raises(DataError, match=r"train, test. Pass --json-field"):
@@ -103,8 +98,7 @@ def test_a_wrapper_loses_no_other_list_in_silence():
     with pytest.raises(DataError, match=r"no 'dev'.*train, test"):
         build("b.json", json_field="dev")
     harmless = build(write("c.json", {"version": 2, "data": ROWS}))
-    assert "version left out" in said(harmless, "note")
-    assert not said(harmless, "warning")
+    assert "Only the list 'data'" in said(harmless, "note")
     pages = json.dumps({"page": {"hits": ROWS}}) + "\n"
     assert read(write("d.jsonl", pages * 2), json_field="page.hits") == ROWS * 2
 
@@ -153,8 +147,7 @@ def test_a_bare_list_of_turns_is_a_conversation():
     write("data/d.json", json.dumps(TURNS, indent=1) * 2)
     assert read("data") == read([TURNS] * 6) == [{"messages": TURNS}] * 6
     assert "Yes." in str(targets(build("data"), 5))
-    assert "--json-field ." in said(build(write("e.json", TURNS), task="text"), "warning")
-    assert read("e.json", json_field=".") == [{"messages": TURNS}]
+    assert read(write("e.json", TURNS)) == read("e.json", json_field=".") == [{"messages": TURNS}]
 
 
 def test_quotes_do_not_swallow_the_rows_of_a_tsv():
@@ -168,18 +161,6 @@ def test_quotes_do_not_swallow_the_rows_of_a_tsv():
     assert texts(build(write("b.tsv", f'id\ttext\n1\t"{code}"\n'))) == [code]
 
 
-def test_doubtful_quotes_are_announced():
-    joined = write("a.csv", 'id,text\n1,"Too long.\n2,Too loud.\n3,The end."\n')
-    assert "--quoting none" in said(build(joined), "warning")
-    assert texts(build(joined, quoting="none")) == ['"Too long.', "Too loud.", 'The end."']
-    assert not said(build(write("b.csv", 'id,text\n1,"a, b"\n2,"c\nd, e"\n')), "warning")
-    mixed = write("c.tsv", 'id\ttext\n1\t"No," he said\n2\t"Yes."\n')
-    assert "removed from others" in said(build(mixed), "warning")
-    with pytest.raises(DataError, match="--quoting none"):
-        build(write("d.csv", 'text\n"open\nend\n'))
-    assert texts(build("d.csv", quoting="none")) == ['"open', "end"]
-
-
 def test_a_flag_names_the_columns_of_a_table_with_no_header():
     write("a.csv", '"3","Rain due","It will pour."\n"4","text","Sun follows."\n"5","x","End."\n')
     store = build("a.csv", column_names="id,title,text")
@@ -187,7 +168,8 @@ def test_a_flag_names_the_columns_of_a_table_with_no_header():
     write("b.csv", "3;It will pour.\n4;Sun follows.\n")
     with pytest.raises(DataError, match="--column-names"):
         build("b.csv")
-    assert "looks like data" in said(build("b.csv", text_column="It will pour."), "warning")
+    with pytest.raises(DataError, match="line 1 is a header"):
+        build(write("d.csv", "id,content\n1,one\n"), column_names="id,text")
     assert texts(build("b.csv", column_names=["id", "text"])) == ["It will pour.", "Sun follows."]
     assert read(write("c.csv", "text\none\ntwo"), column_names="text") == ROWS
 
@@ -222,7 +204,7 @@ def test_the_advice_for_unknown_columns_leads_to_pairs_with_classes():
 def test_rows_of_a_table_that_are_left_out_are_named():
     store = build(write("a.csv", "Export\n\nid;text\n1;one\nid;text\n2;two\n"))
     assert texts(store) == ["one", "two"]
-    for words in ("title above", "repeat the header", "split at ';'"):
+    for words in ("title above", "repeat the header"):
         assert words in said(store, "note")
 
 
@@ -230,16 +212,6 @@ def test_rows_of_a_table_that_are_left_out_are_named():
 def test_a_few_nuls_do_not_make_utf_16(encoding):
     text = "a\0b\0 and then plain text."
     assert texts(build(write("a.txt", text), encoding=encoding)) == [text]
-
-
-@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32-le"])
-@pytest.mark.parametrize("text", ["Plain words.", "1. Привет, мир", "10 日本語のテキスト"])
-def test_a_guessed_encoding_is_announced(encoding, text):
-    guessed = build(write("a.txt", text.encode(encoding)))
-    named = build("a.txt", encoding=encoding[:6])
-    assert texts(guessed) == texts(named) == [text]
-    assert f"{encoding} by a guess" in said(guessed, "warning")
-    assert not said(named, "warning")
 
 
 @pytest.mark.parametrize("dtype", ["<u2", ">u2", "<u4"])
@@ -263,11 +235,6 @@ def test_a_warc_file_is_refused_with_no_advice_to_read_its_headers(name):
 def test_a_git_lfs_pointer_is_refused(name):
     with pytest.raises(DataError, match="git lfs pull"):
         build(write(name, "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n"))
-
-
-def test_json_under_a_text_suffix_is_announced():
-    assert "--format json" in said(build(write("a.txt", LINES)), "warning")
-    assert texts(build("a.txt", format="json")) == ["one", "two"]
 
 
 def test_files_that_give_no_record_are_named():
@@ -295,32 +262,6 @@ def test_files_that_are_left_out_are_named_and_a_flag_takes_them_in():
     for number in range(12):
         write(f"docs/{number}.png", b"")
     assert "images (12 files)" in said(build("docs", include="*"), "note")
-
-
-@pytest.mark.parametrize(
-    ("training", "held_out"),
-    [
-        ("train.jsonl", "test.jsonl"),
-        ("train/0.jsonl", "validation/0.jsonl"),
-        ("train-00000-of-00001.jsonl", "set_dev.jsonl"),
-        ("train.jsonl", "wiki.valid.jsonl"),
-    ],
-)
-def test_test_data_beside_training_data_is_warned_of(training, held_out):
-    write(f"test/{training}", LINES)
-    write(f"test/{held_out}", {"text": "held"})
-    assert f"(1 file): test/{held_out}. " in said(build("test"), "warning")
-    chosen = build("test", include="train*")
-    assert texts(chosen) == ["one", "two"]
-    assert not said(chosen, "warning")
-
-
-def test_a_file_beside_its_compressed_copy_is_warned_of():
-    write("twice/a.jsonl", LINES)
-    Path("twice/a.jsonl.gz").write_bytes(gzip.compress(Path("twice/a.jsonl").read_bytes()))
-    assert "may be read twice (1 file): twice/a.jsonl.gz" in said(build("twice"), "warning")
-    chosen = build("twice", include="*.jsonl")
-    assert (texts(chosen), bool(said(chosen, "warning"))) == (["one", "two"], False)
 
 
 def test_the_splits_of_a_data_set_that_are_left_out_are_named():
@@ -369,10 +310,12 @@ def test_an_archive_is_read_like_a_folder(name):
         "set/d.png": b"",
         "set/e.parquet": Path("e.parquet").read_bytes(),
     }
+    with pytest.raises(UsageError, match=r"d\.png is an image.*--include '\*'"):
+        build(archive(name, files))
+    del files["set/d.png"]
     store = build(archive(name, files))
     assert texts(store) == ["one", "two", "three", "four", "five"]
     assert f"{name}/set/README.md" in said(store, "note")
-    assert f"{name}/set/d.png" in said(store, "warning")
     assert f"no record (1 file): {name}/set/d.jsonl" in said(store, "note")
     archive(name, files | {"set/f.jsonl": LINES.encode() + b"{", "z.dat": b"?"})
     with pytest.raises(UsageError, match=r"z\.dat.*--include"):
@@ -414,17 +357,6 @@ def test_arrow_columns_are_read_as_far_as_they_are_used(name):
     assert texts(build(name, text_column="url", on_error="skip")) == ["fine"]
 
 
-def test_a_notice_is_given_once_for_a_file_of_many_tasks():
-    line = '{"id": 1, "id": 2, "text": "a", "pad": "' + "x" * 20_000 + '"}\n'
-    for name, save_as in {
-        "a.jsonl": bytes,
-        "b.jsonl.gz": lambda data: gzip.compress(data, 0),
-    }.items():
-        store = build(write(name, save_as(line.encode() * 150)))
-        assert len(store.manifest.shards) > 1
-        assert f"different values (1 file): {name}." in said(store, "note")
-
-
 @pytest.fixture
 def server(tmp_path):
     write("a.jsonl", LINES)
@@ -452,3 +384,142 @@ def test_a_web_server_cannot_list_files(server):
             build(f"{server.url}/{path}")
     with pytest.raises(UsageError, match="no such file"):
         build(f"{server.url}/b.jsonl")
+
+
+def test_a_flag_wins_over_the_guess_of_a_wrapper():
+    write("a.json", {"body": "whole", "items": ROWS})
+    assert texts(build("a.json")) == ["one", "two"]
+    assert texts(build("a.json", text_column="body")) == ["whole"]
+    assert read("a.json", json_field=".") == [{"body": "whole", "items": ROWS}]
+
+
+@pytest.mark.parametrize("name", ["a.json", "a.jsonl"])
+@pytest.mark.parametrize("key", ["text", "system"])
+def test_a_wrapper_with_content_of_its_own_is_refused(name, key):
+    write(name, {key: "Be brief.", "data": ROWS})
+    with pytest.raises(DataError, match=f"has {key}, data. Pass --json-field data"):
+        build(name, text_column="text")
+    assert texts(build(name, json_field="data")) == ["one", "two"]
+
+
+def test_a_line_of_prompts_and_completions_is_a_conversation():
+    line = json.dumps([{"prompt": "Ready?", "completion": "Yes."}] * 2) + "\n"
+    assert read(write("a.jsonl", line * 2)) == [{"messages": TURNS * 2}] * 2
+
+
+@pytest.mark.parametrize("header", ["id,text", "question,text"])
+def test_stray_quotes_do_not_join_the_rows_of_a_csv(header):
+    rows = ['1,"a, b"', '2,"c, d"', '3,"e, f"', '4,"Too long.', "5,Loud, too.", '6,The end."']
+    write("a.csv", "\n".join([header, *rows]))
+    with pytest.raises(DataError, match=r"line 5: .* closes on line 7.*--quoting csv"):
+        read("a.csv")
+    assert len(read("a.csv", quoting="csv")) == 4
+    cells = ["Roses are red\nviolets, blue", "x = 1\nf(a,b)"]
+    write("b.csv", f'id,text\n1,"{cells[0]}"\n2,"{cells[1]}"\n')
+    assert texts(build("b.csv")) == cells
+
+
+def test_a_tsv_with_both_kinds_of_quotes_loses_none():
+    cells = ['"No," he said', '"Yes."']
+    assert texts(build(write("a.tsv", "id\ttext\n1\t{}\n2\t{}\n".format(*cells)))) == cells
+    write("b.tsv", "id\ttext\n1\t{1}\n2\t{0}\n".format(*cells))
+    with pytest.raises(DataError, match=r"line 3: .* on line 2\. Pass --quoting none"):
+        build("b.tsv")
+    assert texts(build("b.tsv", quoting="none")) == cells[::-1]
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32-le"])
+@pytest.mark.parametrize("name", ["a.txt", "a.csv", "a.jsonl"])
+@pytest.mark.parametrize("text", ["Plain words.", "1. Привет мир", "10 日本語のテキスト"])
+def test_wide_text_with_no_byte_order_mark_needs_its_encoding(encoding, name, text):
+    content = {"a.csv": f"text\n{text}", "a.jsonl": json.dumps({"text": text})}.get(name, text)
+    with pytest.raises(DataError, match="--encoding"):
+        build(write(name, content.encode(encoding)))
+    assert read(name, encoding=encoding) == [{"text": text}]
+
+
+def test_json_under_a_text_suffix_is_refused():
+    with pytest.raises(DataError, match="--format json"):
+        build(write("a.txt", LINES))
+    assert texts(build("a.txt", format="json")) == ["one", "two"]
+    assert texts(build("a.txt", format="text")) == [LINES]
+
+
+@pytest.mark.parametrize(
+    ("training", "held_out"),
+    [
+        ("train.jsonl", "test.jsonl"),
+        ("train/0.jsonl", "validation/0.jsonl"),
+        ("train-00000-of-00001.jsonl", "set_dev.jsonl"),
+        ("wiki.train.md", "wiki.valid.md"),
+    ],
+)
+def test_test_data_beside_training_data_is_refused(training, held_out):
+    write(f"test/{training}", {"text": "one"})
+    write(f"test/{held_out}", {"text": "held"})
+    with pytest.raises(UsageError, match=f"test/{held_out} is named as test") as refusal:
+        build("test")
+    chosen, both = re.findall("--include '(.*?)'", str(refusal.value))
+    assert (len(read("test", include=chosen)), len(read("test", include=both))) == (1, 2)
+
+
+def test_titles_of_texts_are_not_taken_for_splits():
+    for title in ("Training camp", "Test cricket", "test"):
+        write(f"pages/{title}.txt", title)
+    assert len(read("pages")) == 3
+
+
+def test_a_file_beside_its_compressed_copy_is_refused():
+    write("twice/a.jsonl", LINES)
+    write("twice/a.jsonl.gz", gzip.compress(LINES.encode()))
+    with pytest.raises(UsageError, match="read twice") as refusal:
+        build("twice")
+    one, both = re.findall("--include '(.*?)'", str(refusal.value))
+    assert (read("twice", include=one), read("twice", include=both)) == (ROWS, ROWS * 2)
+
+
+def test_a_script_among_texts_is_not_trained_on():
+    write("data/book.txt", "A long story about a script.")
+    write("data/download.py", "import os")
+    with pytest.raises(UsageError, match=r"download\.py.*--include '\*\.txt'"):
+        build("data")
+    assert len(build("data", include="*.txt")) == 1
+
+
+def test_links_inside_a_tar_are_read():
+    write("set/blobs/1", "one")
+    os.link(write("set/a.txt", "two"), "set/b.txt")
+    os.symlink("blobs/1", "set/c.txt")
+    os.symlink("c.txt", "set/d.txt")
+    with tarfile.open("a.tgz", "w:gz") as out:
+        out.add("set")
+    assert sorted(texts(build("a.tgz", include="*.txt"))) == ["one", "one", "two", "two"]
+    os.symlink("../../gone.txt", "set/e.txt")
+    with tarfile.open("b.tar", "w") as out:
+        out.add("set")
+    with pytest.raises(DataError, match=r"set/e\.txt is a link to no file"):
+        build("b.tar")
+
+
+def test_a_web_server_that_would_compress_its_replies_is_asked_not_to():
+    content = (LINES * 50).encode()
+
+    class Compressing(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            compresses = "gzip" in self.headers.get("Accept-Encoding", "")
+            body = gzip.compress(content) if compresses else content
+            first, last = re.findall(r"\d+", self.headers.get("Range", f"0-{len(body) - 1}"))
+            self.send_response(416 if int(last) >= len(body) else 206)
+            self.send_header("Content-Length", int(last) + 1 - int(first))
+            self.end_headers()
+            if self.command == "GET":
+                self.wfile.write(body[int(first) : int(last) + 1])
+
+        do_HEAD = do_GET
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Compressing) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        try:
+            assert read(f"http://127.0.0.1:{server.server_port}/a.jsonl") == ROWS * 50
+        finally:
+            server.shutdown()

@@ -49,7 +49,7 @@ def test_a_folder_gives_its_data_files_in_order(root):
         assert names(source, exclude=f"{root}/out") == [f"{root}/{path}" for path in data]
     assert names(f"{root}/**/*.txt") == [f"{root}/a/z.txt"]
     for path in ("README.md", "a/.x.txt"):
-        assert read(f"{root}/{path}") == [{"text": LINES}]
+        assert read(f"{root}/{path}", format="text") == [{"text": LINES}]
 
 
 def test_a_file_that_might_be_data_is_not_passed_over(tmp_path):

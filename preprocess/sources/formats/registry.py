@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import BinaryIO
 
-from h5store.preprocess.sources.formats import arrow, csv, json_files, json_lines, text
+from h5store.preprocess.sources.formats import arrow, csv, json, text
 from h5store.preprocess.sources.inputs import Input, Reader, Section
 
 
@@ -30,19 +30,19 @@ _TABLE_OPTIONS = ("column_names", "quoting")
 
 FORMATS = {
     "jsonl": Format(
-        json_files.read,
+        json.read,
         (".jsonl", ".ndjson", ".jsonlines", ".jl"),
         options=("json_field",),
-        split=json_files.split,
-        read_section=json_lines.read_section,
+        split=json.split,
+        read_section=json.read_section,
     ),
     "json": Format(
-        json_files.read,
+        json.read,
         (".json",),
         options=("json_field",),
         magic=rb'\s*(\[\s*){0,2}\{\s*"',
-        split=json_files.split,
-        read_section=json_lines.read_section,
+        split=json.split,
+        read_section=json.read_section,
     ),
     "parquet": Format(
         arrow.read_parquet,

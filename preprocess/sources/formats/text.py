@@ -8,9 +8,10 @@ from typing import BinaryIO
 
 from h5store.errors import DataError, RecordError
 from h5store.preprocess.sources import streams
-from h5store.preprocess.sources.decoding import is_binary, not_utf8, start_of, utf8
+from h5store.preprocess.sources.decoding import BINARY, is_binary, not_utf8, start_of, utf8
 from h5store.preprocess.sources.inputs import MB, Input, Reader, Record, Section
 
+_NAMED_AS_TEXT = re.compile(r"\.(txt|text|raw)(\.\w+)?$", re.IGNORECASE)
 _JSON_OBJECT = re.compile(rb'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
 
 
@@ -18,24 +19,38 @@ def refuse_stand_ins(file: Input, head: bytes) -> None:
     """Refuse files that read as text, but are not the text that they stand for."""
     if head.startswith(b"version https://git-lfs.github.com/spec/"):
         raise DataError(f"{file.name} is a Git LFS pointer, not the data. Run `git lfs pull`.")
-    if re.match(rb"WARC/\d+\.\d+\r?\n", head):
-        advice = "Extract the text of its pages into JSON lines first, with a tool such as warcio."
-        if not file.options.format:
-            raise DataError(f"{file.name} is a WARC file, with headers around each page. {advice}")
-        file.warn("Read as text with their WARC headers", advice)
+    if re.match(rb"WARC/\d+\.\d+\r?\n", head) and not file.options.format:
+        raise DataError(
+            f"{file.name} is a WARC file, with headers around each page. Extract the text of its "
+            "pages into JSON lines first, with a tool such as warcio."
+        )
 
 
-def binary_file() -> RecordError:
-    return RecordError("the file holds binary data, not text", "binary file")
+def require_text(file: Input, raw: BinaryIO) -> None:
+    """Refuse a file of records that is not text."""
+    head = start_of(file, raw)
+    refuse_stand_ins(file, head)
+    if is_binary(head):
+        raise DataError(f"{file.name}: {BINARY}.")
+
+
+def _is_text(file: Input, raw: BinaryIO) -> bool:
+    """Tell a document from binary data, and refuse what only passes for a document."""
+    head = start_of(file, raw)
+    refuse_stand_ins(file, head)
+    if _JSON_OBJECT.match(head) and _NAMED_AS_TEXT.search(file.name) and not file.options.format:
+        raise DataError(
+            f"{file.name} is named as text, but holds JSON. Pass --format json to read its "
+            "records, or --format text to train on it as it is."
+        )
+    return not is_binary(head)
 
 
 def read(file: Input, raw: BinaryIO) -> Reader:
-    stream = utf8(file, raw)
-    head = start_of(stream)
-    if is_binary(head):
-        yield 1, binary_file()
+    if not _is_text(file, raw):
+        yield 1, RecordError(BINARY, "binary file")
         return 1
-    _check_start(file, head)
+    stream = utf8(file, raw)
     if file.options.text_unit == "file":
         return (yield from _read_whole(file, stream))
     if file.options.text_unit == "line":
@@ -43,19 +58,12 @@ def read(file: Input, raw: BinaryIO) -> Reader:
     return (yield from _read_paragraphs(file, stream))
 
 
-def _check_start(file: Input, head: bytes) -> None:
-    refuse_stand_ins(file, head)
-    if not file.options.format and _JSON_OBJECT.match(head):
-        advice = "Pass --format json to read records, or --format text to confirm."
-        file.warn("Read as plain text, though the content looks like JSON", advice)
-
-
 def _document(data: bytes | bytearray) -> Record | RecordError:
     data = data.replace(b"\r\n", b"\n")
     try:
         return {"text": data.decode().removeprefix("\ufeff")}
     except UnicodeDecodeError as error:
-        return not_utf8(error.object, error)
+        return not_utf8(error)
 
 
 def _read_whole(file: Input, stream: BinaryIO) -> Reader:
@@ -97,8 +105,7 @@ def _read_paragraphs(file: Input, stream: BinaryIO) -> Reader:
 def split(file: Input, raw: BinaryIO, target: int) -> list[Section] | None:
     if file.options.text_unit != "line":
         return None
-    head = start_of(utf8(file, raw))
-    return None if is_binary(head) else split_at_lines(file, raw, target)
+    return split_at_lines(file, raw, target) if _is_text(file, raw) else None
 
 
 def split_at_lines(file: Input, raw: BinaryIO, target: int) -> list[Section] | None:
@@ -121,6 +128,4 @@ def split_at_lines(file: Input, raw: BinaryIO, target: int) -> list[Section] | N
 
 def read_section(file: Input, raw: BinaryIO, section: Section) -> Reader:
     stream = streams.stream_of(streams.byte_range(file, raw, section.start, section.end))
-    if section.start == section.origin:
-        _check_start(file, start_of(stream))
     return _read_lines(file, stream)

@@ -13,7 +13,7 @@ from h5store.format.tokens import TARGET, Tokens
 from h5store.hashing import Indices, key
 from h5store.order.shuffle import shuffled
 from h5store.packing.fit import Fit
-from h5store.preprocess.jobs.record_job import Job, make_job
+from h5store.preprocess.jobs.record_job import Job, Recognised, make_job
 from h5store.preprocess.records.detect import recognise
 from h5store.preprocess.records.examples import Dropped
 from h5store.preprocess.settings import Settings
@@ -90,15 +90,17 @@ def _job(name: str, first: list[Record], settings: Settings, loaded: Any, whole:
         settings = settings.model_copy(update={"task": "tokens", "text_column": None})
     elif "text" in keys and not (settings.task or settings.text_column):
         settings = settings.model_copy(update={"task": "text"})  # whatever labels it has
-    columns = recognise(first, settings, name)
+    columns = recognise(first, settings, name, judges=False)
     if "label" in columns.needed:
         as_text = {"task": "text", "text_column": columns.by_role["text"]}
         settings = settings.model_copy(update=as_text)
+        columns = recognise(first, settings, name, judges=False)
     any_ids = not settings.tokenizer
     if any_ids and not columns.is_tokenized:
         raise UsageError(f"{name} holds {columns.title}, so pass a tokenizer.")
     settings = settings.model_copy(update={"tokenizer": settings.tokenizer or BYTES})
-    job = make_job(settings, [Input(name, 0, "records", settings, rows=Rows(first))], loaded)
+    inputs = [Input(name, 0, "records", settings, rows=Rows(first))]
+    job = make_job(settings, inputs, loaded, recognised=Recognised(first, columns))
     if job.images:
         raise UsageError(f"{name} has images. Prepare it, and pass the store.")
     tokenizer = job.tokenizer

@@ -15,7 +15,7 @@ from h5store.format.layouts import layout_of
 from h5store.format.tokens import TARGET
 from h5store.preprocess import sources
 from h5store.preprocess.jobs.base import BaseJob
-from h5store.preprocess.records.examples import Dropped, UnclearKey
+from h5store.preprocess.records.examples import Dropped, UnclearKey, located
 from h5store.preprocess.records.record_fn import Reshaped, reshape
 from h5store.preprocess.run.plan import RecordRun, Run, StoreRun
 from h5store.preprocess.run.store_worker import chosen_documents
@@ -80,7 +80,7 @@ def _try_records(run: RecordRun) -> _Trial:
         for number, error in rejected:
             bad = not isinstance(error, Dropped)
             if isinstance(error, UnclearKey) or (bad and job.settings.on_error == "fail"):
-                raise DataError(f"{places[number]}: {str(error).rstrip('.')}.")
+                raise DataError(located(places[number], error))
             stats.counts["bad_records"] += bad
             stats.dropped[error.reason] += 1
 

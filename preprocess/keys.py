@@ -6,14 +6,12 @@ Columns, turns and content parts all ask here about the keys that they do not un
 
 import functools
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
-
-from h5store.validation import suggest
 
 # What `--key-meanings` can say of a key.
 MEANINGS = (
+    "ignore",  # as --ignore-keys
     "train",  # true or 1 where a record, turn, part or token is a target
     "skip",  # the opposite
     "context",  # text for the prompt
@@ -26,67 +24,16 @@ MEANINGS = (
     "variables",  # an object of such variables
 )
 
-WARNING = "warning: "  # a record's note that starts so is a warning in the summary
-
 # A name with one of these words says which tokens or replies count, or how much.
-_MARK_WORDS = frozenset(
-    [
-        "mask",
-        "masks",
-        "masked",
-        "unmask",
-        "unmasked",
-        "weight",
-        "weights",
-        "weighted",
-        "loss",
-        "losses",
-        "train",
-        "trainable",
-        "training",
-        "trained",
-        "learn",
-        "learnable",
-        "supervise",
-        "supervised",
-        "ignore",
-        "ignored",
-        "skip",
-        "exclude",
-        "excluded",
-        "span",
-        "spans",
-    ]
-)
-# Beside one of these, such a word only describes the record: `train_id`, `training_date`.
-_METADATA_WORDS = frozenset(
-    [
-        "id",
-        "ids",
-        "uuid",
-        "url",
-        "uri",
-        "date",
-        "time",
-        "timestamp",
-        "source",
-        "file",
-        "path",
-        "name",
-        "version",
-        "split",
-        "set",
-        "dataset",
-        "count",
-        "num",
-        "hash",
-        "model",
-        "step",
-        "steps",
-        "epoch",
-        "run",
-    ]
-)
+_MARK_WORD = re.compile(
+    "(un)?mask(s|ed)?|weight(s|ed)?|loss(es)?|train(able|ing|ed)?|learn(able)?|supervised?"
+    "|ignored?|skip|excluded?|spans?"
+).fullmatch
+# Before one of these, such a word only describes the record: `train_id`, `training_date`.
+_METADATA_WORD = re.compile(
+    "ids?|uuid|ur[li]|date|time(stamp)?|source|file|path|name|version|split|(data)?set|count|num"
+    "|hash|model|steps?|epoch|run"
+).fullmatch
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[^\W\d_A-Z]+|\d+")
 
 
@@ -105,10 +52,10 @@ def words(name: str) -> tuple[str, ...]:
 def names_a_mark(name: str) -> bool:
     """Say whether a name sounds like a mask, a weight, a training flag or a span."""
     parts = words(name)
-    return not _MARK_WORDS.isdisjoint(parts) and parts[-1] not in _METADATA_WORDS
+    return any(map(_MARK_WORD, parts)) and not _METADATA_WORD(parts[-1])
 
 
-def is_empty(value: Any) -> bool:
+def is_empty(value: object) -> bool:
     """Say whether a value holds nothing, as the cells that pad a table do."""
     if isinstance(value, str):
         return value.strip() in ("", "[]", "{}", "null")
@@ -131,29 +78,9 @@ class KeyRules:
     @staticmethod
     def of(ignore_keys: Iterable[str] | None, key_meanings: Mapping[str, str] | None) -> "KeyRules":
         meanings = {folded(name): meaning for name, meaning in (key_meanings or {}).items()}
-        return KeyRules(frozenset(map(folded, ignore_keys or ())), meanings)
-
-
-def misspelt_meanings(rules: KeyRules, records: Iterable[Any]) -> list[str]:
-    """Return a warning for each key that was given a meaning, if only a similar one is there."""
-    present = set(_every_key(list(records))) if rules.meanings else set()
-    warnings = []
-    for name in sorted(rules.meanings.keys() - present):
-        hint = suggest(name.rpartition(".")[2], present - rules.meanings.keys())
-        if hint and name.rpartition(".")[2] not in present:
-            warnings.append(f"--key-meanings names {name}, which the first records lack{hint}.")
-    return warnings
-
-
-def _every_key(value: Any) -> Iterator[str]:
-    waiting = [value]
-    while waiting:
-        value = waiting.pop()
-        if isinstance(value, dict):
-            yield from map(folded, value)
-            waiting += value.values()
-        elif isinstance(value, list | tuple):
-            waiting += value
+        ignored = {name for name, meaning in meanings.items() if meaning == "ignore"}
+        used = {name: meaning for name, meaning in meanings.items() if name not in ignored}
+        return KeyRules(frozenset(map(folded, ignore_keys or ())) | ignored, used)
 
 
 def mark_advice(name: str) -> str:

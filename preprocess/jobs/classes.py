@@ -1,15 +1,12 @@
 """Find a job's classes: as the user names them, as the inputs declare them, or by a first pass."""
 
-from collections.abc import Iterator, Sequence
-from itertools import chain, islice
-from typing import Any
+from collections.abc import Sequence
 
-from h5store.errors import RecordError, UsageError
-from h5store.preprocess import sources
+from h5store.errors import UsageError
 from h5store.preprocess.records import classes
 from h5store.preprocess.records.classes import Classes
 from h5store.preprocess.records.columns import Columns
-from h5store.preprocess.records.record_fn import RecordFn, each_record, reshape
+from h5store.preprocess.records.record_fn import RecordFn, all_records, read_once
 from h5store.preprocess.settings import Settings
 from h5store.preprocess.sources import Input
 
@@ -27,20 +24,7 @@ def find_classes(
         return Classes(names, names if declared else ())
     if declared:
         return declared
-    if any(input.rows and input.rows.once for input in inputs):
+    if read_once(inputs):
         raise UsageError("A generator cannot be searched for its classes first. Pass class_names.")
-    return classes.collected(_labels(settings, columns, inputs, record_fn))
-
-
-def _labels(
-    settings: Settings, columns: Columns, inputs: Sequence[Input], record_fn: RecordFn | None
-) -> Iterator[Any]:
-    """Yield every label. Bad records are reported later, when they are prepared."""
-    each_input = (
-        reshape(sources.records(input), record_fn, number, input.name)
-        for number, input in enumerate(inputs)
-    )
-    for _, result in islice(chain.from_iterable(each_input), settings.limit):
-        if not isinstance(result, RecordError):
-            for record in each_record(result):
-                yield columns.present(record).get("label")
+    records = all_records(inputs, record_fn)
+    return classes.collected(columns.present(record).get("label") for _, _, record in records)

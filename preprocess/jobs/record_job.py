@@ -1,7 +1,7 @@
 """Work out from the settings and the first records all that every task needs."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any, NamedTuple
@@ -20,14 +20,21 @@ from h5store.preprocess.jobs.template import (
     template_variables,
     unused_template_warnings,
 )
-from h5store.preprocess.keys import misspelt_meanings
 from h5store.preprocess.records import images as image_records
 from h5store.preprocess.records.classes import Classes
 from h5store.preprocess.records.columns import Columns
 from h5store.preprocess.records.detect import recognise, with_template_variables
 from h5store.preprocess.records.examples import Context
 from h5store.preprocess.records.images import Images
-from h5store.preprocess.records.record_fn import RecordFn, first_records, identify, more_records
+from h5store.preprocess.records.paths import every_key
+from h5store.preprocess.records.record_fn import (
+    RecordFn,
+    all_records,
+    first_records,
+    identify,
+    more_records,
+    read_once,
+)
 from h5store.preprocess.settings import Settings
 from h5store.preprocess.sources import Input
 from h5store.preprocess.sources.inputs import Record
@@ -37,6 +44,7 @@ from h5store.preprocess.stages.kept_columns import KeptColumn
 from h5store.preprocess.tokenize import tokenizer as tokenizers
 from h5store.preprocess.tokenize.encoding import Encoder
 from h5store.preprocess.tokenize.tokenizer import Tokenizer
+from h5store.validation import suggest
 
 _RECORDS_SEARCHED = 10_000  # for a kept column that the first records lack
 
@@ -53,7 +61,6 @@ class Job(BaseJob):
     classes: Classes
     record_fn: RecordFn | None
     kept: tuple[KeptColumn, ...]
-    first_warnings: tuple[str, ...]  # about the first records
 
     @property
     def recognised(self) -> str:
@@ -88,7 +95,7 @@ class Job(BaseJob):
         ]
 
     def warnings(self, loaded: Any) -> list[str]:
-        warnings = list(self.first_warnings)
+        warnings = []
         if self.template is None and getattr(loaded, "chat_template", None):
             warnings += unused_template_warnings(self.settings, self.columns)
         if self.images and self.images.added:
@@ -103,16 +110,36 @@ class Recognised(NamedTuple):
     """What the first records show, which takes no tokenizer."""
 
     first: list[Record]
-    warnings: tuple[str, ...]
     columns: Columns
 
 
 def recognise_inputs(
     settings: Settings, inputs: Sequence[Input], record_fn: RecordFn | None
 ) -> Recognised:
-    first, warnings = first_records(inputs, record_fn)
-    warnings += tuple(misspelt_meanings(settings.key_rules, first))
-    return Recognised(first, warnings, recognise(first, settings, inputs[0].name))
+    first = first_records(inputs, record_fn)
+    _refuse_misspelt_meanings(settings, inputs, record_fn)
+    return Recognised(first, recognise(first, settings, inputs[0].name))
+
+
+def _refuse_misspelt_meanings(
+    settings: Settings, inputs: Sequence[Input], record_fn: RecordFn | None
+) -> None:
+    """Search the records until each key that was given a meaning has turned up."""
+    missing = {name.rpartition(".")[2]: name for name in settings.key_rules.meanings}
+    if not missing:
+        return
+    records: Iterable[Record] = (record for _, _, record in all_records(inputs, record_fn))
+    if read_once(inputs):
+        records = more_records(inputs, record_fn, _RECORDS_SEARCHED)
+    present: set[str] = set()
+    for record in records:
+        present.update(every_key(record))
+        if missing.keys() <= present:
+            return
+    for key in sorted(missing.keys() - present):
+        hint = suggest(key, present - missing.keys())
+        if hint or not (read_once(inputs) or settings.limit):  # else it may yet come
+            raise UsageError(f"--key-meanings names {missing[key]}, which no record has{hint}.")
 
 
 def make_job(
@@ -128,7 +155,7 @@ def make_job(
     `processor` is a loaded one, which is used only if the records have images.
     """
     loaded = tokenizers.with_eos(loaded, settings.eos_token)
-    first, first_warnings, columns = recognised or recognise_inputs(settings, inputs, record_fn)
+    first, columns = recognised or recognise_inputs(settings, inputs, record_fn)
     images, processor_template = _set_up_images(
         settings, columns, first, inputs[0], loaded, processor
     )
@@ -171,7 +198,6 @@ def make_job(
         classes=classes,
         record_fn=record_fn,
         kept=_kept_columns(settings, columns, first, inputs, record_fn),
-        first_warnings=first_warnings,
     )
 
 

@@ -116,8 +116,6 @@ class Builder(NamedTuple):
 
     build: Callable[[Values, Context], list[Example]]
     layout: str
-    # The kinds of unused column that stop a run. See `doubts.rules`.
-    doubts: tuple[str, ...]
     all_targets: bool = False  # unless the records have a mask, so documents may be split
     may_chat: bool = False  # its records go through the chat template if they hold turns
     always_chat: bool = False
@@ -136,34 +134,19 @@ class Builder(NamedTuple):
         return examples
 
 
-_INPUTS = ("context", "options", "template inputs", "media")
-_REPLIES = ("marks", "verdicts", "rejected", *_INPUTS)
-
 BUILDERS = {
-    "text": Builder(_text, "text", ("marks", "recordings", "replies"), all_targets=True),
-    "tokens": Builder(_tokens, "text", ("marks", "rejected", "token inputs"), all_targets=True),
-    "completion": Builder(_completion, "text", _REPLIES, may_chat=True, takes_images=True),
-    "caption": Builder(_caption, "text", ("marks", "rejected", "recordings"), takes_images=True),
-    "chat": Builder(_chat, "text", _REPLIES, may_chat=True, always_chat=True, takes_images=True),
-    "preference": Builder(
-        pair_examples,
-        "preference",
-        ("marks", "lost prompt", *_INPUTS),
-        may_chat=True,
-        takes_images=True,
-    ),
-    "classification": Builder(
-        _classification,
-        "classification",
-        ("marks", "context", "options", "recordings", "token inputs"),
-        adds_eos=False,
-    ),
-    "seq2seq": Builder(_seq2seq, "seq2seq", _REPLIES, adds_eos=False),
-    "prompt": Builder(_prompt, "prompt", _INPUTS, may_chat=True, takes_images=True, adds_eos=False),
+    "text": Builder(_text, "text", all_targets=True),
+    "tokens": Builder(_tokens, "text", all_targets=True),
+    "completion": Builder(_completion, "text", may_chat=True, takes_images=True),
+    "caption": Builder(_caption, "text", takes_images=True),
+    "chat": Builder(_chat, "text", may_chat=True, always_chat=True, takes_images=True),
+    "preference": Builder(pair_examples, "preference", may_chat=True, takes_images=True),
+    "classification": Builder(_classification, "classification", adds_eos=False),
+    "seq2seq": Builder(_seq2seq, "seq2seq", adds_eos=False),
+    "prompt": Builder(_prompt, "prompt", may_chat=True, takes_images=True, adds_eos=False),
     "unpaired": Builder(
         _unpaired,
         "unpaired",
-        ("marks", "rejected", *_INPUTS),
         may_chat=True,
         takes_images=True,
         class_names=("undesirable", "desirable"),

@@ -25,6 +25,9 @@ _PRINTED_FLAGS = re.compile(rf"[\[(]?\s*{_PRINTED_FLAG}(?:[,\s]+{_PRINTED_FLAG})
 _SPOKEN = ("prompt", "instruction", "completion", "chosen", "rejected")
 _MAY_HOLD_TURNS = frozenset({*_SPOKEN, "history"})
 _PYTHON_TURNS = re.compile(r"\[\{'(role|from|content)': .*'(role|content|value)': ", re.S)
+_SPELLED_TURNS = re.compile(
+    r"""\s*\[\s*\{(?=.*?['"](role|from)['"]\s*:)\s*['"](role|from|content|value)['"]\s*:""", re.S
+)
 
 
 def string(values: Values, role: str) -> str:
@@ -68,6 +71,11 @@ def holds_turns(value: Any) -> bool:
     value = from_json_text(value)
     first = value[0] if isinstance(value, list | tuple) and value else value
     return isinstance(first, dict) and chat.is_turn(first)
+
+
+def spells_turns(value: object) -> bool:
+    """Say whether a text is a list of turns, as JSON or as Python prints it."""
+    return isinstance(value, str) and _SPELLED_TURNS.match(value) is not None
 
 
 def is_prose(value: Any) -> bool:

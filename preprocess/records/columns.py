@@ -2,12 +2,13 @@
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from h5store.errors import RecordError
-from h5store.preprocess.keys import WARNING, KeyRules, folded, is_empty
+from h5store.errors import RecordError, UsageError
+from h5store.preprocess.keys import KeyRules, folded, is_empty
 from h5store.preprocess.records.builders import BUILDERS, Builder
 from h5store.preprocess.records.cells import (
     Values,
@@ -16,15 +17,19 @@ from h5store.preprocess.records.cells import (
     parse_turns,
 )
 from h5store.preprocess.records.conversations import shows_images
-from h5store.preprocess.records.doubts.content import template_variable
-from h5store.preprocess.records.doubts.media import may_be_mask_or_file
-from h5store.preprocess.records.doubts.rules import Rule, rules_for
-from h5store.preprocess.records.doubts.unused import Unused, words_of
-from h5store.preprocess.records.examples import KeyWarning
-from h5store.preprocess.records.paths import Place, is_null, places, unread, value_at
+from h5store.preprocess.records.examples import UnclearKey
+from h5store.preprocess.records.paths import (
+    Place,
+    from_json_text,
+    is_null,
+    places,
+    unread,
+    value_at,
+)
 from h5store.preprocess.records.presets import TESTS, Names, Preset
 from h5store.preprocess.records.pretokenized import MASK_ROLES
 from h5store.preprocess.records.train_flags import apply_flags
+from h5store.preprocess.records.unused import Column, Doubt, doubts_about, explain, is_metadata
 from h5store.preprocess.sources.cells import BadCell, used_value
 from h5store.preprocess.sources.inputs import Record
 
@@ -41,24 +46,14 @@ _MOST_PLANS = 4096
 _PLAIN_TYPES = (str, int)  # never null, and ready to use
 
 
-class _Suspect(NamedTuple):
-    """An unused column that some rule must see the value of."""
-
-    name: str
-    words: str
-    rules: tuple[Rule, ...]
-    by_value: bool = False  # as is true of all its rules
-
-
 class _Plan(NamedTuple):
     """How to read all records that have the same keys, so that names are judged only once."""
 
     single: tuple[tuple[str, Any], ...]  # roles and keys, where only one column can have the role
     others: tuple[tuple[str, list[Place]], ...]
     spare: tuple[Any, ...]  # keys that only a record's values show to be used or not
-    suspects: tuple[tuple[Any, _Suspect], ...]
+    suspects: tuple[Any, ...]  # unused keys whose values must be judged
     notes: tuple[str, ...]  # on the unused columns that the first records lack
-    names: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -69,7 +64,7 @@ class Columns:
     by_role: dict[str, str]  # the column that has each role in the first records
     rules: KeyRules
     kept: frozenset[str] = frozenset()  # by --keep-columns, folded
-    waivers: frozenset[str] = frozenset()  # see `Rule.waived_by`
+    judges: bool = True  # an unused column may stop the run
     as_chat: bool = False  # plain text is to go through the chat template
     unused: tuple[str, ...] = ()  # in the first records
     variables: frozenset[str] = frozenset()  # that the chat template reads
@@ -140,17 +135,33 @@ class Columns:
         self._require(values, record)
         self._arrange(values)
         notes = plan.notes
-        for key, suspect in plan.suspects:
-            if not suspect.by_value or may_be_mask_or_file(record[key]):
-                notes += self._judge(suspect, record[key], values, plan)
-        for name, value in self._spare(record, plan, values, read):
-            notes += self._judge(self._suspect(name), value, values, plan)
-            notes += self._notes(name)
+        if plan.suspects or plan.spare:
+            spare = self._spare(record, plan, values, read)
+            doubts = self._doubts(record, plan, spare, values)
+            if doubts:
+                raise UnclearKey(
+                    explain(doubts, self.rules, self.are_chats([record])), "unclear key"
+                )
+            notes += tuple(note for name, _ in spare for note in self._notes(name))
         if notes:
             values["notes"] = notes
         if "train" in values or "skip" in values or "mask" in values:
             apply_flags(values)
         return values
+
+    def refuse_doubts(self, records: Sequence[Record], where: str) -> None:
+        """Name at once all the unused columns that would stop the run in these records."""
+        doubts = []
+        for record in records:
+            with suppress(RecordError):  # it is reported with its line when the record is prepared
+                plan = self._plan(record)
+                values, read = self._read(record, plan)
+                self._require(values, record)
+                self._arrange(values)
+                spare = self._spare(record, plan, values, read)
+                doubts += self._doubts(record, plan, spare, values)
+        if doubts:
+            raise UsageError(f"{where}: {explain(doubts, self.rules, self.are_chats(records))}")
 
     def plain_notes(self, keys: tuple[Any, ...]) -> tuple[str, ...] | None:
         """Return the notes on records with these keys, or None if their values need a look."""
@@ -197,24 +208,27 @@ class Columns:
         used = {key for _, key in single}
         spare = {place.key for _, options in others for place in options} - used
         # What is kept or ignored of an object is accounted for, and the rest is judged key by key.
-        for name in self.kept | self.rules.ignored:
+        for name in self._accounted_paths:
             spare |= {place.key for place in places(keys, name) if place.path} - used
         suspects = []
         notes: list[str] = []
         for key in keys:
             if key not in used and key not in spare and folded(key) not in self.kept:
                 notes += self._notes(str(key))
-                suspect = self._suspect(str(key))
-                if suspect.rules:
-                    suspects.append((key, suspect))
+                if key in self.variables or not is_metadata(str(key), self.task):
+                    suspects.append(key)
         return _Plan(
             tuple(single),
             tuple(others),
             tuple(key for key in keys if key in spare),
             tuple(suspects),
             tuple(notes),
-            tuple(map(str, keys)),
         )
+
+    @cached_property
+    def _accounted_paths(self) -> frozenset[str]:
+        """The kept and ignored names that reach into an object."""
+        return frozenset(name for name in self.kept | self.rules.ignored if "." in name)
 
     def _is_untested(self, role: str, place: Place) -> bool:
         """Say whether only its value can show that a column has a role, as the first had none."""
@@ -222,15 +236,6 @@ class Columns:
             return False
         name = folded(place.name)
         return name != folded(self.by_role.get(role)) and name not in self.rules.meanings
-
-    def _suspect(self, name: str) -> _Suspect:
-        words = words_of(name)
-        if not self.rules.ignored.isdisjoint((folded(name), folded(name.rpartition(".")[2]))):
-            return _Suspect(name, words, ())
-        rules = rules_for(words, self.builder.doubts, self.waivers, tuple(self.by_role))
-        if name in self.variables:
-            rules = (Rule("template inputs", bool, template_variable), *rules)
-        return _Suspect(name, words, rules, all(rule.by_value for rule in rules))
 
     def _notes(self, name: str) -> tuple[str, ...]:
         if name in self.unused:
@@ -291,24 +296,24 @@ class Columns:
         if key in read or value is None:
             return []
         paths = {path for path in read if str(path).startswith(folded(key) + ".")}
-        ignored = {name for name in self.rules.ignored if "." in name}
-        return list(unread(str(key), value, paths | self.kept | ignored))
+        if folded(key) in self.kept:
+            return []
+        return list(unread(str(key), value, paths | self._accounted_paths))
 
-    def _judge(self, suspect: _Suspect, value: Any, values: Values, plan: _Plan) -> tuple[str, ...]:
-        """Raise if an unused column must be explained. Return the warning about it, if any."""
-        warnings: tuple[str, ...] = ()
-        if is_empty(value):
-            return warnings
-        column = Unused(suspect.name, suspect.words, value, values, plan.names, self.task)
-        for rule in suspect.rules:
-            if rule.by_value and not may_be_mask_or_file(value):
-                continue
-            error = rule.judge(column)
-            if isinstance(error, KeyWarning):
-                warnings = (f"{WARNING}{error}",)
-            elif error:
-                raise error
-        return warnings
+    def _doubts(
+        self, record: Record, plan: _Plan, spare: list[tuple[str, object]], values: Values
+    ) -> list[Doubt]:
+        if not self.judges:
+            return []
+        doubts = []
+        for name, value in [*((str(key), record[key]) for key in plan.suspects), *spare]:
+            if name in self.variables and folded(name) not in self.rules.ignored:
+                if not is_empty(value):
+                    doubts.append(Doubt(name, "a variable of the chat template", "variable"))
+            elif not is_metadata(name, self.task):
+                column = Column(name, from_json_text(value), values, self.task)
+                doubts += doubts_about(column, self.rules)
+        return doubts
 
     def _require(self, values: Values, record: Record) -> None:
         if "image" in values and len(self.names["image"]) > 1:

@@ -4,13 +4,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from h5store.errors import DataError, RecordError, UsageError
+from h5store.errors import DataError, UsageError
 from h5store.format.layouts import LAYOUTS
 from h5store.preprocess.keys import KeyRules, folded, is_empty
 from h5store.preprocess.records.builders import BUILDERS
-from h5store.preprocess.records.cells import holds_turns
+from h5store.preprocess.records.cells import holds_turns, spells_turns
 from h5store.preprocess.records.columns import GATHERED, Columns
-from h5store.preprocess.records.examples import UnclearKey
 from h5store.preprocess.records.paths import from_json_text, places, value_at
 from h5store.preprocess.records.presets import (
     FLAGGED_ROLES,
@@ -61,8 +60,13 @@ class _Evidence(list[Record]):
         return empty
 
 
-def recognise(first: Sequence[Record], settings: Settings, where: str) -> Columns:
-    """Return the columns of the first preset that fits these records and the settings."""
+def recognise(
+    first: Sequence[Record], settings: Settings, where: str, judges: bool = True
+) -> Columns:
+    """Return the columns of the first preset that fits these records and the settings.
+
+    Where nothing will be trained, `judges` is False, and no unused column stops the run.
+    """
     records = _Evidence(first)
     flagged = _flagged(records, settings, where)
     task = _task(settings, flagged)
@@ -72,10 +76,21 @@ def recognise(first: Sequence[Record], settings: Settings, where: str) -> Column
     for preset in presets:
         columns = _match(preset, flagged, records, settings.key_rules)
         if columns:
-            return _checked(_with_settings(columns, task, settings), records, where)
+            columns = _with_settings(replace(columns, judges=judges), task, settings)
+            if columns.task == "text" and not settings.task:
+                _refuse_turns_as_text(columns.by_role["text"], records, where)
+            return _checked(columns, records, where)
     usable = [p for p in presets if _as_roles_of(p, flagged).keys() <= (p.needs | p.takes).keys()]
     has_prompts = any(records.value(name) for name in ("prompt", *INSTRUCTIONS))
     raise unrecognised(records, usable, flagged, task, settings, where, has_prompts)
+
+
+def _refuse_turns_as_text(name: str, records: _Evidence, where: str) -> None:
+    if 2 * sum(spells_turns(value_at(record, name)) for record in records) > len(records):
+        raise UsageError(
+            f"{where}: the column {name} holds conversations. Pass --messages-column {name} if "
+            "they are JSON, or --task text to train on them as they are written."
+        )
 
 
 def _flagged(records: _Evidence, settings: Settings, where: str) -> Names:
@@ -191,20 +206,8 @@ def _with_settings(columns: Columns, task: str | None, settings: Settings) -> Co
     builder = BUILDERS[task]
     if as_chat and (not builder.may_chat or "segments" in columns.needed):
         raise UsageError(f"--as-chat is for prompts and replies, and these are {columns.title}.")
-    waivers = {name for name in Settings.model_fields if name.endswith("_column")}
-    waivers = {name for name in waivers if getattr(settings, name)}
-    if settings.task:
-        waivers.add("task")
-    if settings.task not in (None, "chat"):
-        waivers.add("task without pairs")
     kept = frozenset(map(folded, settings.keep_columns or ()))
-    return replace(
-        columns,
-        task=task,
-        as_chat=as_chat and not builder.always_chat,
-        waivers=frozenset(waivers),
-        kept=kept,
-    )
+    return replace(columns, task=task, as_chat=as_chat and not builder.always_chat, kept=kept)
 
 
 def _with_meanings(columns: Columns, records: _Evidence) -> Columns:
@@ -216,7 +219,7 @@ def _with_meanings(columns: Columns, records: _Evidence) -> Columns:
         if meaning in _ANY_RECORD:
             is_possible = True
         elif meaning in _ANY_PROMPT:
-            is_possible = meaning in builder.doubts and "ids" not in by_role
+            is_possible = columns.task not in ("text", "caption") and "ids" not in by_role
         elif meaning == "reasoning":
             is_possible = builder.may_chat and "completion" in by_role
         else:
@@ -240,9 +243,10 @@ def _checked(columns: Columns, records: _Evidence, where: str) -> Columns:
     """Refuse now what the first records would stop the run for, and list their unused columns."""
     columns = _with_meanings(columns, records)
     unused = [name for record in records for name in columns.left_out(record)]
-    unused = [name for name in unused if name not in columns.by_role.values()]
+    used = set(columns.by_role.values())
+    unused = [name for name in unused if name not in used]
     columns = replace(columns, unused=tuple(dict.fromkeys(unused)))
-    _refuse_unclear_keys(columns, records, where)
+    columns.refuse_doubts(records, where)
     return columns
 
 
@@ -257,15 +261,5 @@ def with_template_variables(
         unused=tuple(name for name in columns.unused if name not in certain),
         variables=variables,
     )
-    _refuse_unclear_keys(columns, records, where)
+    columns.refuse_doubts(records, where)
     return columns
-
-
-def _refuse_unclear_keys(columns: Columns, records: Sequence[Record], where: str) -> None:
-    for record in records:
-        try:
-            columns.values(record)
-        except UnclearKey as error:
-            raise UsageError(f"{where}: {error}.") from None
-        except RecordError:  # it is reported with its line when the record is prepared
-            continue

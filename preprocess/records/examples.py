@@ -32,8 +32,10 @@ class UnclearKey(RecordError):
     """Something that the user must decide. It stops a run even with `--on-error skip`."""
 
 
-class KeyWarning(RecordError):
-    """A key that is left out with a warning. It is never raised."""
+def located(place: str, error: RecordError) -> str:
+    """Return an error as a sentence. One of several lines ends with flags, so it gets no stop."""
+    text = f"{place}: {error}"
+    return text if "\n  --" in text else f"{text.rstrip('.')}."
 
 
 @dataclass(frozen=True)

@@ -57,7 +57,8 @@ def unread(name: str, value: Any, read: Collection[str]) -> Iterator[tuple[str, 
     """Yield the names and values within a column that the folded paths in `read` leave out."""
     if folded(name) in read:
         return
-    if not any(path.startswith(folded(name) + ".") for path in read):
+    prefix = folded(name) + "."
+    if not any(path.startswith(prefix) for path in read):
         yield name, value
         return
     value = _opened(value)
@@ -70,6 +71,19 @@ def unread(name: str, value: Any, read: Collection[str]) -> Iterator[tuple[str, 
             if any(f"{path}.".startswith(from_end + ".") for path in read):
                 index -= len(value)
             yield from unread(f"{name}.{index}", inner, read)
+
+
+def every_key(value: object) -> Iterator[str]:
+    """Yield the last part of each key's folded name, and each list's places, at any depth."""
+    waiting = [value]
+    while waiting:
+        value = from_json_text(waiting.pop())
+        if isinstance(value, dict):
+            yield from (folded(key).rpartition(".")[2] for key in value)
+            waiting += value.values()
+        elif isinstance(value, list | tuple) and value and not isinstance(value[0], int | float):
+            yield from map(str, range(-len(value), len(value)))
+            waiting += value
 
 
 def text_paths(name: str, value: Any, depth: int = 3) -> Iterator[str]:

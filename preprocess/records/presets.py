@@ -198,6 +198,13 @@ PRESETS = (
     ),
     Preset("classification", _CLASSES, {"text": _TEXTS, "label": ("label", "labels")}, {}),
     Preset("caption", "images with captions", {"image": _IMAGES, "text": ("caption",)}, {}),
+    Preset(  # AutoTrain
+        "chat",
+        "conversations",
+        {"messages": ("text",)},
+        _CHAT | _MASK,
+        tests={"messages": suitability.is_json_of_turns},
+    ),
     Preset("text", "text", {"text": ("text",)}, {}),
     Preset("caption", "images with captions", {"image": _IMAGES, "text": ("text",)}, {}),
     Preset(

@@ -1,7 +1,7 @@
 """The user's own function from a record to others, and the first records that come of it."""
 
 import inspect
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -21,16 +21,18 @@ Reshaped = tuple[int, Record | list[Record] | RecordError]
 
 _PEEK, _FAR_PEEK = 64, 100_000
 _BAD_RECORDS_PASSED = 1000
-_REPEATS = 30  # a function that keeps few records by chance will hardly keep none this often
 _UNSTEADY = (
-    "The record function gives other results each time for the same records, so this store cannot "
-    "be made again, and a stopped run cannot go on. For random choices, give it an argument rng."
+    "The record function gives other results when it is called again. It is called more than once "
+    "for some records, and in several processes, so it must decide by its arguments alone. For "
+    "random choices, give it an argument rng. To leave out records that it has seen, filter them "
+    "first, and pass them as a list or a generator."
 )
 
 
-class FirstRecords(NamedTuple):
-    records: list[Record]
-    warnings: tuple[str, ...] = ()
+class Sourced(NamedTuple):
+    input: str
+    line: int
+    record: Record
 
 
 def asks_for(record_fn: RecordFn | None) -> set[str]:
@@ -88,7 +90,7 @@ def _copied(value: Any) -> Any:
     return [_copied(inner) for inner in value] if isinstance(value, list) else value
 
 
-def first_records(inputs: Sequence[Input], record_fn: RecordFn | None) -> FirstRecords:
+def first_records(inputs: Sequence[Input], record_fn: RecordFn | None) -> list[Record]:
     """Return the records by which the data is recognised."""
     peeked = sources.peek(inputs, _PEEK)
     if not peeked:
@@ -97,13 +99,16 @@ def first_records(inputs: Sequence[Input], record_fn: RecordFn | None) -> FirstR
                 raise DataError(f"{input.name}, line {line}: {error}, and no good record follows.")
         raise DataError(f"{inputs[0].name} holds no records.")
     if record_fn is None:
-        return FirstRecords(peeked)
+        return peeked
     for count in (_PEEK, _FAR_PEEK):  # a function may leave out most records
         numbered = _peek_with_lines(inputs, count)
         made, failure = _make(inputs, numbered, record_fn)
         if made:
-            steady = _is_steady(inputs, numbered, record_fn, made)
-            return FirstRecords(made[:_PEEK], () if steady else (_UNSTEADY,))
+            # Twice more, since one that counts its calls may not have reached its limit yet.
+            again = [_make(inputs, numbered, record_fn)[0] for _ in range(2)]
+            if canonical(again) != canonical([made, made]):
+                raise UsageError(_UNSTEADY)
+            return made[:_PEEK]
         if failure:
             raise DataError(f"{inputs[0].name}: on its first records, {failure}.") from failure
     raise DataError(
@@ -116,6 +121,23 @@ def more_records(inputs: Sequence[Input], record_fn: RecordFn | None, count: int
     if record_fn is None:
         return sources.peek(inputs, count)
     return _make(inputs, _peek_with_lines(inputs, count), record_fn)[0]
+
+
+def all_records(inputs: Sequence[Input], record_fn: RecordFn | None) -> Iterator[Sourced]:
+    """Yield every good record, up to --limit. Bad ones are reported when they are prepared."""
+    results = (
+        (input.name, line, result)
+        for number, input in enumerate(inputs)
+        for line, result in reshape(sources.records(input), record_fn, number, input.name)
+    )
+    for name, line, result in islice(results, inputs[0].options.limit):
+        if not isinstance(result, RecordError):
+            yield from (Sourced(name, line, record) for record in each_record(result))
+
+
+def read_once(inputs: Sequence[Input]) -> bool:
+    """Say whether an input is a generator, so that no first pass can be made."""
+    return any(input.rows and input.rows.once for input in inputs)
 
 
 def _peek_with_lines(inputs: Sequence[Input], count: int) -> list[list[Numbered]]:
@@ -152,26 +174,6 @@ def _make(
 
 def each_record(result: Record | list[Record]) -> list[Record]:
     return result if isinstance(result, list) else [result]
-
-
-def _is_steady(
-    inputs: Sequence[Input], numbered: list[list[Numbered]], record_fn: RecordFn, made: list[Record]
-) -> bool:
-    """Say whether a second call gives the same, and refuse a function that remembers records."""
-    again, _ = _make(inputs, numbered, record_fn)
-    if canonical(again) == canonical(made):
-        return True
-    if len(again) == len(made):
-        return False
-    _make(inputs, numbered, record_fn)  # one that counts may not have reached its limit yet
-    if any(_make(inputs, numbered, record_fn)[0] for _ in range(_REPEATS)):
-        return False
-    raise UsageError(
-        "The record function leaves out records that it has seen before. It is called more than "
-        "once for some records, and in several processes, so it would lose data. Filter the "
-        "records first and pass them as a list or a generator, or let it decide by its arguments "
-        "alone: it may also ask for rng and origin."
-    )
 
 
 def identify(record_fn: RecordFn, first: list[Record]) -> str:

@@ -4,7 +4,13 @@ import re
 from typing import Any
 
 from h5store.preprocess.records import pairs
-from h5store.preprocess.records.cells import flag_of, holds_turns, is_prose, verdict_of
+from h5store.preprocess.records.cells import (
+    flag_of,
+    holds_turns,
+    is_prose,
+    spells_turns,
+    verdict_of,
+)
 from h5store.preprocess.records.paths import from_json_text, value_at
 
 # Columns with these names have the role whatever they hold.
@@ -30,6 +36,10 @@ def is_conversation(name: str, value: Any) -> bool:
 
 def is_turns(name: str, value: Any) -> bool:
     return holds_turns(value)
+
+
+def is_json_of_turns(name: str, value: object) -> bool:
+    return spells_turns(value) and holds_turns(value)
 
 
 def awaits_a_reply(name: str, value: Any) -> bool:

@@ -11,7 +11,7 @@ from h5store.io.folder import Folder
 from h5store.preprocess.from_stores.job import StoreJob
 from h5store.preprocess.jobs.base import BaseJob
 from h5store.preprocess.jobs.record_job import Job
-from h5store.preprocess.records.examples import Dropped, UnclearKey
+from h5store.preprocess.records.examples import Dropped, UnclearKey, located
 from h5store.preprocess.records.record_fn import Reshaped, reshape
 from h5store.preprocess.run import receipts
 from h5store.preprocess.run.outputs import Cancelled, SplitWriter
@@ -132,9 +132,7 @@ class _Attempt:
             piece = self._task.pieces[number]
             if number not in shifts:
                 shifts[number] = piece.lines_before() - self._starts[number]
-            messages.append(
-                f"{piece.name}, line {line + shifts[number]}: {str(error).rstrip('.')}."
-            )
+            messages.append(located(f"{piece.name}, line {line + shifts[number]}", error))
         if isinstance(errors[0][1], UnclearKey):
             return DataError(messages[0])
         if len(errors) == 1:

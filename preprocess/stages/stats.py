@@ -7,7 +7,6 @@ from typing import Any
 from h5store.format.layouts import LAYOUTS
 from h5store.packing.fit import Fit
 from h5store.packing.truncation import IMAGE_CUT, OVERLONG, TRUNCATED
-from h5store.preprocess.keys import WARNING
 from h5store.preprocess.settings import Settings
 
 FILTERED = "left out by the record function"
@@ -37,9 +36,8 @@ class Stats:
 
     @property
     def plain_notes(self) -> dict[str, int]:
-        """The notes that are no warnings."""
         notes = sorted(self.notes.items())
-        return {note: int(n) for note, n in notes if n and not note.startswith(WARNING)}
+        return {note: int(n) for note, n in notes if n}
 
     def summary(self) -> dict[str, Any]:
         summary: dict[str, Any] = {name: int(self.counts[name]) for name in _COUNTS}
@@ -53,17 +51,8 @@ class Stats:
 
     def warnings(self, settings: Settings, fit: Fit) -> list[str]:
         warnings = self._row_warnings(fit) if settings.seq_len else []
-        for note, count in sorted(self.notes.items()):
-            if note.startswith(WARNING):
-                records = "1 record" if count == 1 else f"{count:,} records"
-                warnings.append(f"In {records}, {note.removeprefix(WARNING)}.")
         if self.counts["bad_records"]:
             warnings.append(f"{self.counts['bad_records']:,} bad records were skipped.")
-        if not settings.seq_len and self._share_dropped > _DROPPED_LIMIT:
-            warnings.append(
-                f"{self._share_dropped:.0%} of the tokens were dropped, in records that have "
-                "nothing to teach. store.rejected() lists them."
-            )
         if self.notes[DOUBLED]:
             warnings.append(
                 f"{self.notes[DOUBLED]:,} records start with BOS or end with EOS, which is also "
@@ -76,23 +65,18 @@ class Stats:
             )
         return warnings
 
-    @property
-    def _share_dropped(self) -> float:
-        return sum(self.tokens_dropped.values()) / max(1, self.counts["tokens_in"])
-
     def _row_warnings(self, fit: Fit) -> list[str]:
         warnings, counts = [], self.counts
-        if self._share_dropped > _DROPPED_LIMIT:
-            too_long = sum(self.tokens_dropped[why] for why in (OVERLONG, TRUNCATED, IMAGE_CUT))
-            if not too_long and fit.overlong != "truncate":
-                advice = "Their records have nothing to teach, and store.rejected() lists them"
-            elif fit.rules.splittable:
+        share = sum(self.tokens_dropped.values()) / max(1, counts["tokens_in"])
+        too_long = sum(self.tokens_dropped[why] for why in (OVERLONG, TRUNCATED, IMAGE_CUT))
+        if share > _DROPPED_LIMIT and (too_long or fit.overlong == "truncate"):
+            if fit.rules.splittable:
                 advice = "--overlong split keeps them all"
             elif fit.overlong == "drop":
                 advice = "Raise --seq-len, or keep their starts with --overlong truncate"
             else:
                 advice = "Raise --seq-len"
-            warnings.append(f"{self._share_dropped:.0%} of the tokens were dropped. {advice}.")
+            warnings.append(f"{share:.0%} of the tokens were dropped. {advice}.")
         if fit.rules.supervised and counts["documents_truncated"]:
             warnings.append(
                 f"{counts['documents_truncated']:,} answers were cut short and lost their last "

@@ -24,7 +24,7 @@ def labelled(*labels):
         ([MASKED, MASKED | {"labels": None}], {}, "line 2: labels is null"),
         ([MASKED, {"input_ids": [1, 2]}], {}, "line 2: no column 'labels'"),
         ([PAIR, PAIR | {"prompt": None}], {}, "line 2: prompt is null"),
-        ([{"messages": [ASKED, ANSWERED], "kto_tag": False}], {}, "kto_tag.*--task chat"),
+        ([{"messages": [ASKED, ANSWERED], "kto_tag": False}], {}, "kto_tag=train"),
         (labelled("0.25", "3.8"), {}, "'0.25' is a score or a list"),
         (labelled("[0, 1]"), {}, "is a score or a list"),
         (labelled("1", "NA"), {}, r"mix numbers \(1\) and names \('NA'\)"),

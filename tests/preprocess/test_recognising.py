@@ -48,7 +48,7 @@ def test_a_conversational_prompt_is_no_target(tmp_path):
         ({"body": "a", "id": 1}, {}, r"s\.jsonl has no column.*: body, id\..*--text-column"),
         ({"body": "a"}, {"text_column": "bdy"}, "no column 'bdy' for --text-column.*: body"),
         ({"text": "a"}, {"task": "chat"}, "columns are: text.*--messages-column"),
-        ({"prompt": "p", "completion": "c", "label": False}, {}, "--task completion"),
+        ({"prompt": "p", "completion": "c", "label": False}, {}, "label=train"),
         ({"text": "a"}, {"chat_template": "plain"}, "--chat-template is for conversations"),
         ({"text": "a"}, {"seq_length": 8}, r"seq_length \(did you mean seq_len\?\)"),
         ({"text": "a"}, {"packing": "best"}, "packing='best': input should be 'concat'"),

@@ -38,14 +38,14 @@ def test_a_function_that_remembers_is_refused(tmp_path, make):
     assert len(prepare(filter(unseen(), RECORDS), tmp_path / "s", tokenizer="bytes")) == 200
 
 
-def test_a_function_with_its_own_chance_runs_with_a_warning(tmp_path):
+def test_a_function_with_its_own_chance_is_refused(tmp_path):
     chance = random.Random(0)
 
     def some(record):
         return record if chance.random() < 0.1 else None
 
-    store = prepare(RECORDS, tmp_path / "s", tokenizer="bytes", record_fn=some)
-    assert "give it an argument rng" in summary(store)["warnings"][0]
+    with pytest.raises(UsageError, match="give it an argument rng"):
+        prepare(RECORDS, tmp_path / "s", tokenizer="bytes", record_fn=some)
 
 
 def test_rng_and_origin_go_by_the_line_in_every_task(tmp_path):

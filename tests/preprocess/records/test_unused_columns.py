@@ -1,6 +1,8 @@
 """Every column of every record is used, is plain metadata and named, or stops the run."""
 
+import json
 import re
+import shlex
 
 import pytest
 from made import documents, store_of, summary, targets
@@ -12,7 +14,8 @@ CHAT = {"messages": [ASKED, {"role": "assistant", "content": "Yes"}]}
 TWO_REPLIES = {"messages": [ASKED, {"role": "assistant", "content": "No"}, *CHAT["messages"]]}
 QA = {"question": "Q?", "answer": "Yes"}
 COMPLETION = {"prompt": "Q? ", "completion": "Yes"}
-IDS = {"input_ids": [65, 66, 67]}
+TEXT, IDS = {"text": "abc"}, {"input_ids": [65, 66, 67]}
+PASSAGE = "It rained all day."
 TOOL = {"name": "sky", "parameters": {"type": "object"}}
 MOODY = (
     "{{ mood }}{% for d in documents or [] %}{{ d.text }}{% endfor %}"
@@ -31,13 +34,47 @@ def refusal(folder, records, **settings):
     return str(raised.value)
 
 
-def advised(message, flag, choice=0):
+def advised(message, flag):
     """Return the setting that a message spells out for a flag."""
-    value = re.findall(rf"--{flag} (\S+?)[.,;]?(?:\s|$)", message)[choice]
+    value = re.findall(rf"--{flag} (\S+?)[.,;]?(?:\s|$)", message)[0]
     return {flag.replace("-", "_"): value}
 
 
+def ready_line(message):
+    """Return the settings on the last line of a message, as a shell would pass them."""
+    flag, meanings, *more = shlex.split(message.splitlines()[-1])
+    assert flag == "--key-meanings" and more in ([], ["--as-chat"])
+    return {"key_meanings": meanings, "as_chat": bool(more) or None}
+
+
 DOUBTFUL = [
+    (QA, {"excerpt": PASSAGE}),
+    (QA, {"transcript": "so then we went down to the river and back"}),
+    (QA, {"report": "今天下了一整天的雨所以我们都没有出门"}),
+    (QA, {"abstract": PASSAGE}),
+    (QA, {"messages": TWO_REPLIES["messages"]}),
+    (QA, {"starter_code": "def f(x):\n  pass"}),
+    (QA, {"candidates": ["No", "Yes"]}),
+    (QA, {"labels": [True, False]}),
+    (QA, {"meta": {"loss_weight": 0}}),
+    (QA, {"meta": '{"train": false}'}),
+    (QA, {"image_1": {"bytes": b"..".hex(), "path": None}}),
+    (CHAT, {"use_for_sft": False}),
+    (CHAT, {"flagged": True}),
+    (CHAT, {"anything": "True"}),
+    (CHAT, {"train": "no"}),
+    (CHAT, {"feedback": "thumbs_down"}),
+    (CHAT, {"meta": {"tools": [TOOL]}}),
+    (CHAT, {"image_url": "https://example.com/photo?id=3"}),
+    (CHAT, {"scan": "a.png"}),
+    (TWO_REPLIES, {"mask": "0001"}),
+    (TWO_REPLIES, {"loss_scale": "last_round"}),
+    (TEXT, {"answer": "Yes"}),
+    (TEXT, {"weight": 0.7}),
+    (TEXT, {"messages": CHAT["messages"]}),
+    ({"content": "abc"}, {"role": "user"}),
+    (IDS, {"label_ids": [-100, 66, 67]}),
+    ({"chosen": "Yes", "rejected": "No"}, {"post": PASSAGE}),
     (CHAT, {"sample_weight": 0.25}),
     (CHAT, {"train": False}),
     (CHAT, {"is_correct": False}),
@@ -70,41 +107,43 @@ DOUBTFUL = [
 def test_a_doubtful_column_stops_the_run_even_late_until_it_is_ignored(tmp_path, record, more):
     records = [record] * 70 + [record | more]
     message = refusal(tmp_path / "refused", records)
-    assert f"line 71: its column {next(iter(more))} " in message
-    store = store_of(tmp_path / "s", records, seq_len=256, **advised(message, "ignore-keys"))
+    assert "line 71: " in message and f" {next(iter(more))}" in message
+    ignored = dict.fromkeys(more, "ignore")
+    store = store_of(tmp_path / "s", records, seq_len=256, key_meanings=ignored)
     plain = store_of(tmp_path / "plain", [record] * 71, seq_len=256)
     assert store.fingerprint == plain.fingerprint
-    assert f"the column {next(iter(more))} was not used" in summary(store)["notes"]
+    assert len(summary(store)["notes"]) == len(more)
 
 
 @pytest.mark.parametrize("before", [0, 70])
 def test_a_verdict_stops_the_run_wherever_it_first_appears(tmp_path, before):
     records = [COMPLETION] * before + [COMPLETION | {"completion": "No", "label": False}]
     records.append(COMPLETION | {"label": True})
-    message = refusal(tmp_path / "refused", records, on_error="skip")
+    message = refusal(tmp_path / "refused", records, on_error="skip", task="completion")
     assert "--on-error" not in message
     good = store_of(tmp_path / "good", records, **advised(message, "key-meanings"))
     assert {text_of(good, row) for row in range(before + 1)} == {"Q? Yes<eos>"}
     assert summary(good)["dropped"] == {"marked as not for training": 1}
-    assert len(store_of(tmp_path / "all", records, **advised(message, "task"))) == before + 2
-    kto = advised(message, "task", 1) | advised(message, "label-column")
+    assert len(store_of(tmp_path / "all", records, ignore_keys="label")) == before + 2
+    kto = advised(message, "task") | advised(message, "label-column")
     judged = store_of(tmp_path / "kto", records[before:], seq_len=None, **kto)
     assert [judged[row]["label"] for row in (0, 1)] == [0, 1]
 
 
 @pytest.mark.parametrize(
-    ("record", "choice", "wanted"),
+    ("record", "wanted"),
     [
-        (TWO_REPLIES | {"turn_weights": [0, 1]}, 0, [" Yes<eos>"]),
-        (TWO_REPLIES | {"mask": [1, 1, 1, 0]}, 1, [" Yes<eos>"]),
-        (TWO_REPLIES | {"golden": [False, True]}, 0, [" Yes<eos>"]),
-        (TWO_REPLIES | {"extra": {"id": 1, "loss_mask": [0, 1]}}, 0, [" Yes<eos>"]),
-        (IDS | {"is_answer": [0, 0, 1]}, 0, ["C"]),
-        (IDS | {"prompt_mask": [1, 1, 0]}, 1, ["C"]),
+        (TWO_REPLIES | {"turn_weights": [0, 1]}, [" Yes<eos>"]),
+        (TWO_REPLIES | {"turn_mask": "[0 0 0 1]"}, [" Yes<eos>"]),
+        (TWO_REPLIES | {"mask": "0,1"}, [" Yes<eos>"]),
+        (TWO_REPLIES | {"golden": [False, True]}, [" Yes<eos>"]),
+        (TWO_REPLIES | {"extra": {"id": 1, "loss_mask": [0, 1]}}, [" Yes<eos>"]),
+        (IDS | {"is_answer": [0, 0, 1]}, ["C"]),
+        (IDS | {"prompt_mask": [1, 1, 0]}, ["C"]),
     ],
 )
-def test_a_mask_is_honoured_once_its_meaning_is_given(tmp_path, record, choice, wanted):
-    meaning = advised(refusal(tmp_path / "refused", [record]), "key-meanings", choice)
+def test_a_mask_is_honoured_once_its_meaning_is_given(tmp_path, record, wanted):
+    meaning = ready_line(refusal(tmp_path / "refused", [record]))
     assert targets(store_of(tmp_path / "s", [record], seq_len=256, **meaning), 0) == wanted
 
 
@@ -125,14 +164,12 @@ def test_a_mask_is_honoured_once_its_meaning_is_given(tmp_path, record, choice, 
         (CHAT | {"sys_prompt": "Be very brief."}, {}, "System: Be very brief."),
         (CHAT | {"mood": "calm"}, {"chat_template": MOODY}, "calmuser"),
         (CHAT | {"template_args": {"mood": "calm"}}, {"chat_template": MOODY}, "calmuser"),
-        (CHAT | {"docs": [{"text": "Rain."}]}, {"chat_template": MOODY}, "Rain.user"),
+        (CHAT | {"docs": [{"text": "It rained."}]}, {"chat_template": MOODY}, "rained.user"),
     ],
 )
 def test_content_reaches_the_prompt_once_its_meaning_is_given(tmp_path, record, settings, shown):
     message = refusal(tmp_path / "refused", [record], **settings)
-    settings = settings | advised(message, "key-meanings")
-    if "--as-chat" in message:
-        settings["as_chat"] = True
+    settings = settings | ready_line(message)
     assert shown in text_of(store_of(tmp_path / "s", [record], seq_len=256, **settings))
 
 
@@ -152,10 +189,15 @@ def test_a_reasoning_column_joins_its_reply(tmp_path):
     ("record", "more"),
     [
         (CHAT, {"id": 7, "url": "https://example.com/a", "score": 0.3, "date": "2020-01-02"}),
-        (CHAT, {"weight": 1, "train": True, "skip": False, "is_correct": True, "loss": 2.31}),
+        (CHAT, {"weight": 1, "train": 1, "skip": 0, "is_correct": 1, "loss": 2.31}),
+        (CHAT, {"topic": "Computer Science and Engineering", "by": "José García, Acme"}),
+        (CHAT, {"seen": "Jan 5, 2020 10:00 UTC", "tags": ["math", "easy"], "mask": "User"}),
+        (CHAT, {"parallel_tool_calls": False, "avatarUrl": "https://example.com/a.png"}),
+        (TEXT, {"title": "Why did it rain?", "is_english": True, "image": "a.png"}),
+        ({"question": "Is it?", "answer": "no"}, {"label": "no", "a": 12, "b": 3}),
         (CHAT, {"split": "train", "training_set": "v2", "context": "support", "audios": []}),
-        (CHAT, {"question": "The first draft of it?", "checks": [True, False], "video_id": "x"}),
-        (CHAT, {"tools_used": ["sky"], "source": "talk.mp4", "rejected": False, "label": "math"}),
+        (CHAT, {"question": "Q?", "video_id": "x"}),
+        (CHAT, {"tools_used": ["sky"], "source": "talk.mp4", "label": "math"}),
         (QA, {"text": "Below is a task. Q? Yes", "molecular_weight": 180.2, "solution": "Long."}),
         (QA, {"answer_start": 4, "prompt_length": 2, "audio_duration": 1.5}),
         ({"question": "x or y?", "answer": "x"}, {"options": ["x", "y"]}),
@@ -176,8 +218,8 @@ def test_metadata_that_first_appears_late_is_named(tmp_path):
 
 def test_a_mask_within_metadata_can_be_ignored(tmp_path):
     record = TWO_REPLIES | {"extra": {"loss_mask": [0, 1]}}
-    ignored = advised(refusal(tmp_path / "refused", [record]), "ignore-keys")
-    assert len(targets(store_of(tmp_path / "s", [record], seq_len=96, **ignored), 0)) == 2
+    store = store_of(tmp_path / "s", [record], seq_len=96, ignore_keys="extra.loss_mask")
+    assert len(targets(store, 0)) == 2
 
 
 def test_a_kept_column_is_accounted_for(tmp_path):
@@ -201,7 +243,8 @@ def test_documents_that_the_template_drops_can_go_in_the_prompt(tmp_path):
 
 def test_one_side_of_pairs_can_be_chosen_by_a_flag(tmp_path):
     record = {"prompt": "Q?", "chosen": CHAT["messages"], "rejected": TWO_REPLIES["messages"][:2]}
-    store = store_of(tmp_path / "s", [record], seq_len=64, messages_column="chosen")
+    flags = {"messages_column": "chosen", "ignore_keys": "rejected"}
+    store = store_of(tmp_path / "s", [record], seq_len=64, **flags)
     assert targets(store, 0) == [" Yes<eos>"]
 
 
@@ -251,3 +294,59 @@ def test_ids_with_no_target_are_not_blamed_on_the_row_length(tmp_path):
     message = refusal(tmp_path / "s", [IDS | {"labels": [-100] * 3}])
     assert "none of its tokens is a target" in message and "--seq-len" not in message
     assert len(store_of(tmp_path / "t", [IDS | {"labels": [-100] * 3}], ignore_keys="labels")) == 1
+
+
+@pytest.mark.parametrize(
+    ("record", "more"),
+    [
+        (QA, {"input": "7"}),
+        (QA, {"context": PASSAGE}),
+        (QA | {"input": "7"}, {"context": PASSAGE}),
+        (QA, {"history": [["Hi.", "Hello."]]}),
+        ({"prompt": "Q?", "completion": "Yes"}, {"context": PASSAGE}),
+        ({"prompt": "Q?", "completion": "Yes"}, {"context": "support"}),
+        ({"prompt": "Q?", "chosen": "Yes", "rejected": "No"}, {"input": "7"}),
+        (CHAT, {"functions": ["sky", "sea"]}),
+        (IDS, {"labels": [-100, 66, 67]}),
+    ],
+)
+def test_a_column_that_first_appears_late_is_read_as_if_it_came_first(tmp_path, record, more):
+    settings = {"seq_len": 128, "packing": "none"}
+    late = store_of(tmp_path / "late", [record] * 64 + [record | more], **settings)
+    first = store_of(tmp_path / "first", [record | more], **settings)
+    for name, wanted in first[0].items():
+        assert late[64][name].tolist() == wanted.tolist()
+
+
+def test_one_line_of_flags_settles_all_columns_at_once(tmp_path):
+    records = [
+        QA | {"the excerpt": PASSAGE, "flagged": False, "note": "Seen by us.", "is_new": True},
+        QA | {"flagged": True},
+        QA | {"use_for_sft": False},
+    ]
+    message = refusal(tmp_path / "refused", records, key_meanings="note=ignore")
+    store = store_of(tmp_path / "s", records, seq_len=96, **ready_line(message))
+    assert len(store) == 1
+    assert PASSAGE in text_of(store) and "Seen" not in text_of(store)
+
+
+def test_turns_that_first_appear_late_get_advice_that_works(tmp_path):
+    records = [QA] * 64 + [QA | {"input": TWO_REPLIES["messages"][:2]}]
+    assert re.search("line 65: .* --as-chat", refusal(tmp_path / "refused", records))
+    store = store_of(tmp_path / "s", records, seq_len=64, as_chat=True)
+    assert targets(store, 64) == [" Yes<eos>"]
+
+
+def test_a_meaning_for_a_key_that_no_record_has_is_refused(tmp_path):
+    records = [QA | {"shelf": 1}] * 70 + [QA | {"shelves": 0}]
+    message = refusal(tmp_path / "refused", records, key_meanings="shlef=train")
+    assert "which no record has (did you mean shelf?)" in message
+    assert len(store_of(tmp_path / "s", records, seq_len=64, key_meanings="shelves=train")) == 70
+
+
+def test_turns_written_in_a_text_column_are_not_trained_on_as_text(tmp_path):
+    store = store_of(tmp_path / "s", [json.dumps(CHAT["messages"])], seq_len=64)
+    assert targets(store, 0) == [" Yes<eos>"]
+    printed = [str(CHAT["messages"])]
+    assert "--task text" in refusal(tmp_path / "refused", printed)
+    assert text_of(store_of(tmp_path / "t", printed, seq_len=96, task="text")).startswith("[{'")

@@ -21,8 +21,11 @@ class Bigram(lightning.LightningModule):
         super().__init__()
         self.embed, self.head = torch.nn.Embedding(vocabulary, 32), torch.nn.Linear(32, vocabulary)
 
+    def forward(self, input_ids: torch.Tensor) -> torch.Tensor:
+        return self.head(self.embed(input_ids))
+
     def training_step(self, batch: dict[str, torch.Tensor]) -> torch.Tensor:
-        logits = self.head(self.embed(batch["input_ids"]))
+        logits = self(batch["input_ids"])
         loss = torch.nn.functional.cross_entropy(logits.transpose(1, 2), batch["shift_labels"])
         self.log("loss", loss, prog_bar=True)
         return loss

@@ -10,7 +10,6 @@ from h5store.errors import UsageError
 from h5store.hashing import key
 from h5store.loaders import device as devices
 from h5store.loaders.backend import TORCH
-from h5store.loaders.models.notices import warn_if_unsafe
 from h5store.loaders.sampler import RankSampler
 from h5store.loaders.workers.pool import WorkerPool
 from h5store.loading.loader import BaseLoader
@@ -76,8 +75,6 @@ class TorchLoader(BaseLoader, DataLoader[Any]):
 
     def _load(self, blocks: Iterable[SampleBlock], here: bool = False) -> Iterator[Any]:
         reader = self._reader()
-        if isinstance(self.dataset, Batched):
-            warn_if_unsafe(self.dataset, self.batch_size)
         here = here or not self.num_workers
         if here:
             batches: Iterator[Any] = reader.batches(reader.requests(blocks))

@@ -1,15 +1,15 @@
 """The dataset, the mixture and the split, with torch as their array library."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, Self
 
+from torch.nn import Module
 from torch.utils.data import ConcatDataset, Dataset
 
 from h5store.batching.request import BatchRequest
 from h5store.loaders.backend import TORCH
-from h5store.loaders.guards import has_stock_collator, refuse_lossy_collator
+from h5store.loaders.guards import refuse_lossy_collator, refuse_stock_collator
 from h5store.loaders.models import choosing
-from h5store.loaders.models.notices import warn_if_unsafe
 from h5store.loading import split
 from h5store.loading.dataset import BaseDataset
 from h5store.loading.mixture import BaseMixture
@@ -20,21 +20,24 @@ class _TorchBatched(Batched, Dataset[Any]):
     _backend = TORCH
 
     def __getitems__(self, indices: Sequence[int]) -> list[Any]:
-        isolated = self._pipeline.isolated
-        if (isolated or self._last_step) and not isinstance(indices, BatchRequest):
-            if isolated:
+        if not isinstance(indices, BatchRequest):
+            if self._pipeline.isolated:
                 refuse_lossy_collator()
-            warn_if_unsafe(self, len(indices), has_stock_collator())
+            if self._last_step:
+                refuse_stock_collator()
         return super().__getitems__(indices)
 
-    def for_model(self, model: Any) -> Self:
+    def for_model(self, model: Module, *, checked: Collection[str] = ()) -> Self:
         """Return these samples, in the batches that `model` needs, or raise a UsageError.
 
         It checks the vocabulary, the image slots, and that packed documents stay apart under the
         model's attention. Give the model as it will be called: compiled, wrapped or sharded.
         Order and fingerprint stay, and the result does not hold the model.
+
+        What it cannot confirm, it refuses, unless `checked` says that you have seen to it:
+        "isolation", "vocabulary", "images" or "labels". The trainers' adapters heed that too.
         """
-        return choosing.for_model(self, model)
+        return choosing.for_model(self, model, checked)
 
 
 class _TorchPart(split.SplitPart, Dataset[Any]):

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_map
 
 from h5store.errors import UsageError
 
@@ -54,22 +55,23 @@ def _parsed(device: Device) -> torch.device:
         raise UsageError(f"device={device!r} cannot be used: {reason}") from None
 
 
-def _each(value: Any, change: Callable[[Any], Any]) -> Any:
-    if isinstance(value, Mapping):
-        changed = {k: v if k == "use_cache" else _each(v, change) for k, v in value.items()}
-        if not isinstance(value, MutableMapping):
-            return changed
-        same_kind: Any = copy.copy(value)
-        same_kind.update(changed)
-        return same_kind
-    if hasattr(value, "to"):  # it knows best: a PackedSequence keeps its sizes on the CPU
-        return change(value)
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+def _each(batch: Any, change: Callable[[Any], object]) -> Any:
+    """Map over the containers that torch knows, and also over any mapping or dataclass."""
+
+    def changed(value: Any) -> object:
+        if isinstance(value, Mapping):
+            mapping = copy.copy(value) if isinstance(value, MutableMapping) else dict(value)
+            mapping.update({k: _each(v, change) for k, v in value.items() if k != "use_cache"})
+            return mapping
+        if hasattr(value, "to") or not hasattr(type(value), "__dataclass_fields__"):
+            return change(value)
         same_kind = copy.copy(value)
         for name in (field.name for field in dataclasses.fields(value)):
             object.__setattr__(same_kind, name, _each(getattr(value, name), change))
         return same_kind
-    if isinstance(value, list | tuple):
-        items = [_each(item, change) for item in value]
-        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
-    return change(value)
+
+    def is_leaf(value: object) -> bool:
+        # What can move itself knows best: a PackedSequence keeps its sizes on the CPU.
+        return isinstance(value, Mapping) or hasattr(value, "to")
+
+    return tree_map(changed, batch, is_leaf=is_leaf)

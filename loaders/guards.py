@@ -14,12 +14,16 @@ from h5store.order.ranks import Ranks
 _HARMLESS = {"default_data_collator", "torch_default_data_collator", "DefaultDataCollator"}
 
 
-def has_stock_collator() -> bool:
-    """Call this while fetching samples. A library's collator never calls `dataset.collate`."""
+def refuse_stock_collator() -> None:
+    """Call this while fetching for a model. A library's collator never calls `dataset.collate`."""
     collator = _collator_in_use()
     if hasattr(collator, "signature_columns"):  # the Trainer's wrapper
         collator = collator.data_collator
-    return _module_of(collator).startswith(("torch.", "transformers.", "trl."))
+    if _module_of(collator).startswith(("torch.", "transformers.", "trl.")):
+        raise UsageError(
+            "This collate function leaves out what for_model adds to a batch. Pass "
+            "dataset.collate as the loader's collate_fn, or as the Trainer's data_collator."
+        )
 
 
 def _collator_in_use() -> Any:
@@ -74,17 +78,23 @@ def refuse_accelerate(skipping_is_safe: bool) -> None:
             )
 
 
-def refuse_split_replicas(ranks: Ranks) -> None:
-    """Call this as Lightning looks for a sampler. Without the callback, it names no ranks."""
+def refuse_bare_lightning(ranks: Ranks, trains: bool) -> None:
+    """Call this as Lightning looks for a sampler. `trains` says that it has a cursor."""
     callers = _frames_in("lightning.fabric.utilities.", "lightning_fabric.utilities.")
     if not any(frame.f_code.co_name == "_set_sampler_epoch" for frame in callers):
         return  # until an epoch starts, the callback may not have seen the loader
     for frame in _frames_in("lightning.pytorch.loops.", "pytorch_lightning.loops."):
         trainer = frame.f_locals.get("trainer")
-        expected = getattr(trainer, "distributed_sampler_kwargs", None)
-        if not expected:
+        if trainer is None:
             continue
-        replicas = expected["num_replicas"]
+        bases = {base.__name__ for callback in trainer.callbacks for base in type(callback).__mro__}
+        if trains and trainer.training and "RestartableCallback" not in bases:
+            raise UsageError(
+                "By itself, Lightning resumes a loader at the wrong batch, and does not check "
+                "batches against the model. Give the Trainer callbacks=[RestartableCallback()], "
+                "from h5store.loaders.lightning, and one RestartableDataLoader."
+            )
+        replicas = (trainer.distributed_sampler_kwargs or {}).get("num_replicas", ranks.world_size)
         if replicas < ranks.world_size:
             raise UsageError(
                 f"The loader has world_size {ranks.world_size}, and Lightning has {replicas} "

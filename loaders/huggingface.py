@@ -5,11 +5,11 @@ from weakref import WeakKeyDictionary
 
 from transformers import Trainer
 
-from h5store.loaders import versions
 from h5store.loaders.loader import RestartableDataLoader
 from h5store.loaders.trainers import arguments
 from h5store.loaders.trainers.resuming import EpochFromCursor, ResumingMixin
 from h5store.loaders.trainers.with_trl import TRLMixin, trl_base
+from h5store.loaders.versions import check_version
 
 __all__ = ["RestartableTrainer", "RestartableTrainerMixin"]
 
@@ -32,7 +32,7 @@ class RestartableTrainerMixin(ResumingMixin, TRLMixin):
         eval_loader: Any = None,
         **options: Any,
     ) -> None:
-        versions.check_trainer()
+        check_version("transformers")
         arguments.check_class(type(self), RestartableTrainerMixin)
         self._trl_base = trl_base(type(self))
         arguments.check_loaders(train_loader, eval_loader, options)
@@ -41,6 +41,7 @@ class RestartableTrainerMixin(ResumingMixin, TRLMixin):
         options |= {"model": model, "args": args, "train_dataset": train_loader.dataset}
         options["eval_dataset"] = eval_loader or options.get("eval_dataset")
         if self._trl_base:
+            check_version("trl")
             self._start_trl(options)
         else:
             super().__init__(**options)

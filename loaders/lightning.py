@@ -58,7 +58,7 @@ class RestartableCallback(Callback):
             tokenizer = self.tokenizer or getattr(trainer.lightning_module, "tokenizer", None)
             check_tokenizer(loader.dataset, tokenizer)
             with trainer.precision_plugin.forward_context():
-                adapt_loader(loader, trainer.model, keeps_keys=True)
+                adapt_loader(loader, trainer.model)
             self._until_teardown.enter_context(hiding_columns(loader.dataset, [trainer.model]))
         return process(loader)
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch.distributed
 from torch.utils.data import DistributedSampler
 
-from h5store.loaders.guards import refuse_accelerate, refuse_split_replicas
+from h5store.loaders.guards import refuse_accelerate, refuse_bare_lightning
 from h5store.loading.sampler import Sampler, snapshot_of
 from h5store.order.ranks import Ranks
 
@@ -20,7 +20,7 @@ class RankSampler(Ranks, DistributedSampler[Any]):  # type: ignore[override]
     @property
     def sampler(self) -> "RankSampler":
         """Itself. Lightning calls `batch_sampler.sampler.set_epoch`."""
-        refuse_split_replicas(self)
+        refuse_bare_lightning(self, trains=isinstance(self, Sampler))
         return self
 
     def _process_group(self) -> tuple[int, int] | None:

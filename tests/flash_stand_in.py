@@ -1,6 +1,7 @@
-"""Flash attention on a CPU: transformers' own dispatch, with sdpa in place of the two kernels."""
+"""GPU kernels on a CPU: transformers' own dispatch, with plain torch in their place."""
 
 import itertools
+import sys
 
 import pytest
 import torch
@@ -56,3 +57,30 @@ def install(monkeypatch):
     monkeypatch.setattr(
         transformers.PreTrainedModel, "_check_and_adjust_attn_implementation", allow_flash
     )
+
+
+def install_linear_attention(monkeypatch, model):
+    """Give a model kernels with the contracts of causal-conv1d and fla."""
+    module = sys.modules[type(model).__module__]
+    convolve = module.causal_conv1d_fn
+    delta_rule = module.torch_chunk_gated_delta_rule
+
+    def causal_conv1d_fn(values, weight, bias=None, activation=None, seq_idx=None, **_):
+        sizes = values.shape[-1]
+        if seq_idx is not None:
+            sizes = seq_idx[0].unique_consecutive(return_counts=True)[1].tolist()
+        parts = values.split(sizes, -1)
+        return torch.cat([convolve(part, weight, bias, activation) for part in parts], -1)
+
+    def chunk_gated_delta_rule(q, k, v, g, beta, cu_seqlens=None, seq_idx=None, **options):
+        if cu_seqlens is None:
+            return delta_rule(q, k, v, g, beta, **options)
+        if len(q) != 1:
+            raise ValueError("The batch size is expected to be 1 when using `cu_seqlens`.")
+        parts = zip(
+            *(one.split(cu_seqlens.diff().tolist(), 1) for one in (q, k, v, g, beta)), strict=True
+        )
+        return torch.cat([delta_rule(*part, **options)[0] for part in parts], 1), None
+
+    monkeypatch.setattr(module, "causal_conv1d_fn", causal_conv1d_fn)
+    monkeypatch.setattr(module, "torch_chunk_gated_delta_rule", chunk_gated_delta_rule)

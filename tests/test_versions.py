@@ -28,6 +28,6 @@ def test_the_oldest_constraints_are_the_declared_lower_bounds():
 def test_the_trainer_says_that_it_needs_a_newer_transformers(monkeypatch):
     from h5store.loaders.huggingface import RestartableTrainer
 
-    monkeypatch.setattr("transformers.__version__", "4.57.1")
-    with pytest.raises(h5store.UsageError, match=r"needs transformers 5\.21 .* 4\.57\.1 is inst"):
+    monkeypatch.setattr("importlib.metadata.version", lambda _: "4.57.1")
+    with pytest.raises(h5store.UsageError, match=r"need transformers 5\.21 .* 4\.57\.1 is inst"):
         RestartableTrainer(None, None, train_loader=None)

@@ -1,6 +1,5 @@
 """The last step of each batch, which turns it into what one model takes."""
 
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,12 +11,19 @@ from h5store.batching.image_keys import ImageKeys
 from h5store.batching.styles import Style
 from h5store.errors import UsageError
 from h5store.loaders.backend import TORCH
+from h5store.loading.sources import last_step_of
 
 Batch = dict[str, Any]
 
+CHECKS = ("isolation", "vocabulary", "images", "labels")
 BOUNDARY_KEYS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
 _SCALAR_KEYS = ("use_cache", "max_length_q", "max_length_k")
 _WITH_BOUNDARIES = Style("hf", isolated=True, boundaries=True)
+
+
+def if_checked(check: str, condition: str) -> str:
+    """Return the sentence that tells a user how to get past one of `CHECKS`."""
+    return f'If {condition}, load dataset.for_model(model, checked=["{check}"]).'
 
 
 @dataclass(frozen=True)
@@ -27,31 +33,28 @@ class ModelAdapter:
     model_name: str
     adds_boundaries: bool = False
     adds_positions: bool = False  # to rows that are padded on the left
-    plain_scalars: bool = False
     unwanted_keys: frozenset[str] = frozenset()
-    encodes_input: bool = False  # its decoder sees all of input_ids
     image_keys: ImageKeys | None = None
+    longest_packed_row: int | None = None
     # The rest depends on the data too, so two adapters for one model may differ in it.
+    checked: frozenset[str] = field(default=frozenset(), compare=False)  # by the user
     id_limit: int | None = field(default=None, compare=False)  # where the data may go beyond it
-    # For rows that are packed later: an error, or a warning where no check was possible.
-    isolation_problem: str = field(default="", compare=False)
-    isolation_doubt: str = field(default="", compare=False)
+    may_copy: bool = field(default=False, compare=False)  # its decoder may see the labels
+    isolation_problem: str = field(default="", compare=False)  # for rows that are packed later
 
-    def __call__(self, batch: Any, isolated: bool) -> Any:
+    def __call__(self, batch: object, isolated: bool) -> object:
         if not isinstance(batch, Mapping):
             return batch
         prefixes = [key.removesuffix("input_ids") for key in batch if _holds_ids(key, batch[key])]
         if not prefixes:
             return batch
-        if isolated and self.isolation_problem:
-            raise UsageError(self.isolation_problem)
-        if isolated and self.isolation_doubt:
-            warnings.warn(self.isolation_doubt, stacklevel=1)
-        if self.encodes_input and _labels_repeat_input(batch):
-            warnings.warn(
+        if isolated:
+            self._check_packed(width=batch[f"{prefixes[0]}input_ids"].shape[-1])
+        if self.may_copy and _labels_repeat_input(batch):
+            raise UsageError(
                 f"{self.model_name} is an encoder-decoder model, and these labels repeat "
-                "input_ids, so it would learn to copy. Prepare the data with --task seq2seq.",
-                stacklevel=1,
+                "input_ids, so it would learn to copy. Prepare the data with --task seq2seq. "
+                + if_checked("labels", "copying is meant")
             )
         adapted = dict(batch)
         for prefix in prefixes:
@@ -64,11 +67,23 @@ class ModelAdapter:
             adapted.pop(key, None)
         if self.image_keys:
             adapted |= self.image_keys.of(adapted, TORCH)
-        if self.plain_scalars:
-            for key in _SCALAR_KEYS:
-                if isinstance(adapted.get(key), torch.Tensor):
-                    adapted[key] = adapted[key].item()
+        for key in _SCALAR_KEYS:  # as tensors, they would make each layer wait for the device
+            if isinstance(adapted.get(key), torch.Tensor):
+                adapted[key] = adapted[key].item()
         return adapted
+
+    def _check_packed(self, width: int) -> None:
+        if self.isolation_problem:
+            raise UsageError(self.isolation_problem)
+        if self.longest_packed_row and width > self.longest_packed_row:
+            raise UsageError(self.too_long())
+
+    def too_long(self) -> str:
+        return (
+            f"Past {self.longest_packed_row:,} tokens, {self.model_name} scales attention by a "
+            "token's place in the row, so a packed document would differ from itself alone. Pack "
+            'rows of at most that length, without varlen, or use pack(seq_len, "none").'
+        )
 
     def _check_ids(self, ids: torch.Tensor) -> None:
         if self.id_limit is not None and ids.numel() and int(ids.max()) >= self.id_limit:
@@ -79,11 +94,17 @@ class ModelAdapter:
             )
 
 
-def _holds_ids(key: Any, value: Any) -> bool:
+def checked_by_user(dataset: object) -> frozenset[str]:
+    """Return the `checked` of a dataset's last call of `for_model`."""
+    step = last_step_of(dataset)
+    return step.checked if isinstance(step, ModelAdapter) else frozenset()
+
+
+def _holds_ids(key: object, value: object) -> bool:
     return isinstance(key, str) and key.endswith("input_ids") and isinstance(value, torch.Tensor)
 
 
-def _labels_repeat_input(batch: Mapping[str, Any]) -> bool:
+def _labels_repeat_input(batch: Mapping[str, object]) -> bool:
     ids, labels = batch.get("input_ids"), batch.get("labels")
     if not isinstance(ids, torch.Tensor) or not isinstance(labels, torch.Tensor):
         return False
@@ -93,13 +114,13 @@ def _labels_repeat_input(batch: Mapping[str, Any]) -> bool:
     return bool(targets.any()) and torch.equal(ids[targets], labels[targets])
 
 
-def _positions_in(batch: Batch) -> Any:
+def _positions_in(batch: Batch) -> torch.Tensor:
     if "position_ids" not in batch:
         raise UsageError(
             "These rows are packed, and a transform or collate_fn has removed the position_ids "
             "that keep their documents apart. Keep them, or pass isolate_documents=False."
         )
-    positions = batch["position_ids"]
+    positions: torch.Tensor = batch["position_ids"]
     return positions[0] if positions.ndim == 3 else positions  # the first axis is that of the text
 
 

@@ -1,17 +1,18 @@
 """Check a dataset against a model, and choose the last step of its batches."""
 
-import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
-from typing import Any
+
+from torch.nn import Module
+from torch.utils.data import DataLoader
 
 from h5store.batching.view_pipeline import ViewPipeline
 from h5store.errors import UsageError
+from h5store.format.layouts import layout_of
 from h5store.loaders.models import probe, vision
-from h5store.loaders.models.adapter import BOUNDARY_KEYS, ModelAdapter
-from h5store.loaders.models.families import for_family
+from h5store.loaders.models.adapter import BOUNDARY_KEYS, CHECKS, ModelAdapter, checked_by_user
 from h5store.loaders.models.inspection import ModelInfo, inspect_model, is_a
-from h5store.loaders.models.vocabulary import check_vocabulary
+from h5store.loaders.models.vocabulary import check_embeddings, check_pretrained_vocabulary
 from h5store.loading.sources import B, Batched, view_pipelines, with_each_pipeline, with_last_step
 
 # A model that does not take one of these has no use for it. The isolation check then tells
@@ -21,74 +22,90 @@ _ONE_PROCESS_A_GPU = "Start one process for each GPU with torchrun, or show this
 
 
 def for_model(
-    dataset: B,
-    model: Any,
-    *,
-    plain_scalars: bool = False,
-    keeps_keys: bool = False,
-    final: bool = False,
+    dataset: B, model: Module, checked: Collection[str] = (), *, in_trainer: bool = False
 ) -> B:
-    """`final` says that nobody will pack or mix the dataset later."""
+    """Return the dataset with the model's adapter as its last step.
+
+    `in_trainer`, nobody packs or mixes the dataset later. The batches then keep the keys that the
+    model does not take, for the user's own loss, and the caller must keep those from the model.
+    """
+    checked = frozenset([checked] if isinstance(checked, str) else checked)
+    if not checked <= set(CHECKS):
+        raise UsageError(f"checked may name {', '.join(CHECKS)}, not {sorted(checked)}.")
     info = inspect_model(model)
-    dataset = with_each_pipeline(dataset, lambda pipeline: for_family(pipeline, info))
+    dataset = with_each_pipeline(
+        dataset, lambda pipeline: vision.with_checked_images(pipeline, info, "images" in checked)
+    )
     sources = view_pipelines(dataset)
-    adapter = _adapter(info, sources, plain_scalars)
+    adapter = _adapter(info, sources, checked)
     if any(source.isolated for source in sources):
-        checked = _with_isolation_checked(adapter, info, sources)
-        if checked.isolation_problem:
-            raise UsageError(checked.isolation_problem)
-        if checked.isolation_doubt:
-            warnings.warn(checked.isolation_doubt, stacklevel=3)
-    elif not final and any(source.may_isolate and source.builder.isolates for source in sources):
-        adapter = _with_isolation_checked(adapter, info, sources)  # while the model is at hand
-    if keeps_keys and not info.scattered:
+        problem = _isolation_problem(adapter, info, sources)
+        if problem:
+            raise UsageError(problem)
+    elif not in_trainer and any(one.may_isolate and one.builder.isolates for one in sources):
+        # While the model is at hand.
+        adapter = replace(adapter, isolation_problem=_isolation_problem(adapter, info, sources))
+    if in_trainer and not info.scattered:
         unwanted = frozenset(filter(info.takes, adapter.unwanted_keys))
         adapter = replace(adapter, unwanted_keys=unwanted)
     return with_last_step(dataset, adapter)
 
 
-def adapt_loader(
-    loader: Any, model: Any, *, plain_scalars: bool = False, keeps_keys: bool = False
-) -> None:
-    """Make a training or evaluation loader give a model's batches, from its next pass on.
+def adapt_loader(loader: DataLoader[object], model: Module) -> None:
+    """Make a trainer's loader give a model's batches."""
+    change_dataset(loader, lambda old: for_model(old, model, checked_by_user(old), in_trainer=True))
 
-    Its cursor stays where it is. A loader that has nothing of h5store's data is left alone.
-    `plain_scalars` is for a framework that needs Python numbers where the model alone does not.
-    `keeps_keys` leaves in the keys that the model does not take, for the user's own loss. The
-    caller must then keep them from the model.
+
+def change_dataset(loader: DataLoader[object], change: Callable[[Batched], Batched]) -> None:
+    """Change how a loader makes batches, from its next pass on. Its cursor stays where it is.
+
+    A loader that has nothing of h5store's data is left alone.
     """
     is_wrapped = not isinstance(loader.dataset, Batched)  # as by torch's Subset
     dataset = getattr(loader.collate_fn, "__self__", None) if is_wrapped else loader.dataset
     if not isinstance(dataset, Batched):
         return
-    adapted = for_model(
-        dataset, model, plain_scalars=plain_scalars, keeps_keys=keeps_keys, final=True
-    )
+    changed = change(dataset)
     if loader.collate_fn == dataset.collate:
-        loader.collate_fn = adapted.collate
+        loader.collate_fn = changed.collate
     if not is_wrapped:
-        loader.__dict__["dataset"] = adapted  # DataLoader refuses a plain assignment
+        loader.__dict__["dataset"] = changed  # DataLoader refuses a plain assignment
+
+
+def plain_adapter(model: ModelInfo, varlen: bool) -> ModelAdapter:
+    """Return what a model needs of batches of text, whatever their store."""
+    needs_boundaries = model.uses_flash_attention or "cu_seq_lens_q" in model.parameters
+    text = model.text_config
+    by_place = getattr(text, "attn_temperature_tuning", False)  # Llama 4
+    return ModelAdapter(
+        model.name,
+        adds_boundaries=needs_boundaries,
+        adds_positions=_counts_positions_from_zero(model),
+        unwanted_keys=_unwanted_keys(model, needs_boundaries or varlen),
+        image_keys=vision.image_keys(model, has_images=False),
+        longest_packed_row=getattr(text, "floor_scale", None) if by_place else None,
+    )
 
 
 def _adapter(
-    model: ModelInfo, sources: Sequence[ViewPipeline], plain_scalars: bool
+    model: ModelInfo, sources: Sequence[ViewPipeline], checked: frozenset[str]
 ) -> ModelAdapter:
     has_images = any(source.images for source in sources)
     if has_images and model.splits_batches:
         raise UsageError(
             f"nn.DataParallel would part the images from their rows. {_ONE_PROCESS_A_GPU}"
         )
-    needs_boundaries = model.uses_flash_attention or "cu_seq_lens_q" in model.parameters
-    varlen = any(source.style.varlen for source in sources)
-    return ModelAdapter(
-        model.name,
-        adds_boundaries=needs_boundaries,
-        adds_positions=_counts_positions_from_zero(model),
-        plain_scalars=plain_scalars or model.compiled or model.scattered,
-        unwanted_keys=_unwanted_keys(model, needs_boundaries or varlen),
-        encodes_input=model.is_encoder_decoder,
+    stores = [source.view.store for source in sources]
+    id_limit = check_embeddings(model, stores)
+    if "vocabulary" not in checked:
+        check_pretrained_vocabulary(model, stores)
+    causal = any(layout_of(one.schema).next_token and one.style.name != "mlm" for one in sources)
+    return replace(
+        plain_adapter(model, varlen=any(source.style.varlen for source in sources)),
         image_keys=vision.image_keys(model, has_images),
-        id_limit=check_vocabulary(model, [source.view.store for source in sources]),
+        checked=checked,
+        id_limit=id_limit,
+        may_copy=model.is_encoder_decoder and causal and "labels" not in checked,
     )
 
 
@@ -115,28 +132,19 @@ def _counts_positions_from_zero(model: ModelInfo) -> bool:
     return True
 
 
-def _with_isolation_checked(
+def _isolation_problem(
     adapter: ModelAdapter, model: ModelInfo, sources: Sequence[ViewPipeline]
-) -> ModelAdapter:
-    """Return the adapter with what is known against isolated rows in this model."""
-    style = replace(sources[0].style, name="hf", isolated=True)
-    if model.splits_batches and (adapter.adds_boundaries or style.varlen):
-        problem = f"nn.DataParallel would cut the list of document boundaries. {_ONE_PROCESS_A_GPU}"
-        return replace(adapter, isolation_problem=problem)
+) -> str:
+    """Say what speaks against isolated rows in this model, and what to do."""
+    varlen = any(source.style.varlen for source in sources)
+    if model.splits_batches and (adapter.adds_boundaries or varlen):
+        return f"nn.DataParallel would cut the list of document boundaries. {_ONE_PROCESS_A_GPU}"
     if model.is_encoder_decoder:
         problem = f"In {model.name}, an encoder-decoder model, packed documents see each other."
-        return replace(adapter, isolation_problem=f"{problem} {probe.ADVICE}")
-    problem = vision.packing_problem(model)
-    if problem and any(source.images for source in sources):
-        return replace(adapter, isolation_problem=problem)
-    try:
-        problem = probe.isolation_problem(model, adapter, style)
-    except probe.CannotCheckError as error:
-        doubt = (
-            f"Packed documents may see each other, since {error} Call check_isolation on the part "
-            "that gives logits, before it is sharded."
-        )
-        return replace(adapter, isolation_doubt=doubt)
-    if problem:
-        return replace(adapter, isolation_problem=f"{problem} {probe.ADVICE}")
-    return adapter
+        return f"{problem} {probe.ADVICE}"
+    if varlen and adapter.longest_packed_row:  # a later batch could be too long
+        return adapter.too_long()
+    problem = vision.packing_problem(model) if any(source.images for source in sources) else ""
+    if problem or "isolation" in adapter.checked:
+        return problem
+    return probe.isolation_problem(model, adapter, varlen)

@@ -4,8 +4,7 @@ import inspect
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-from torch.nn import DataParallel, Module
+from torch.nn import DataParallel, Embedding, Module
 
 from h5store.errors import UsageError
 
@@ -27,7 +26,7 @@ class ModelInfo:
     """What decides a model's batches."""
 
     module: Module  # what takes the batch: the model, with PEFT's wrapper and no other
-    pretrained: Any  # the transformers model in it, or None
+    pretrained: Module | None  # the transformers model in it, or None
     parameters: frozenset[str]  # those that its forward names
     takes_any_key: bool  # its forward has **kwargs
     compiled: bool
@@ -49,24 +48,35 @@ class ModelInfo:
         return str(getattr(self.config, "model_type", ""))
 
     @property
+    def text_config(self) -> object:
+        return None if self.config is None else self.config.get_text_config()
+
+    @property
     def attention(self) -> str:
         """The attention implementation of the text model. It is empty where none is named."""
-        if self.config is None:
-            return ""
-        return str(self.config.get_text_config()._attn_implementation or "")
+        return str(getattr(self.text_config, "_attn_implementation", None) or "")
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether the transformers model gets the batch. One's own may use just a part of it."""
+        return self.module is self.pretrained or is_a(self.module, "PeftModel")
 
     @property
     def is_encoder_decoder(self) -> bool:
-        """A model of the user's own may use just one half of the one that it holds."""
-        is_whole = self.module is self.pretrained or is_a(self.module, "PeftModel")
-        return is_whole and bool(getattr(self.config, "is_encoder_decoder", False))
+        return self.is_whole and bool(getattr(self.config, "is_encoder_decoder", False))
+
+    @property
+    def needs_gpu_kernels(self) -> bool:
+        """Flash attention, linear attention and Mamba find document boundaries only on a GPU."""
+        layers = getattr(self.text_config, "layer_types", None) or ()
+        return self.uses_flash_attention or bool({"linear_attention", "hybrid"} & set(layers))
 
     @property
     def uses_flash_attention(self) -> bool:
         return "flash" in self.attention
 
     @property
-    def embedding(self) -> Any:
+    def embedding(self) -> Embedding | None:
         """The token embedding, or None if the model has none that can be told."""
         for module in self.module.modules():
             if hasattr(type(module), "get_input_embeddings"):
@@ -81,7 +91,7 @@ class ModelInfo:
         return self.takes_any_key or key in self.parameters
 
 
-def inspect_model(model: Any) -> ModelInfo:
+def inspect_model(model: object) -> ModelInfo:
     if not isinstance(model, Module):
         raise UsageError(f"Give the model itself, a torch.nn.Module, not {model!r:.60}.")
     module = _unwrapped(model)
@@ -104,7 +114,7 @@ def inspect_model(model: Any) -> ModelInfo:
     )
 
 
-def is_a(value: Any, *class_names: str) -> bool:
+def is_a(value: object, *class_names: str) -> bool:
     return any(base.__name__ in class_names for base in type(value).__mro__)
 
 
@@ -131,11 +141,11 @@ def _signature(module: Module) -> tuple[frozenset[str], bool]:
     return names, any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
 
 
-def _first_embedding(module: Any) -> Any:
+def _first_embedding(module: object) -> Embedding | None:
     """PEFT and FSDP put wrappers around the embedding too."""
     if not isinstance(module, Module):
         return None
-    return next((one for one in module.modules() if isinstance(one, torch.nn.Embedding)), None)
+    return next((one for one in module.modules() if isinstance(one, Embedding)), None)
 
 
 def _is_compiled(module: Module) -> bool:

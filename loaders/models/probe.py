@@ -4,20 +4,20 @@ import contextlib
 import random
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import torch
 
-from h5store.batching.collate import Collator, finish
-from h5store.batching.request import STORED_PADDING
+from h5store.batching.collate import finish
 from h5store.batching.styles import Style
-from h5store.errors import UsageError, first_line
+from h5store.errors import first_line
 from h5store.loaders.backend import TORCH
 from h5store.loaders.device import to_device
-from h5store.loaders.models.adapter import ModelAdapter
+from h5store.loaders.models.adapter import ModelAdapter, if_checked
 from h5store.loaders.models.inspection import ModelInfo, inspect_model, is_a
 from h5store.loaders.models.miniature import miniature_of
+
+Row = list[torch.Tensor]  # the ids of its documents
 
 _FIRST, _SECOND = 7, 9  # tokens in the two documents
 
@@ -28,74 +28,85 @@ SEPARATE_ROWS = (
 ADVICE = f"{SEPARATE_ROWS} Or accept this with isolate_documents=False."
 
 
-class CannotCheckError(UsageError):
+class _CannotCheckError(Exception):
     """Nothing is known against the model, and nothing for it."""
 
 
-def isolation_problem(model: ModelInfo, adapter: ModelAdapter | None, style: Style) -> str:
-    """Say how packed documents affect each other, or return an empty string if they do not."""
-    name = model.name
-    if not _can_be_called(model):
-        own_name = type(model.module).__name__
-        raise CannotCheckError(f"{own_name} takes no input_ids, so it cannot be checked.")
-    if model.embedding is None:
-        raise CannotCheckError(f"{name} has no token embedding, so it cannot be checked.")
+def isolation_problem(model: ModelInfo, adapter: ModelAdapter, varlen: bool) -> str:
+    """Say why packed documents may affect each other and what to do, or return "" if they don't."""
+    problem = _problem(model, adapter, varlen)
+    if problem and not varlen and model.is_whole:
+        joining = replace(adapter, unwanted_keys=frozenset())
+        if not _problem(model, joining, varlen=True):
+            return (
+                f"{model.name} keeps documents apart only in a batch that is one joined row. Pass "
+                "varlen=True to the dataset."
+            )
+    return problem
+
+
+def _problem(model: ModelInfo, adapter: ModelAdapter, varlen: bool) -> str:
     try:
+        if not _can_be_called(model):
+            raise _CannotCheckError(f"{type(model.module).__name__} takes no input_ids")
+        runnable = model
         if model.sharded or _waits_for_a_gpu(model):
-            model = inspect_model(miniature_of(model))
-        with _undisturbed(model.module), _precision_for(model):
-            return _Probe(model, name, adapter, style).problem()
-    except CannotCheckError:
-        raise
+            runnable = inspect_model(miniature_of(model))
+        probe = _Probe(runnable, adapter, varlen)
+        with _undisturbed(runnable.module), _precision_for(runnable):
+            problem = probe.problem()
+        return problem and f"{problem} {ADVICE}"
     except Exception as error:  # each model and kernel raises its own kinds
         reason = first_line(error) or type(error).__name__
-        raise CannotCheckError(f"{name} cannot be checked: {reason}.") from error
+    return (
+        f"{model.name} cannot be checked for leaks between packed documents: {reason}. "
+        "Call check_isolation on the part that gives logits, before it is sharded. "
+        + if_checked("isolation", "that passes")
+        + f" Otherwise: {SEPARATE_ROWS}"
+    )
 
 
 class _Probe:
-    def __init__(
-        self, model: ModelInfo, name: str, adapter: ModelAdapter | None, style: Style
-    ) -> None:
-        self._model, self._name, self._style = model, name, style
-        self._weight = model.embedding.weight
-        self._adapter = adapter and replace(adapter, id_limit=None)
+    """Each row ends with the same document, whose outputs must be the same in all of them."""
+
+    def __init__(self, model: ModelInfo, adapter: ModelAdapter, varlen: bool) -> None:
+        if model.embedding is None:
+            raise _CannotCheckError("it has no token embedding")
+        self._model, self._embedding = model, model.embedding
+        self._style = Style("hf", isolated=True, varlen=varlen, boundaries=True)
+        self._adapter = replace(adapter, id_limit=None, may_copy=False, longest_packed_row=None)
 
     def problem(self) -> str:
-        name, size = self._name, self._model.embedding.num_embeddings
+        name, size = self._adapter.model_name, self._embedding.num_embeddings
         # Special tokens sit at either end of a vocabulary.
         generator = torch.Generator()
         ids = size // 4 + torch.randint(size // 2, (3, _SECOND), generator=generator, device="cpu")
         first, other, second = ids[0, :_FIRST], ids[1, :_FIRST], ids[2]
+        row, changed_row = [first, second], [other, second]
         try:
-            packed = self._outputs(first, second)
+            packed = self._last(row, row)
         except TypeError as error:
             # The adapter took out what the model has no use for, so it lacks an argument of its
             # own, such as a mask that the user's code builds.
-            if self._adapter and not is_a(self._model.module, "PreTrainedModel"):
+            if not is_a(self._model.module, "PreTrainedModel"):
                 raise
             return f"{name} cannot take a packed batch ({error})."
         except ValueError as error:
-            # Linear attention refuses without its kernels, which a move to a GPU may yet bring.
-            may_move = torch.cuda.is_available() and not self._weight.is_cuda
-            if may_move or "packed" not in str(error):
+            if "packed" not in str(error):  # as linear attention says without its kernels
                 raise
             return f"{name} cannot take a packed batch: {first_line(error)}."
         if not packed.isfinite().all():
-            raise CannotCheckError(
-                f"{name} gives values that are not finite, so it cannot be checked."
-            )
-        alone = self._outputs(second)
-        scale = float(alone.abs().max())
+            raise _CannotCheckError("it gives values that are not finite")
+        scale = float(packed.abs().max())
         rounding = 4 * torch.finfo(self._dtype()).eps
-        moved = _distance(packed, self._outputs(other, second))
-        # In 16 bits a weak leak is no larger than rounding, but it is as large as with no boundary.
-        joined = [self._outputs(torch.cat([one, second])) for one in (first, other)]
-        if moved > min(max(1e-4, rounding) * scale, _distance(*joined) / 2):
+        moved = _distance(packed, self._last(changed_row, changed_row))
+        if moved and moved > self._harmless(row, changed_row, max(1e-4, rounding) * scale):
             return (
                 f"In {name}, packed documents see each other: the outputs for one moved by "
                 f"{moved:.2g} when the one before it changed."
             )
-        gap = _distance(packed, alone)
+        at_the_start = self._outputs(row[::-1], row[::-1])[0, :_SECOND]
+        gap = _distance(packed, at_the_start)
         if gap > max(1e-2, 4 * rounding) * scale:
             return (
                 f"In {name}, a document's outputs differ by {gap:.2g} with its place in the row, "
@@ -103,16 +114,33 @@ class _Probe:
             )
         return ""
 
-    def _outputs(self, *documents: torch.Tensor) -> torch.Tensor:
-        """Return what the model makes of the last tokens of a row."""
-        positions = [torch.arange(len(document), device="cpu") for document in documents]
-        row = {"input_ids": torch.cat(documents), "position_ids": torch.cat(positions)}
-        # Two rows, since some kernels look for boundaries only in a batch of one.
-        batch = Collator(self._style, 0, False)([row, row], STORED_PADDING, TORCH)
-        batch = finish(batch, self._style, TORCH)
-        if self._adapter:
-            batch = self._adapter(batch, True)
-        batch = to_device(batch, self._weight.device)
+    def _harmless(self, row: Row, changed_row: Row, rounding: float) -> float:
+        """Return how far a document may move when the one before it changes."""
+        # 8-bit layers choose their outliers over the whole batch, so one row moves another.
+        mixed = self._last(row, changed_row, packed=False)
+        noise = _distance(mixed[0], self._last(row, row, packed=False)[0])
+        noise += _distance(mixed[1], self._last(changed_row, changed_row, packed=False)[1])
+        # In 16 bits a weak leak is no larger than rounding, but it is as large as with no boundary.
+        joined = self._last([torch.cat(row)], [torch.cat(changed_row)], packed=False)
+        return min(rounding + 2 * noise, _distance(joined[0], joined[1]) / 2)
+
+    def _last(self, *rows: Row, packed: bool = True) -> torch.Tensor:
+        return self._outputs(*rows, packed=packed)[:, -_SECOND:]
+
+    def _outputs(self, *rows: Row, packed: bool = True) -> torch.Tensor:
+        """Return [rows, tokens, features]. Give two rows: some kernels are right only for one.
+
+        Unless `packed`, the rows are never joined, and only their positions tell documents apart.
+        """
+        documents = [document for row in rows for document in row]
+        height = 1 if packed and self._style.varlen else len(rows)
+        ids = torch.cat(documents).view(height, -1)
+        positions = torch.cat([torch.arange(len(one), device="cpu") for one in documents])
+        batch = {"input_ids": ids, "position_ids": positions.view_as(ids), "use_cache": False}
+        if packed:
+            batch = finish(batch, self._style, TORCH)
+        isolated = packed or "cu_seq_lens_q" in self._model.parameters
+        batch = to_device(self._adapter(batch, isolated), self._embedding.weight.device)
         try:
             output = self._model.module(**batch)
         except TypeError:
@@ -124,23 +152,21 @@ class _Probe:
             output = output.get("logits", output.get("last_hidden_state"))
         elif isinstance(output, tuple | list):
             output = output[0]
-        rows, width = batch["input_ids"].shape
-        # Prompt tuning puts tokens of its own in front.
+        width = ids.shape[1]
         per_token = isinstance(output, torch.Tensor) and output.ndim == 3
-        if not per_token or len(output) != rows or output.shape[1] < width:
-            raise CannotCheckError(
-                f"{self._name} must return logits or hidden states for each token to be checked."
-            )
-        last: torch.Tensor = output[-1, -_SECOND:].float()
-        return last
+        if not per_token or len(output) != height or output.shape[1] < width:
+            raise _CannotCheckError("it must return logits or hidden states for each token")
+        # Prompt tuning puts tokens of its own in front.
+        outputs: torch.Tensor = output[:, -width:].reshape(len(rows), _FIRST + _SECOND, -1)
+        return outputs.float()
 
     def _dtype(self) -> torch.dtype:
         """Return the type that the model computes in."""
+        weight = self._embedding.weight
         mixed = hasattr(self._model.module, "_original_forward")  # accelerate adds the autocast
-        if mixed or torch.is_autocast_enabled(self._weight.device.type):
+        if mixed or torch.is_autocast_enabled(weight.device.type):
             return torch.bfloat16
-        dtype: torch.dtype = self._weight.dtype
-        return dtype
+        return weight.dtype
 
 
 def _can_be_called(model: ModelInfo) -> bool:
@@ -155,14 +181,15 @@ def _distance(one: torch.Tensor, other: torch.Tensor) -> float:
 
 
 def _waits_for_a_gpu(model: ModelInfo) -> bool:
-    on_cpu = model.embedding.weight.device.type == "cpu"
-    return model.uses_flash_attention and on_cpu and torch.cuda.is_available()
+    on_cpu = model.embedding is not None and model.embedding.weight.device.type == "cpu"
+    return model.needs_gpu_kernels and on_cpu and torch.cuda.is_available()
 
 
-def _precision_for(model: ModelInfo) -> contextlib.AbstractContextManager[Any]:
-    """Flash attention takes only 16 bits, and a trainer's autocast is not on yet."""
+def _precision_for(model: ModelInfo) -> contextlib.AbstractContextManager[object]:
+    """GPU kernels take only 16 bits, and a trainer's autocast is not on yet."""
+    assert model.embedding is not None
     weight = model.embedding.weight
-    if model.uses_flash_attention and weight.is_cuda and weight.dtype == torch.float32:
+    if model.needs_gpu_kernels and weight.is_cuda and weight.dtype == torch.float32:
         return torch.autocast("cuda", torch.bfloat16)
     return contextlib.nullcontext()
 

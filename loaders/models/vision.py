@@ -1,7 +1,6 @@
 """What each family of vision models needs in a batch, and the slots that it gives an image."""
 
 import inspect
-import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -17,6 +16,7 @@ from h5store.batching.request import BatchRequest
 from h5store.batching.view_pipeline import ViewPipeline
 from h5store.errors import DataError, UsageError
 from h5store.format.layouts import layout_of
+from h5store.loaders.models.adapter import if_checked
 from h5store.loaders.models.inspection import ModelInfo
 from h5store.loaders.models.probe import SEPARATE_ROWS
 
@@ -61,7 +61,9 @@ def _llava_next_counter(config: Any) -> SlotCounter:
     return partial(_any_resolution, config.image_grid_pinpoints, tower.image_size, tower.patch_size)
 
 
-def _any_resolution(resolutions: list[Any], tile: int, patch: int, pixels: Pixels) -> list[int]:
+def _any_resolution(
+    resolutions: list[list[int]], tile: int, patch: int, pixels: Pixels
+) -> list[int]:
     """LLaVA-NeXT takes an overview, then the tiles without their padding, a line at a time."""
     from transformers.image_processing_utils import select_best_resolution
 
@@ -145,8 +147,11 @@ def _positions_problem(model: ModelInfo) -> str:
     return f"h5store does not know which positions {model.name} gives to image slots."
 
 
-def with_checked_images(pipeline: ViewPipeline, model: ModelInfo) -> ViewPipeline:
-    """Return a pipeline that checks each sample's slots against the model, and try it on one."""
+def with_checked_images(pipeline: ViewPipeline, model: ModelInfo, checked: bool) -> ViewPipeline:
+    """Return a pipeline that checks each sample's slots against the model, and try it on one.
+
+    `checked` says that the user has seen to what cannot be known of the model.
+    """
     if pipeline.images is None or pipeline.style.name == "llava":  # Model Zoo's own keys
         return pipeline
     loader = replace(pipeline.images, needed_keys=None)
@@ -155,17 +160,16 @@ def with_checked_images(pipeline: ViewPipeline, model: ModelInfo) -> ViewPipelin
     pipeline = replace(pipeline, images=loader)
     if pipeline.transforms and loader.processor is None:
         return pipeline  # the user's own code may make the model's pixels
-    if model.module is model.pretrained and not _names(model, "pixel_values"):
-        # No error: in a LightningModule, a vision tower may stand beside this model.
-        warnings.warn(
-            f"{model.name} takes no images, and ignores those of {pipeline.view.store.path} if it "
-            "gets the batch as it is. For the text alone, pass image_processor=False.",
-            stacklevel=2,
+    if model.is_whole and not _names(model, "pixel_values") and not checked:
+        raise UsageError(
+            f"{model.name} takes no images, and would ignore those of {pipeline.view.store.path}. "
+            "For the text alone, pass image_processor=False. "
+            + if_checked("images", "your own code uses them")
         )
     token_id = _image_token(model)
     if token_id is None:
         return pipeline
-    _check_support(pipeline, model)
+    _check_support(pipeline, model, checked)
     family = _FAMILIES.get(model.model_type, _UNKNOWN)
     counter = family.counter(model.config) or loader.slot_counter
     loader = replace(loader, token_id=token_id, slot_counter=counter)
@@ -191,7 +195,7 @@ def _names(model: ModelInfo, key: str) -> bool:
     return key in inspect.signature(type(model.pretrained).forward).parameters
 
 
-def _check_support(pipeline: ViewPipeline, model: ModelInfo) -> None:
+def _check_support(pipeline: ViewPipeline, model: ModelInfo, checked: bool) -> None:
     problem = _positions_problem(model)
     if problem and pipeline.style.name == "shifted":
         raise UsageError(f"{problem} Use style='hf', in which the model works them out.")
@@ -200,11 +204,10 @@ def _check_support(pipeline: ViewPipeline, model: ModelInfo) -> None:
             f"The image slots of {model.name} attend in both directions, which flash attention "
             'cannot do. Load the model with attn_implementation="sdpa".'
         )
-    if model.model_type not in _FAMILIES and _names(model, "token_type_ids"):
-        warnings.warn(
+    if model.model_type not in _FAMILIES and _names(model, "token_type_ids") and not checked:
+        raise UsageError(
             f"h5store does not know the token_type_ids of {model.name}, and batches lack them. "
-            "If its processor gives them, add them with with_transform.",
-            stacklevel=2,
+            + if_checked("images", "it needs none, or you add them with with_transform")
         )
 
 

@@ -1,51 +1,91 @@
 """Check that a store's token ids mean to a model, or to a tokenizer, what they meant to it."""
 
-import warnings
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from h5store.errors import UsageError
 from h5store.format.layouts import layout_of
 from h5store.format.schema import TokenizerInfo
+from h5store.loaders.models.adapter import checked_by_user, if_checked
 from h5store.loaders.models.inspection import ModelInfo
 from h5store.loading.sources import sources_of
 from h5store.stores.base import BaseStore
 from h5store.stores.derived import stored_parts
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
 _IDS_AT_A_TIME = 1024
 _PREPARE_AGAIN = "Prepare the data again with the model's tokenizer."
+_ADVICE = f"{_PREPARE_AGAIN} {if_checked('vocabulary', 'the store has the right one')}"
 
 
-def check_tokenizer(dataset: Any, tokenizer: Any) -> None:
+def check_tokenizer(dataset: object, tokenizer: Any) -> None:
     """Raise if a dataset's stores were made with another vocabulary than `tokenizer` has.
 
     It may also be a processor. Added tokens and the choice of a pad token make no difference.
     """
     tokenizer = getattr(tokenizer, "tokenizer", tokenizer)
-    if not hasattr(tokenizer, "added_tokens_decoder"):
+    if not hasattr(tokenizer, "added_tokens_decoder") or "vocabulary" in checked_by_user(dataset):
         return  # None, or an image processor
     stores = [view.store for view in sources_of(dataset).views.values()]
-    parts = [part for store in stores for part in stored_parts(store)]
-    by_tokenizer = {part.schema.tokenizer: part for part in parts}
-    for stored, store in by_tokenizer.items():
-        if stored:
+    for stored, store in _by_tokenizer(stores).items():
+        _compare(store, stored, tokenizer)
+
+
+def check_pretrained_vocabulary(model: ModelInfo, stores: Sequence[BaseStore]) -> None:
+    """Hold the stores against the tokenizer that lies with a model, or else against its EOS."""
+    name = getattr(model.config, "name_or_path", "")
+    others = {
+        stored: store for stored, store in _by_tokenizer(stores).items() if stored.name != name
+    }
+    if not name or not others:
+        return  # a config that was made by hand has a default EOS, which says nothing
+    tokenizer = _tokenizer_at_hand(name)
+    eos = getattr(model.text_config, "eos_token_id", None)
+    eos_ids = [eos] if isinstance(eos, int) else list(eos or ())
+    for stored, store in others.items():
+        if tokenizer is not None:
             _compare(store, stored, tokenizer)
+        elif eos_ids and stored.special_ids and not set(eos_ids) & set(stored.special_ids):
+            raise UsageError(
+                f"{name} ends a text with the id {eos_ids[0]}, which is no special token of "
+                f"{stored.name}, the tokenizer of {store.path}. They seem to have different "
+                f"vocabularies. {_ADVICE}"
+            )
 
 
-def _compare(store: BaseStore, stored: TokenizerInfo, tokenizer: Any) -> None:
+def _by_tokenizer(stores: Sequence[BaseStore]) -> dict[TokenizerInfo, BaseStore]:
+    parts = (part for store in stores for part in stored_parts(store))
+    return {part.schema.tokenizer: part for part in parts if part.schema.tokenizer}
+
+
+def _tokenizer_at_hand(name: str) -> "PreTrainedTokenizerBase | None":
+    """Nothing is downloaded, and no code of the model's is run."""
+    from transformers import AutoTokenizer
+
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(
+            name, local_files_only=True, trust_remote_code=False
+        )
+    except Exception:  # each converter raises its own kinds
+        return None
+    # Where it finds no files, transformers makes one of special tokens alone.
+    return tokenizer if len(tokenizer) > len(tokenizer.added_tokens_decoder) + 1 else None
+
+
+def _compare(store: BaseStore, stored: TokenizerInfo, tokenizer: "PreTrainedTokenizerBase") -> None:
     name = tokenizer.name_or_path or type(tokenizer).__name__
     try:
         store.decode([0])
     except UsageError:  # a foreign store, which has only the name and a few numbers
         if stored.eos_id is not None and stored.eos_id not in tokenizer.added_tokens_decoder:
-            warnings.warn(
+            raise UsageError(
                 f"{store.path} was made with {stored.name} and ends its documents with the id "
-                f"{stored.eos_id}, which is no special token of {name}. Check that the two have "
-                "one vocabulary.",
-                stacklevel=4,
-            )
+                f"{stored.eos_id}, which is no special token of {name}. {_ADVICE}"
+            ) from None
         return
 
     def stored_text(ids: list[int]) -> str:
@@ -65,11 +105,11 @@ def _compare(store: BaseStore, stored: TokenizerInfo, tokenizer: Any) -> None:
                 raise UsageError(
                     f"{store.path} holds the ids of {stored.name}, and the tokenizer {name} has "
                     f"another vocabulary: id {number:,} is {store.decode([number])!r} in the store "
-                    f"and {tokenizer.decode([number])!r} here. {_PREPARE_AGAIN}"
+                    f"and {tokenizer.decode([number])!r} here. {_ADVICE}"
                 )
 
 
-def check_vocabulary(model: ModelInfo, stores: Sequence[BaseStore]) -> int | None:
+def check_embeddings(model: ModelInfo, stores: Sequence[BaseStore]) -> int | None:
     """Raise if the model lacks embeddings that the stores need.
 
     Return its number of embeddings if the batches must be checked against it: some models have
@@ -93,7 +133,6 @@ def check_vocabulary(model: ModelInfo, stores: Sequence[BaseStore]) -> int | Non
                 f"added tokens, call model.resize_token_embeddings({stored.vocab_size}) first."
             )
         in_doubt |= bool(beyond)
-        _warn_of_another_eos(model, store, stored)
     return size if in_doubt else None
 
 
@@ -103,18 +142,3 @@ def _vocabulary_size(model: ModelInfo) -> int | None:
     # A model of the user's own does not say which table is that of the tokens.
     tables = (one for one in model.module.modules() if isinstance(one, torch.nn.Embedding))
     return max((table.num_embeddings for table in tables), default=None)
-
-
-def _warn_of_another_eos(model: ModelInfo, store: BaseStore, stored: TokenizerInfo) -> None:
-    """A config that was made by hand has a default EOS, which says nothing."""
-    if model.config is None or not model.config.name_or_path or not stored.special_ids:
-        return
-    eos = getattr(model.config.get_text_config(), "eos_token_id", None)
-    eos_ids = [eos] if isinstance(eos, int) else list(eos or ())
-    if eos_ids and not set(eos_ids) & set(stored.special_ids):
-        warnings.warn(
-            f"{model.config.name_or_path} ends a text with the id {eos_ids[0]}, which is no "
-            f"special token of {stored.name}, the tokenizer of {store.path}. They seem to have "
-            f"different vocabularies. {_PREPARE_AGAIN}",
-            stacklevel=5,
-        )

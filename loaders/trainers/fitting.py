@@ -33,7 +33,7 @@ class FittingMixin(_Base):
         if self.args.n_gpu > 1:  # for evaluation, nn.DataParallel is put on anew each time
             model = self._wrap_model(model, training=False)
         with self.accelerator.autocast():
-            adapt_loader(loader, model, keeps_keys=True)
+            adapt_loader(loader, model)
         self._fitted[loader] = self.model_wrapped
 
     def _hiding_columns(self, loader: TorchLoader) -> ExitStack:

@@ -1,19 +1,27 @@
 """h5store's batches as the batches of TRL's DPOTrainer, RewardTrainer and KTOTrainer."""
 
-import warnings
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
+from h5store.batching.columns import BatchColumns
 from h5store.batching.image_collate import PIXEL_KEYS
-from h5store.errors import UsageError
+from h5store.batching.view_pipeline import ViewPipeline
+from h5store.errors import DataError, UsageError
 from h5store.format.schema import IGNORE
 from h5store.hashing import Indices
 from h5store.loaders.trainers.columns import column_keys
-from h5store.loading.sources import samples_at, sources_of
+from h5store.loading.sources import (
+    Batched,
+    samples_at,
+    sources_of,
+    view_pipelines,
+    with_each_pipeline,
+)
 from h5store.stores.derived import stored_parts
 
 Batch = dict[str, Any]
@@ -21,7 +29,7 @@ Batch = dict[str, Any]
 _KL_KEYS = ("input_ids", "attention_mask", "completion_mask", "token_type_ids", "mm_token_type_ids")
 
 
-def stacked_pairs(batch: Batch, dataset: Any) -> Batch:
+def stacked_pairs(batch: Batch, dataset: object) -> Batch:
     """Put the rejected rows below the chosen ones. Columns keep one value for each pair."""
     columns = column_keys(dataset)
     stacked = {}
@@ -45,7 +53,7 @@ def _is_token_key(key: str, batch: Batch, columns: set[str]) -> bool:
     return key not in columns and all(map(torch.is_tensor, sides))
 
 
-def dpo_batch(batch: Batch, dataset: Any) -> Batch:
+def dpo_batch(batch: Batch, dataset: object) -> Batch:
     if "completion_mask" in batch and "label" not in batch:  # a collate_fn has made it already
         return batch
     _require(batch, "chosen_labels", "DPOTrainer", "preference pairs in the style 'hf'")
@@ -54,28 +62,33 @@ def dpo_batch(batch: Batch, dataset: Any) -> Batch:
     return stacked
 
 
-def reward_batch(batch: Batch, dataset: Any, pad_id: int) -> Batch:
+def reward_batch(batch: Batch, dataset: object, pad_id: int) -> Batch:
     _require(batch, "chosen_attention_mask", "RewardTrainer", "preference pairs in the style 'hf'")
     stacked = stacked_pairs(batch, dataset)
     stacked.pop("labels", None)
+    if "margin" in stacked and stacked["margin"].isnan().any():
+        raise DataError("A pair has no margin. Leave such pairs out with where(), or give them 0.")
     # The model scores the last token that is not its own pad token, which may not be the store's.
     padding = stacked["attention_mask"] == 0
     stacked["input_ids"] = stacked["input_ids"].masked_fill(padding, pad_id)
     return stacked
 
 
-def warn_of_unused_margin(dataset: Any) -> None:
-    """Stock TRL would use the column, so its absence from the loss would be a surprise."""
-    if "margin" in column_keys(dataset):
-        return
-    for view in sources_of(dataset).views.values():
-        for store in stored_parts(view.store):
-            if "margin" in getattr(store, "columns", ()):
-                warnings.warn(
-                    f"{store.path} has a column 'margin', which RewardTrainer does not get. To "
-                    "use it, pass columns=['margin'] to the dataset.",
-                    stacklevel=2,
-                )
+def with_kept_margin(dataset: Batched) -> Batched:
+    """Stock TRL subtracts a column `margin` in the reward loss, so a kept one reaches the batch."""
+
+    def has_margin(pipeline: ViewPipeline) -> bool:
+        parts = stored_parts(pipeline.view.store)
+        return any("margin" in getattr(part, "columns", ()) for part in parts)
+
+    def with_margin(pipeline: ViewPipeline) -> ViewPipeline:
+        margin = BatchColumns.chosen(pipeline.view.store, ["margin"]).infos
+        columns = replace(pipeline.columns, infos={**pipeline.columns.infos, **margin})
+        return replace(pipeline, columns=columns)
+
+    if "margin" in column_keys(dataset) or not any(map(has_margin, view_pipelines(dataset))):
+        return dataset
+    return with_each_pipeline(dataset, with_margin)
 
 
 def kto_batch(batch: Batch) -> Batch:
@@ -89,7 +102,7 @@ def sft_batch(batch: Batch) -> Batch:
     return batch
 
 
-def _require(batch: Any, key: str, trainer: str, data: str) -> None:
+def _require(batch: object, key: str, trainer: str, data: str) -> None:
     if not isinstance(batch, Mapping) or key not in batch:
         given = ", ".join(batch) if isinstance(batch, Mapping) else "no keys"
         raise UsageError(f"{trainer} needs {data}. The loader's batches have {given}.")
@@ -102,7 +115,7 @@ class KLPartners:
     the loader's order or ranks, so its reference log-prob can be computed ahead.
     """
 
-    def __init__(self, dataset: Any, group_size: int, seed: int | None) -> None:
+    def __init__(self, dataset: object, group_size: int, seed: int | None) -> None:
         self._dataset, self._first = dataset, first_index(dataset)
         size = sample_count(dataset)
         places = np.arange(size)
@@ -143,10 +156,10 @@ def _reply_start(completion_mask: torch.Tensor) -> int:
     return max(1, int(completion_mask.argmax()))
 
 
-def first_index(dataset: Any) -> int:
+def first_index(dataset: object) -> int:
     """Return the index that samplers use for sample number 0. A mixture's is not 0."""
     return min(sources_of(dataset).firsts.values())
 
 
-def sample_count(dataset: Any) -> int:
+def sample_count(dataset: object) -> int:
     return sum(sources_of(dataset).sizes.values())

@@ -11,6 +11,7 @@ from h5store.errors import DataError, UsageError
 from h5store.hashing import Indices
 from h5store.loaders.base_loader import TorchLoader
 from h5store.loaders.evaluation import OnceLoader, evaluation_loader
+from h5store.loaders.models.choosing import change_dataset
 from h5store.loaders.trainers import preference, reference
 from h5store.loaders.trainers.arguments import builds_on, each_of
 from h5store.loaders.trainers.columns import column_keys, pipelines_of
@@ -74,10 +75,13 @@ class TRLMixin(EvaluatingMixin):
             if options["args"] is None:
                 raise UsageError("With reference log-probs in columns, give the trainer its args.")
             settings["precompute_ref_log_probs"] = True  # so that TRL loads no second model
-        if self._trl_base == REWARD:
-            preference.warn_of_unused_margin(self.train_loader.dataset)
         with _changed(options["args"], settings):
             yield options
+
+    def _fit_to_model(self, loader: TorchLoader) -> None:
+        if self._trl_base == REWARD:
+            change_dataset(loader, preference.with_kept_margin)
+        super()._fit_to_model(loader)
 
     def _has_reference_columns(self) -> bool:
         keys = _REFERENCE_KEYS.get(self._trl_base or "")

@@ -74,7 +74,8 @@ def test_two_processes(store, tmp_path):
         assert halves["eval_loss"] == pytest.approx(alone["eval_loss"], rel=1e-6)
         assert halves["eval_labels"] == alone["eval_labels"]
         assert rank["lightning halves"]["validated"] == [[0, 1], [2, 3], [4]]
-        assert all("would get different batches" in refusal for refusal in rank["split halves"])
+        assert "callbacks=[RestartableCallback()]" in rank["split halves"][0]
+        assert "would get different batches" in rank["split halves"][1]
         assert "the Trainer's data-parallel rank here" in rank["swapped"]
 
     for axis in ("tp", "pp"):

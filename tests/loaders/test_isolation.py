@@ -84,11 +84,6 @@ def test_each_fault_of_a_model_of_ones_own_is_named(forward, message):
         check_isolation(Own(forward))
 
 
-def test_a_model_that_takes_no_boundaries_fails():
-    with pytest.raises(h5store.UsageError, match="cannot take a packed batch"):
-        check_isolation(Own(lambda x: x), varlen=True)
-
-
 @pytest.mark.parametrize("make", [lambda: tiny("gpt2"), lambda: Own(lambda x: x)])
 def test_the_model_and_the_random_states_are_left_as_they_were(make):
     def snapshot():

@@ -84,10 +84,11 @@ def test_limit_train_batches_is_kept(store, tmp_path):
     assert found["seen"] == plan[:4] + plan[10:14]
 
 
-def test_the_order_is_right_even_without_the_callback(store, tmp_path):
-    whole, *resumed = training.whole_and_resumed("lightning", store, tmp_path, callback=False)
-    assert [run["seen"] for run in resumed] == [planned(store)[3:], planned(store)[10:]]
-    assert all(run["weights"] == whole["weights"] for run in resumed)
+def test_training_without_the_callback_is_refused_before_the_first_batch(store, tmp_path):
+    loader = loader_of(store)
+    with pytest.raises(h5store.UsageError, match=r"callbacks=\[RestartableCallback\(\)\]"):
+        with_lightning(loader, tmp_path, callback=False, validate=True)
+    assert not list(tmp_path.glob("*.ckpt"))
 
 
 def test_several_loaders_are_refused(store, tmp_path):

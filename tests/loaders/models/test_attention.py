@@ -1,17 +1,15 @@
-import sys
-import types
-import warnings
-
 import flash_stand_in
 import pytest
 import torch
 from flash_stand_in import FLASH
 from made import store_of
 from tiny_models import TEXTS, packing_error, tiny
+from training import arguments
 from transformers import AutoModel
 
 import h5store
-from h5store.loaders import HDF5Dataset, RestartableDataLoader, check_isolation
+from h5store.loaders import HDF5Dataset, RestartableDataLoader, check_isolation, evaluation_loader
+from h5store.loaders.huggingface import RestartableTrainer
 
 ROUNDING, LEAK = 1e-3, 0.1
 WITH_FLASH = ["llama", "mistral", "mixtral", "qwen2", "qwen3", "gemma2", "gemma3_text", "phi3"]
@@ -41,8 +39,7 @@ def first(dataset, size=3, **options):
 @pytest.mark.parametrize("varlen", [False, True])
 def test_packed_documents_are_right_under_flash_attention(flash, documents, size, varlen):
     batch = first(HDF5Dataset(documents, varlen=varlen).pack(16, "best-fit"), size)
-    moved = {name: values.to("cpu") for name, values in batch.items()}
-    assert packing_error(tiny("llama", FLASH), moved) < ROUNDING
+    assert packing_error(tiny("llama", FLASH), batch) < ROUNDING
 
 
 @pytest.mark.parametrize("kind", [*WITH_FLASH, "opt", "falcon", "gptj", "gpt_bigcode"])
@@ -58,40 +55,85 @@ def test_a_family_is_right_under_each_attention(flash, documents, rows, kind):
         assert packing_error(model, first(HDF5Dataset(rows).for_model(model))) < ROUNDING
 
 
-def test_a_row_store_leaks_under_flash_attention_until_the_advice_is_followed(flash, rows):
-    model, dataset = tiny("llama", FLASH), HDF5Dataset(rows)
-    assert first(dataset).keys() == {"input_ids", "position_ids", "labels", "use_cache"}
-    assert packing_error(model, first(dataset)) > LEAK
-    assert packing_error(model, first(dataset, 1)) < ROUNDING
-    with pytest.raises(h5store.UsageError, match=r"see each other.*for_model.*pack\(\)"):
-        check_isolation(model)
-    batch = first(dataset.for_model(model), trim_padding=True)
-    assert all(isinstance(values, torch.Tensor) for values in batch.values())
-    assert packing_error(model, batch) < ROUNDING
+def test_the_longest_document_reaches_the_kernel_as_a_python_int(flash, documents, rows, tmp_path):
+    model, seen = tiny("llama", FLASH), []
+    model.model.layers[0].self_attn.register_forward_pre_hook(
+        lambda _, __, given: seen.append(type(given["max_length_q"])), with_kwargs=True
+    )
+    for dataset in (HDF5Dataset(rows), HDF5Dataset(documents).pack(16, "best-fit")):
+        model(**first(dataset.for_model(model), device="cpu"))
+        loaders = {
+            "train_loader": RestartableDataLoader(dataset, 2),
+            "eval_loader": evaluation_loader(dataset, 2),
+        }
+        trainer = RestartableTrainer(model, arguments(tmp_path, max_steps=1), **loaders)
+        trainer.train(), trainer.evaluate()
+    assert set(seen) == {int}
 
 
-def test_a_row_store_warns_once_where_flash_attention_is_installed(monkeypatch, rows, documents):
-    def warnings_of(loader):
-        with warnings.catch_warnings(record=True, action="always") as caught:
-            list(loader), list(loader)
-        return [str(warning.message) for warning in caught]
+@pytest.mark.parametrize("kind", ["qwen3_next", "qwen3_5_text"])
+def test_linear_attention_asks_for_varlen_which_is_right(monkeypatch, documents, kind):
+    pytest.importorskip("transformers", "5.27")
+    heads = {"linear_num_key_heads": 1, "linear_num_value_heads": 1}
+    sizes = {"num_experts_per_tok": 2} if kind == "qwen3_next" else {}
+    model = tiny(kind, layer_types=["linear_attention", "full_attention"], **heads, **sizes)
+    with pytest.raises(h5store.UsageError, match="cannot take a packed batch"):
+        HDF5Dataset(documents, varlen=True).for_model(model)
+    flash_stand_in.install_linear_attention(monkeypatch, model)
+    with pytest.raises(h5store.UsageError, match="Pass varlen=True"):
+        HDF5Dataset(documents).pack(16, "best-fit").for_model(model)
+    joined = HDF5Dataset(documents, varlen=True).pack(16, "best-fit").for_model(model)
+    assert packing_error(model, first(joined)) < ROUNDING
 
-    assert warnings_of(RestartableDataLoader(HDF5Dataset(rows), 2)) == []
-    harmless = [
-        HDF5Dataset(rows).for_model(tiny("llama")),
-        HDF5Dataset(rows, varlen=True),
-        HDF5Dataset(rows, isolate_documents=False),
-        HDF5Dataset(documents).pack(16, "best-fit"),
-    ]
-    monkeypatch.setitem(sys.modules, "flash_attn", types.ModuleType("flash_attn"))
-    [message] = warnings_of(RestartableDataLoader(HDF5Dataset(rows), 2))
-    assert "for_model" in message
-    stock = HDF5Dataset(rows)
-    assert warnings_of(torch.utils.data.DataLoader(stock, 2, collate_fn=stock.collate)) == [message]
-    [message] = warnings_of(torch.utils.data.DataLoader(harmless[-1][:], 2))
-    assert "flash attention" in message and "collate_fn" in message
-    assert warnings_of(RestartableDataLoader(HDF5Dataset(rows), 1)) == []
-    assert [warnings_of(RestartableDataLoader(one, 2)) for one in harmless] == [[]] * 4
+
+def test_llama_4_takes_packed_rows_only_as_far_as_its_temperature_is_level(documents):
+    pytest.importorskip("transformers", "5.21")
+    sizes = {"intermediate_size_mlp": 16, "num_local_experts": 2, "no_rope_layer_interval": 2}
+    model = tiny("llama4_text", floor_scale=20, attention_chunk_size=20, attn_scale=1.0, **sizes)
+    dataset = HDF5Dataset(documents)
+    assert packing_error(model, first(dataset.pack(16, "best-fit").for_model(model))) < ROUNDING
+    assert packing_error(model, first(dataset.pack(32, "best-fit"))) > LEAK
+    with pytest.raises(h5store.UsageError, match="Past 20 tokens"):
+        first(dataset.pack(32, "best-fit").for_model(model))
+    with pytest.raises(h5store.UsageError, match="Past 20 tokens"):
+        HDF5Dataset(documents, varlen=True).for_model(model)
+
+
+class Int8(torch.nn.Module):
+    """As in LLM.int8: 8-bit activations, but for features that are large anywhere in a batch."""
+
+    def __init__(self, linear):
+        super().__init__()
+        self.linear = linear
+
+    def forward(self, values):
+        outliers = (values.abs() > 2.5).flatten(0, -2).any(0)
+        step = values.masked_fill(outliers, 0).abs().amax(-1, keepdim=True).clamp(min=1e-6) / 127
+        return self.linear(torch.where(outliers, values, (values / step).round() * step))
+
+
+@pytest.mark.parametrize("varlen", [False, True])
+def test_the_noise_of_8_bit_layers_is_no_leak_and_hides_none(varlen):
+    llama, mpt = tiny("llama"), tiny("mpt")
+    for block in [layer.mlp for layer in llama.model.layers] + [mpt.transformer.blocks[0].ffn]:
+        block.up_proj = Int8(block.up_proj)
+    check_isolation(llama, varlen=varlen)
+    with pytest.raises(h5store.UsageError, match="documents see each other"):
+        check_isolation(mpt, varlen=varlen)
+
+
+class Mean(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed = torch.nn.Embedding(257, 4)
+
+    def forward(self, input_ids):
+        return self.embed(input_ids) + self.embed(input_ids).mean(1, keepdim=True)
+
+
+def test_an_encoder_that_reads_the_whole_joined_row_is_refused():
+    with pytest.raises(h5store.UsageError, match="documents see each other"):
+        check_isolation(Mean(), varlen=True)
 
 
 @pytest.mark.filterwarnings("ignore:.*is padding")

@@ -2,10 +2,8 @@ import gc
 import pickle
 import weakref
 
-import flash_stand_in
 import pytest
 import torch
-from flash_stand_in import FLASH
 from made import store_of
 from tiny_models import TEXTS, tiny
 
@@ -32,15 +30,23 @@ def rows(tmp_path_factory):
     return HDF5Dataset(store_of(folder / "store", TEXTS * 3, packing="best-fit"))
 
 
+class Own(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed = torch.nn.Embedding(257, 4)
+
+    def forward(self, input_ids, position_ids, labels=None):
+        return self.embed(input_ids)
+
+
 @pytest.fixture
-def model(monkeypatch):
-    """Its batches can be told by their boundaries and their plain `use_cache`."""
-    flash_stand_in.install(monkeypatch)
-    return torch.nn.DataParallel(tiny("llama", FLASH))
+def model():
+    """Its batches can be told by the `use_cache` that it does not take."""
+    return torch.nn.DataParallel(Own())
 
 
 def is_adapted(batch):
-    return batch["use_cache"] is False and batch["cu_seq_lens_q"][-1] == batch["input_ids"].numel()
+    return "position_ids" in batch and "use_cache" not in batch
 
 
 def ids(batches):
@@ -110,10 +116,10 @@ def test_a_collate_fn_may_or_may_not_use_the_datasets(rows, model):
     assert RestartableDataLoader(adapted, 2, collate_fn=len).peek() == 2
 
 
-def test_a_stock_collate_function_is_warned_of(rows, model):
+def test_a_stock_collate_function_is_refused(rows, model):
     adapted = rows.for_model(model)
     assert all(map(is_adapted, torch.utils.data.DataLoader(adapted, 2, collate_fn=adapted.collate)))
-    with pytest.warns(UserWarning, match="leaves out what for_model adds"):
+    with pytest.raises(h5store.UsageError, match="leaves out what for_model adds"):
         next(iter(torch.utils.data.DataLoader(adapted, 2)))
 
 
@@ -126,7 +132,7 @@ def test_a_loader_of_a_wrapped_dataset_is_adapted_through_its_collate(rows, mode
 
 def test_a_second_call_replaces_the_first(rows, model):
     other = rows.for_model(model).for_model(tiny("llama"))
-    torch.testing.assert_close(*(RestartableDataLoader(one, 2).peek() for one in (other, rows)))
+    assert not is_adapted(RestartableDataLoader(other, 2).peek())
     with pytest.raises(h5store.UsageError, match="different models"):
         other + rows.for_model(model)
     with pytest.raises(h5store.UsageError, match="different models"):

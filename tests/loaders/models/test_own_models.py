@@ -1,4 +1,4 @@
-"""A model that the probe cannot call is not refused, and one that leaks still is."""
+"""A model that the probe cannot call needs the user's word, and one that leaks is refused."""
 
 import pytest
 import torch
@@ -11,7 +11,6 @@ from h5store.loaders import HDF5Dataset, RestartableDataLoader
 from h5store.loaders.lightning import RestartableCallback
 
 lightning = pytest.importorskip("lightning")
-pytestmark = pytest.mark.filterwarnings("error:Packed documents may")
 
 
 @pytest.fixture(scope="module")
@@ -58,9 +57,12 @@ class NoForward(lightning.LightningModule):
 
 
 @pytest.mark.parametrize("model_class", [Table, OtherNames, OwnMask])
-def test_a_model_that_the_users_code_calls_gets_a_warning(packed, model_class):
-    with pytest.warns(UserWarning, match="cannot be checked"):
-        adapted = packed.for_model(model_class())
+def test_a_model_that_the_users_code_calls_needs_the_users_word(packed, model_class):
+    with pytest.raises(UsageError, match=r'cannot be checked.*checked=\["isolation"\]'):
+        packed.for_model(model_class())
+    with pytest.raises(UsageError, match="checked may name isolation"):
+        packed.for_model(model_class(), checked=["isolated"])
+    adapted = packed.for_model(model_class(), checked=["isolation"])
     assert torch.equal(
         RestartableDataLoader(adapted, 2).peek()["input_ids"],
         RestartableDataLoader(packed, 2).peek()["input_ids"],
@@ -78,8 +80,10 @@ def test_a_model_that_needs_labels_is_checked(packed):
 def test_a_lightning_module_without_forward_trains_on_packed_rows(packed):
     quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
     trainer = lightning.Trainer(max_steps=1, callbacks=[RestartableCallback()], **quiet)
-    with pytest.warns(UserWarning, match="takes no input_ids"):
-        trainer.fit(NoForward(), RestartableDataLoader(packed, 2))
+    module = NoForward()
+    with pytest.raises(UsageError, match="takes no input_ids"):
+        trainer.fit(module, RestartableDataLoader(packed, 2))
+    trainer.fit(module, RestartableDataLoader(packed.for_model(module, checked=["isolation"]), 2))
     assert trainer.global_step == 1
 
 
@@ -93,13 +97,15 @@ def test_packed_rows_are_refused_for_an_encoder_decoder(packed):
         packed.for_model(tiny_t5())
 
 
-@pytest.mark.filterwarnings("error:.*learn to copy")
-def test_an_encoder_decoder_warns_of_labels_that_repeat_its_input(tmp_path):
-    def first_batch(name, record, task):
+def test_an_encoder_decoder_refuses_labels_that_repeat_its_input(tmp_path):
+    def first_batch(name, record, task, **options):
         store = store_of(tmp_path / name, [record], seq_len=None, task=task)
-        return RestartableDataLoader(HDF5Dataset(store).for_model(tiny_t5()), 1).peek()
+        return RestartableDataLoader(HDF5Dataset(store).for_model(tiny_t5(), **options), 1).peek()
 
     record = {"prompt": "abc", "completion": "xyz"}
-    with pytest.warns(UserWarning, match="learn to copy.*--task seq2seq"):
+    with pytest.raises(UsageError, match=r"learn to copy.*--task seq2seq"):
         first_batch("causal", record, "completion")
     assert first_batch("advised", record, "seq2seq")["labels"][0, :3].tolist() == list(b"xyz")
+    assert "labels" in first_batch("meant", record, "completion", checked=["labels"])
+    same = first_batch("untranslatable", {"prompt": "OK", "completion": "OK"}, "seq2seq")
+    assert same["labels"][0, :2].tolist() == list(b"OK")

@@ -36,10 +36,23 @@ def test_a_special_token_without_an_embedding_is_refused_only_where_it_occurs(tm
         next(batches)
 
 
-def test_a_pretrained_model_with_another_eos_is_warned_of(smollm):
-    model = tiny("gpt2", vocab_size=50_257, eos_token_id=50_256, name_or_path=GPT2)
-    with pytest.warns(UserWarning, match="id 50256.*different vocabularies"):
+def test_a_pretrained_model_with_another_eos_is_refused(smollm, tmp_path):
+    model = tiny("gpt2", vocab_size=50_257, eos_token_id=50_256, name_or_path=str(tmp_path))
+    with pytest.raises(h5store.UsageError, match=r"id 50256.*different vocabularies.*checked="):
         smollm.for_model(model)
+    assert len(smollm.for_model(model, checked=["vocabulary"])) == len(smollm)
+
+
+def test_the_tokenizer_that_lies_with_a_model_decides_whatever_its_eos(smollm, tmp_path):
+    for name, eos in [(GPT2, 0), (SMOLLM, 50_256)]:
+        pretrained(name).save_pretrained(tmp_path / str(eos))
+    with pytest.raises(h5store.UsageError, match="another vocabulary: id 17"):
+        smollm.for_model(
+            tiny("gpt2", vocab_size=50_257, eos_token_id=0, name_or_path=str(tmp_path / "0"))
+        )
+    folder = str(tmp_path / "50256")
+    model = tiny("gpt2", vocab_size=50_257, eos_token_id=50_256, name_or_path=folder)
+    assert len(smollm.for_model(model)) == len(smollm)
 
 
 def test_another_vocabulary_is_refused(smollm):

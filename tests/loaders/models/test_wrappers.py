@@ -10,9 +10,7 @@ from torch.nn.parallel import scatter_gather
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import h5store
-from h5store.loaders import HDF5Dataset, RestartableDataLoader
-
-pytestmark = pytest.mark.filterwarnings("error:Packed documents may")
+from h5store.loaders import HDF5Dataset, RestartableDataLoader, check_isolation
 
 
 @pytest.fixture(scope="module")
@@ -138,15 +136,15 @@ def test_a_wrapper_that_drops_the_positions_is_refused(packed):
         packed.for_model(Wrapper())
 
 
-def test_a_model_that_cannot_be_checked_is_warned_of(packed, tmp_path):
+def test_a_model_that_cannot_be_checked_is_refused(packed, tmp_path):
     class LossOnly(Own):
         def forward(self, input_ids, position_ids, labels=None):
             return super().forward(input_ids, position_ids).sum()
 
-    with pytest.warns(UserWarning, match="may see each other.*must return logits"):
+    with pytest.raises(h5store.UsageError, match=r"cannot be checked.*must return logits"):
         packed.for_model(LossOnly())
     unpacked = HDF5Dataset(store_of(tmp_path / "store", TEXTS, seq_len=None)).for_model(LossOnly())
-    with pytest.warns(UserWarning, match="may see each other"):
+    with pytest.raises(h5store.UsageError, match="cannot be checked"):
         first(unpacked.pack(16, "best-fit"))
     with pytest.raises(h5store.UsageError, match="Give the model itself"):
         packed.for_model("a-models-name")
@@ -164,3 +162,21 @@ def test_a_full_size_model_without_its_weights_is_checked_by_a_small_copy(packed
         packed.for_model(model)
     assert model.config == config
     assert torch.equal(torch.get_rng_state(), state)
+
+
+@pytest.mark.parametrize(
+    "kind", ["granitemoehybrid", "bamba", "zamba2", "qwen3_next", "qwen3_5_moe_text", "nemotron_h"]
+)
+def test_a_full_size_hybrid_without_its_weights_is_found_out_by_a_small_copy(packed, kind):
+    pytest.importorskip("transformers", "5.27")
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind))
+    with pytest.raises(h5store.UsageError, match=r"^In .* see each other|cannot take a packed"):
+        packed.for_model(model)
+
+
+def test_a_full_size_model_of_experts_and_latent_attention_passes_by_a_small_copy():
+    pytest.importorskip("transformers", "5.27")
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model("deepseek_v32"))
+    check_isolation(model, varlen=True)

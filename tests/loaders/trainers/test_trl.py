@@ -1,5 +1,7 @@
 """TRL's trainers on stores, against stock TRL on the same records."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -163,8 +165,17 @@ def test_a_margin_column_reaches_the_reward_loss(tmp_path):
     dataset = dataset_of(tmp_path / "store", "Reward", records, ["margin"])
     loss = first_loss(ours("Reward", dataset, tmp_path))
     assert loss == pytest.approx(first_loss(stock("Reward", tmp_path, records)))
-    with pytest.warns(UserWarning, match="column 'margin', which RewardTrainer does not get"):
-        ours("Reward", HDF5Dataset(dataset.store), tmp_path)
+    only_kept = HDF5Dataset(dataset.store)
+    assert first_loss(ours("Reward", only_kept, tmp_path)) == pytest.approx(loss)
+    evaluated = [ours("Reward", one, tmp_path).evaluate() for one in (dataset, only_kept)]
+    assert evaluated[0]["eval_loss"] == pytest.approx(evaluated[1]["eval_loss"])
+
+
+def test_an_old_trl_is_refused(data, tmp_path, monkeypatch):
+    versions = {"transformers": "5.21.0", "trl": "1.5.1"}
+    monkeypatch.setattr("h5store.loaders.versions.metadata", SimpleNamespace(version=versions.get))
+    with pytest.raises(h5store.UsageError, match=r"need trl 1\.14\.2 or later, and 1\.5\.1"):
+        ours("DPO", data["DPO"], tmp_path)
 
 
 def test_the_reference_may_come_by_position_with_args_by_name(data, tmp_path):

@@ -1,7 +1,7 @@
 """Conversations in; rendered text and the character spans that are training targets out."""
 
 from h5store.preprocess.chat.extras import Extras, normalize_tools
-from h5store.preprocess.chat.messages import normalize
+from h5store.preprocess.chat.messages import normalize, with_system
 from h5store.preprocess.chat.renderer import Rendered
 from h5store.preprocess.chat.template import PLAIN_TEMPLATE, Template
 from h5store.preprocess.chat.turn_formats import is_turn
@@ -15,5 +15,6 @@ __all__ = [
     "is_turn",
     "normalize",
     "normalize_tools",
+    "with_system",
     "without_annotations",
 ]

@@ -1,15 +1,17 @@
-"""What one template understands, found by probing, and how to write the rest so that it does."""
+"""One template with one set of variables, and the spelling that it seems to read.
 
-import json
+Short probe conversations give only a first guess. Each record is then checked by itself.
+"""
+
 import re
-from typing import Any
+from collections.abc import Iterator
+from functools import cached_property
 
 from h5store.errors import RecordError
-from h5store.preprocess.chat import masked_text
-from h5store.preprocess.chat.extras import NO_EXTRAS, Extras, Tools
-from h5store.preprocess.chat.parts import REASONING_KEYS, text_part
-from h5store.preprocess.chat.sandbox import TODAY, compiled, plain, render
-from h5store.preprocess.chat.values import PARTLY_MASKED, Message
+from h5store.preprocess.chat import sandbox
+from h5store.preprocess.chat.extras import NO_EXTRAS, Extras
+from h5store.preprocess.chat.spelling import HIDDEN, Spelling
+from h5store.preprocess.chat.values import Message, text_part, to_json
 
 # Probe turns. Each holds a word that no template prints by itself.
 SYSTEM: Message = {"role": "system", "content": "zqsystem"}
@@ -26,188 +28,159 @@ _SCHEMA = {
     "description": "A tool.",
     "parameters": {"type": "object", "properties": _KEY, "required": ["key"]},
 }
+# Reasoning that was hidden from the template takes the place of the empty block that it writes.
+_EMPTY_BLOCK = re.compile(rf"(?:<think>\s*)?(?:</think>\s*)?(?=<{HIDDEN})")
 
 
 class Dialect:
-    """One template, with one set of variables."""
-
-    def __init__(self, source: str, variables: dict[str, Any], needs_tools: bool) -> None:
+    def __init__(self, source: str, variables: Message, needs_tools: bool, image_text: str) -> None:
         self.source = source
-        self.today = str(variables.get("today", TODAY))
-        self._context = {"documents": None, "add_generation_prompt": False} | plain(variables)
-        compiled(source, self.today)
+        self._today = str(variables.get("today", sandbox.TODAY))
+        self._context = {"documents": None, "add_generation_prompt": False} | variables
+        sandbox.compiled(source, self._today)
         # A template named tool_use only ever runs with tools, and may fail without them.
         tool = {"type": "function", "function": _SCHEMA | {"name": "look"}}
-        self._probe_tools = [tool] if needs_tools else None
-        self.keys = set(re.findall(r"""[.'"](\w+)""", source))  # of turns, that it may read
+        self._probe_extras = Extras([tool]) if needs_tools else NO_EXTRAS
 
-        # Each ability is assumed until its probe fails, and `adapt` makes up for it in later ones.
-        self.takes_strings = self.takes_images = self.takes_system = self.takes_reasoning = True
-        self.takes_tools = self.takes_calls = self.takes_results = True
-        self.takes_bare_tools = self.takes_dict_arguments = True
+        self.spelling = Spelling(own_roles=frozenset(re.findall(r"""['"](\w+)['"]""", source)))
+        self._choose(strings=self._shows("zqreply", [USER, REPLY]))
+        self._choose(image_text=None if self._shows_images() else image_text)
+        self._choose(system_turns=self._shows("zqsystem", [SYSTEM, USER, REPLY], [SYSTEM, USER]))
+        self._choose_tools()
+        self._choose_calls()
+        self._choose(tool_turns=self._shows("zqresult", [USER, CALLER, RESULT, REPLY]))
+        self._choose_roles()
+        self.thinks_in_text = False  # it has no form of its own for reasoning, and allows <think>
+        self._choose_thoughts()
 
-        self.takes_strings = "zqreply" in self.probe([USER, REPLY])
-        self.takes_images = self._shows_images()
-        self.takes_system = "zqsystem" in self.probe([SYSTEM, USER, REPLY])
-        if not self._shows_tools():
-            self.takes_bare_tools = False
-            self.takes_tools = self._shows_tools()  # now wrapped in {"function": ...}
-        if not self._shows_calls():
-            self.takes_dict_arguments = False
-            self.takes_calls = self._shows_calls()  # now with the arguments as JSON text
-        self.takes_results = "zqresult" in self.probe([USER, CALLER, RESULT, REPLY])
-        # Some templates show reasoning only beside a tool call, or only in their thinking mode.
-        self.takes_reasoning = any(
-            "zqthought" in self.probe([USER, turn], enable_thinking=True)
-            for turn in (THINKER, THINKER | CALLER)
-        )
-        if "zqname" not in self.probe([USER | {"name": "zqname"}, REPLY]):
-            self.keys.discard("name")  # it was a function's name
-
-    def _shows_images(self) -> bool:
-        words = text_part("zquser")
-        without = self.probe([USER | {"content": [words]}, REPLY])
-        shown = self.probe([USER | {"content": [{"type": "image"}, words]}, REPLY])
-        return "zquser" in shown and shown != without and repr(words) not in shown
-
-    def _shows_tools(self) -> bool:
-        return "zqtool" in self.probe([USER, REPLY], [_SCHEMA])
-
-    def _shows_calls(self) -> bool:
-        return "zqvalue" in self.probe([USER, CALLER])
-
-    def probe(self, messages: list[Message], tools: Tools = None, **variables: Any) -> str:
-        """Adapt and render; empty if the template raises."""
-        extras = Extras(tools or self._probe_tools)
-        try:
-            return self.render(*self.adapt(messages, extras, "<image>", []), **variables)
-        except RecordError:
-            return ""
-
-    def render(self, messages: list[Message], extras: Extras = NO_EXTRAS, **variables: Any) -> str:
-        """Run the template on adapted messages."""
-        context = {**self._context, **variables, "messages": messages, "tools": extras.tools}
+    def render(self, turns: list[Message], extras: Extras, **variables: object) -> str:
+        """Run the template on turns that are spelled for it."""
+        context = {**self._context, **variables, "messages": turns, "tools": extras.tools}
         if extras.documents:
             context["documents"] = extras.documents
         try:
-            return render(compiled(self.source, self.today), context)
+            text = sandbox.render(sandbox.compiled(self.source, self._today), context)
         except Exception as error:  # a template is a program, and can fail in any way
             raise RecordError(
                 f"the chat template refused the conversation: {error}", "refused by the template"
             ) from None
+        return _EMPTY_BLOCK.sub("", text).replace(HIDDEN, "think>") if HIDDEN in text else text
 
-    def takes_as_is(self, messages: list[Message]) -> bool:
-        """Say whether the turns hold only a role and text that `adapt` would not change."""
-        for message in messages:
-            content, role = message["content"], message["role"]
-            if len(message) != 2 or type(content) is not str or not content:
-                return False
-            if role == "tool" or (role == "system" and not self.takes_system):
-                return False
-        return self.takes_strings
+    def probe(self, turns: list[Message], extras: Extras | None = None, **variables: object) -> str:
+        """Spell and render; empty if the template raises."""
+        try:
+            return self.render(
+                *self.spelling.write(turns, extras or self._probe_extras), **variables
+            )
+        except RecordError:
+            return ""
 
-    def adapt(
-        self, messages: list[Message], extras: Extras, image_token: str, notes: list[str]
-    ) -> tuple[list[Message], Extras]:
-        """Rewrite what the template would ignore, and add to `notes` what was rewritten."""
-        turns: list[Message] = plain(messages)  # also a copy
-        tools = plain(extras.tools) or None
-        if tools and not self.takes_tools:
-            if not turns or turns[0]["role"] != "system":
-                turns.insert(0, {"role": "system", "content": ""})
-            listing = _tagged("tools", "\n".join(map(_json, tools)))
-            turns[0]["content"] = _joined(turns[0]["content"], "\n\n", listing)
-            tools = None
-            notes.append("the template has no tools: they were listed in the system turn")
-        elif tools and not self.takes_bare_tools:
-            tools = [t if "function" in t else {"type": "function", "function": t} for t in tools]
+    def may_think(self, **variables: object) -> bool:
+        """Say whether a reply may start with <think> text: its prompt has not closed that block."""
+        prompt = self.probe([USER], None, add_generation_prompt=True, **variables)
+        return bool(prompt) and "</think>" not in prompt.partition("zquser")[2]
 
-        adapted: list[Message] = []
-        after_moved = False
-        for turn in turns:
-            role = turn["role"]
-            if role == "assistant":
-                self._adapt_assistant(turn, notes)
-            elif role == "tool" and not self.takes_results:
-                reply = _joined("<tool_response>\n", "", turn["content"])
-                turn = _as_user(turn, _joined(reply, "", "\n</tool_response>"))
-                notes.append("the template has no tool turns: they were written as user turns")
-            elif role == "system" and not self.takes_system:
-                turn = _as_user(turn, turn["content"])
-                notes.append("the template has no system turn: it was put in the user's turn")
-            moved = turn["role"] != role
-            follows_user = bool(adapted) and adapted[-1]["role"] == turn["role"] == "user"
-            if follows_user and (moved or after_moved):  # roles must alternate
-                _merge(adapted[-1], turn)
-            else:
-                adapted.append(turn)
-            after_moved = moved
+    @cached_property
+    def may_hide_thought(self) -> bool:
+        """Whether the last reply's reasoning may be put back where the template cuts it out."""
+        return (
+            "</think>" in self.source and self.may_think() and not self._switch_to_show([THINKER])
+        )
 
-        for turn in adapted:
-            if not self.takes_images and isinstance(turn["content"], list):
-                texts = (
-                    part["text"] if part["type"] == "text" else image_token + "\n"
-                    for part in turn["content"]
-                )
-                turn["content"] = "".join(texts)
-            if not self.takes_strings:
-                turn["content"] = _parts(turn["content"])
-        return adapted, Extras(tools, plain(extras.documents))
+    @cached_property
+    def thinking_switch(self) -> str:
+        """The setting, such as `thinking=true`, with which the last reply may think, if any."""
+        switch = self._switch_to_show([THINKER]) or self._switch_to_show([THINKER | CALLER])
+        if not switch and not self.may_think():
+            switch = next((one for one in self._switches() if self.may_think(**one)), {})
+        return ",".join(f"{name}={to_json(switch[name])}" for name in switch).replace('"', "")
 
-    def _adapt_assistant(self, turn: Message, notes: list[str]) -> None:
-        thought = turn.get("reasoning_content")
-        if not (turn["content"] or turn.get("tool_calls") or thought):
-            notes.append("an assistant turn is empty")
-        if thought and self.takes_reasoning:
-            turn.update(dict.fromkeys(REASONING_KEYS, thought))
-            if "tool_plan" in self.keys:  # Cohere's name for the reasoning before a call
-                turn["tool_plan"] = thought
-        elif thought:
-            del turn["reasoning_content"]
-            turn["content"] = _joined(_tagged("think", thought), "\n\n", turn["content"])
-            notes.append("the template has no reasoning: it was written as <think> text")
-        if turn.get("tool_calls") and not self.takes_calls:
-            for call in turn.pop("tool_calls"):
-                text = _tagged("tool_call", _json(call["function"]))
-                turn["content"] = _joined(turn["content"], "\n", text)
-            notes.append("the template has no tool calls: they were written as <tool_call> text")
-        elif not self.takes_dict_arguments:
-            for call in turn.get("tool_calls", ()):
-                call["function"]["arguments"] = _json(call["function"]["arguments"])
+    def _switch_to_show(self, replies: list[Message]) -> Message:
+        if self.spelling.thoughts == "text" or self._shows("zqthought", [USER, *replies]):
+            return {}
+        showing = (
+            one for one in self._switches() if "zqthought" in self.probe([USER, *replies], **one)
+        )
+        return next(showing, {})
 
+    def _switches(self) -> Iterator[Message]:
+        """Yield each variable of the template with each value that it may be waiting for."""
+        for name in sorted(sandbox.caller_variables(self.source)):
+            is_mode = re.search("think|reason|mode|effort", name)
+            for value in (True, False, *(sandbox.compared_texts(self.source) if is_mode else ())):
+                yield {name: value}
 
-def _as_user(turn: Message, content: Any) -> Message:
-    marks = {key: turn[key] for key in ("train", PARTLY_MASKED) if key in turn}
-    return {"role": "user", "content": content} | marks
+    def _choose(self, **choices: object) -> None:
+        self.spelling = self.spelling._replace(**choices)  # type: ignore[arg-type]
 
+    def _shows(
+        self, word: str, *conversations: list[Message], extras: Extras | None = None
+    ) -> bool:
+        return any(word in self.probe(turns, extras) for turns in conversations)
 
-def _merge(first: Message, second: Message) -> None:
-    """Add a user turn to the one before. If only one is a target, the other's text is masked."""
-    if first.get("train", False) != second.get("train", False):
-        untrained = second if first.get("train") else first
-        untrained["content"] = masked_text.mask_content(untrained["content"])
-        first |= {"train": True, PARTLY_MASKED: True}
-    elif PARTLY_MASKED in second:
-        first[PARTLY_MASKED] = True
-    first["content"] = _joined(first["content"], "\n\n", second["content"])
+    def _shows_parts(self, word: str, turns: list[Message], **variables: object) -> bool:
+        """A template that wants strings may print a list of parts as Python or JSON does."""
+        text = self.probe(turns, None, **variables)
+        return word in text and not re.search(rf"""['"]: ['"]{word}""", text)
 
+    def _shows_images(self) -> bool:
+        words = [text_part("zquser")]
+        shown = [USER | {"content": [{"type": "image"}, *words]}, REPLY]
+        without = self.probe([USER | {"content": words}, REPLY])
+        return self._shows_parts("zquser", shown) and self.probe(shown) != without
 
-def _json(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False)
+    def _choose_tools(self) -> None:
+        conversations = [USER, REPLY], [SYSTEM, USER, REPLY], [USER]
+        for way in ("as given", "wrapped", "text"):
+            self._choose(tools=way)
+            if self._shows("zqtool", *conversations, extras=Extras([_SCHEMA])):
+                return
 
+    def _choose_calls(self) -> None:
+        for no_text in ("", None):
+            self._choose(no_text=no_text, calls="json")
+            as_json = self.probe([USER, CALLER])
+            self._choose(calls="objects")
+            if self._shows("zqvalue", [USER, CALLER]):
+                arguments = _FUNCTION["arguments"]
+                as_objects = self.probe([USER, CALLER]).replace(repr(arguments), to_json(arguments))
+                if as_json == as_objects:  # it prints JSON text as it is
+                    self._choose(calls="as given")
+                return
+            if "zqvalue" in as_json:
+                return self._choose(calls="json")
+        self._choose(no_text="", calls="text")
 
-def _tagged(tag: str, text: str) -> str:
-    return f"<{tag}>\n{text}\n</{tag}>"
+    def _choose_roles(self) -> None:
+        turns = [SYSTEM, USER, CALLER, RESULT, REPLY]
+        part_roles = set()
+        for turn in (SYSTEM, USER, RESULT, REPLY):
+            in_parts = turn | {"content": [text_part("zqfirst"), text_part("zqpart")]}
+            if self._shows_parts("zqpart", [in_parts if one is turn else one for one in turns]):
+                part_roles.add(turn["role"])
+        self._choose(part_roles=frozenset(part_roles))
+        if self._shows("environment", [USER, REPLY, RESULT | {"role": "environment"}, REPLY]):
+            self._choose(own_roles=self.spelling.own_roles | {"environment"})
 
+    def _choose_thoughts(self) -> None:
+        """Find the template's own form, which it may show only beside a call or in one mode."""
+        ways = [way for way in ("thinking", "reasoning") if way in self.spelling.own_roles]
+        may_read_keys = re.search(r"""[.'"](reasoning|thinking|tool_plan)""", self.source)
+        for variables in ({}, *self._switches()) if may_read_keys else ():
+            for way in ("keys", *ways):
+                self._choose(thoughts=way)
+                if self._shows_thought(variables):
+                    return
+        self.thinks_in_text = self.may_think()
+        self._choose(thoughts="text" if self.thinks_in_text and not may_read_keys else "keys")
 
-def _parts(content: str | list[Message]) -> list[Message]:
-    return [text_part(content)] if isinstance(content, str) else content
-
-
-def _joined(left: Any, separator: str, right: Any) -> Any:
-    """Join two contents, each a string or a list of parts."""
-    if not left or not right:
-        return left or right
-    if isinstance(left, str) and isinstance(right, str):
-        return left + separator + right
-    return _parts(left) + _parts(separator) + _parts(right)
+    def _shows_thought(self, variables: Message) -> bool:
+        as_text = REPLY | {"content": [text_part("zqthought"), text_part("zqreply")]}
+        if (
+            self.probe([USER, THINKER], **variables)
+            == self.probe([USER, as_text], **variables)
+            != ""
+        ):
+            return False  # it prints the text of any part
+        replies = THINKER, THINKER | CALLER
+        return any(self._shows_parts("zqthought", [USER, one], **variables) for one in replies)

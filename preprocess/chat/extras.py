@@ -1,11 +1,13 @@
 """What a record gives the template beside its turns: tools, documents and variables."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 from h5store.errors import RecordError
-from h5store.preprocess.chat.values import as_list, first_given, malformed, parse_json
+from h5store.preprocess.chat.sandbox import plain
+from h5store.preprocess.chat.values import Message, as_list, first_given, malformed, parse_json
 
-Tools = list[dict[str, Any]] | None
+Tools = list[Message] | None
+_T = TypeVar("_T")
 
 # Arguments of apply_chat_template that shape the whole rendering, which is h5store's to decide.
 _RESERVED = ("messages", "add_generation_prompt", "continue_final_message", "chat_template")
@@ -17,8 +19,8 @@ class Extras(NamedTuple):
     """The arguments of `apply_chat_template` that may differ from one record to the next."""
 
     tools: Tools = None
-    documents: list[dict[str, Any]] | None = None
-    variables: dict[str, Any] | None = None
+    documents: list[Message] | None = None
+    variables: Message | None = None
 
     @classmethod
     def of(
@@ -35,7 +37,11 @@ class Extras(NamedTuple):
         inner_tools, inner_documents = named.pop("tools", None), named.pop("documents", None)
         schemas = _either("tools", normalize_tools(tools, functions), normalize_tools(inner_tools))
         passages = _either("documents", _documents(documents), _documents(inner_documents))
-        return cls(schemas, passages, named or None)
+        if not (schemas or passages or named):
+            return NO_EXTRAS
+        if not isinstance(tools, str) or functions or inner_tools:  # JSON text gives plain data
+            schemas = plain(schemas)
+        return cls(schemas, plain(passages), plain(named or None))
 
 
 NO_EXTRAS = Extras()
@@ -55,16 +61,17 @@ def normalize_tools(tools: object, functions: object = None) -> Tools:
     return schemas or None
 
 
-def _objects(value: object, what: str) -> list[dict[str, Any]]:
+def _objects(value: object, what: str) -> list[Message]:
     if value is None or (isinstance(value, str) and not value.strip()):
         return []
     items = [parse_json(item, f"one of the {what}") for item in as_list(parse_json(value, what))]
-    if not all(isinstance(item, dict) for item in items):
+    objects = [item for item in items if isinstance(item, dict)]
+    if len(objects) < len(items):
         raise malformed(f"{what} must be a list of JSON objects, not {value!r:.60}")
-    return items
+    return objects
 
 
-def _converted(tool: dict[str, Any]) -> list[dict[str, Any]]:
+def _converted(tool: Message) -> list[Message]:
     if "function" in tool:
         return [tool]
     declarations = first_given(tool, "functionDeclarations", "function_declarations")
@@ -81,7 +88,7 @@ def _converted(tool: dict[str, Any]) -> list[dict[str, Any]]:
     return [tool]
 
 
-def _function(tool: dict[str, Any]) -> dict[str, Any]:
+def _function(tool: Message) -> Message:
     if not isinstance(tool.get("name"), str):
         raise malformed(f"a tool needs a name, not {tool!r:.60}")
     function = {key: tool[key] for key in ("name", "description") if tool.get(key) is not None}
@@ -97,7 +104,7 @@ def _function(tool: dict[str, Any]) -> dict[str, Any]:
     return _wrapped(function)
 
 
-def _cohere_schema(definitions: object) -> dict[str, Any]:
+def _cohere_schema(definitions: object) -> Message:
     if not isinstance(definitions, dict) or not all(
         isinstance(one, dict | None) for one in definitions.values()
     ):
@@ -114,22 +121,20 @@ def _cohere_schema(definitions: object) -> dict[str, Any]:
     return {"type": "object", "properties": properties, "required": required}
 
 
-def _wrapped(function: dict[str, Any]) -> dict[str, Any]:
+def _wrapped(function: Message) -> Message:
     return {"type": "function", "function": function}
 
 
-def _documents(value: object) -> list[dict[str, Any]] | None:
+def _documents(value: object) -> list[Message] | None:
     if isinstance(value, str) and not value.strip():
         return None
     if isinstance(value, str) and value.lstrip()[0] in "[{":
         value = parse_json(value, "documents")
     documents = [{"text": one} if isinstance(one, str) else one for one in as_list(value)]
-    if not all(isinstance(document, dict) for document in documents):
-        raise malformed(f"documents must be a list of objects or texts, not {value!r:.60}")
-    return documents or None
+    return _objects(documents, "documents") or None
 
 
-def _variables(value: object) -> dict[str, Any]:
+def _variables(value: object) -> Message:
     if value is None or (isinstance(value, str) and not value.strip()):
         return {}
     variables = parse_json(value, "the template's variables")
@@ -143,7 +148,7 @@ def _variables(value: object) -> dict[str, Any]:
     return variables
 
 
-def _either(what: str, column: Any, variable: Any) -> Any:
+def _either(what: str, column: _T, variable: _T) -> _T:
     if column and variable and column != variable:
         raise malformed(f"its {what} differ from those among its template variables")
     return column or variable

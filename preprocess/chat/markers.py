@@ -2,9 +2,11 @@
 
 Searching for content would be fooled by a reply that repeats the question or looks like a header.
 Markers cannot be, and taking them out again must give the real text, which proves their positions.
+A marker that does not come out shows what the template threw away.
 """
 
 import re
+from enum import Enum, auto
 from os.path import commonprefix
 from typing import NamedTuple
 
@@ -12,174 +14,208 @@ from h5store.errors import RecordError
 from h5store.preprocess.chat import masked_text
 from h5store.preprocess.chat.dialect import Dialect
 from h5store.preprocess.chat.extras import Extras
-from h5store.preprocess.chat.parts import REASONING_KEYS, text_part
-from h5store.preprocess.chat.values import PARTLY_MASKED, Message
+from h5store.preprocess.chat.values import PARTLY_MASKED, REASONING_TAG, THOUGHT_KEYS, Message
 
-TEXT_START, TEXT_END, THOUGHT, CALL = "text start", "text end", "thought", "call"
-MASK_START, MASK_END = "mask start", "mask end"
-EARLIER_REASONING = "the template left out the reasoning of earlier turns (--per-turn keeps it)"
 # Markers go inside what templates trim or test for, so that they do not change the rendering.
 _LEAD = re.compile(r"(?:\s|</?think>|<tool_response>)*")
 
 
-class Marker(NamedTuple):
-    position: int
-    turn: int
-    kind: str
-    shift: int  # from there to the edge of masked text, which may lie in white space
+class Kind(Enum):
+    TEXT = auto()
+    THOUGHT = auto()
+    NAME = auto()  # of a function that is called
+    ARGUMENTS = auto()
+    TOOLS = auto()
+    MASK_START = auto()
+    MASK_END = auto()
 
 
-class _Label(NamedTuple):
-    """What a marker stands for. Its true place may be before `skipped`, or after `ahead`."""
+class Label(NamedTuple):
+    """What a marker stands for. A mask's true edge may be before `skipped`, or after `ahead`."""
 
-    turn: int
-    kind: str
+    turn: int  # -1 for the tools
+    kind: Kind
     skipped: str = ""
     ahead: str = ""
 
 
-def body_range(text: str) -> tuple[int, int]:
-    """Return the part of a turn's text that no template trims."""
-    stop = len(text.rstrip().removesuffix("</tool_response>").rstrip())
-    return _skip_lead(text, 0, stop), stop
+class Marker(NamedTuple):
+    position: int
+    number: int
+    label: Label
+
+    def mask_edge(self, text: str) -> int:
+        """Return where a mask starts or ends, as far as the template kept the text up to there."""
+        _, _, skipped, ahead = self.label
+        before = text[max(0, self.position - len(skipped)) : self.position]
+        after = text[self.position : self.position + len(ahead)]
+        back = len(commonprefix([before[::-1], skipped[::-1]]))
+        return self.position - back + len(commonprefix([after, ahead]))
 
 
-def locate(
-    dialect: Dialect, messages: list[Message], extras: Extras, notes: list[str], **variables: bool
-) -> tuple[str, list[Marker]]:
-    """Return the text and its markers in order. What the template left out is noted or refused."""
-    unmasked = list(map(masked_text.unmask_message, messages))
-    text = dialect.render(unmasked, extras, **variables)
-    for turn, message in enumerate(unmasked):
-        # Images cannot carry markers, and the probe only showed that a user's are printed.
-        if message["role"] != "user" and isinstance(message["content"], list):
-            words = [part for part in message["content"] if part["type"] == "text"]
-            if words == message["content"]:
-                continue
-            without = [*unmasked[:turn], message | {"content": words}, *unmasked[turn + 1 :]]
-            if dialect.render(without, extras, **variables) == text:
-                raise _dropped(f"an image in the {message['role']}'s turn")
+def body_range(text: str, start: int = 0, stop: int | None = None) -> tuple[int, int]:
+    """Return the part of text[start:stop] that no template trims."""
+    stop = start + len(text[start:stop].rstrip().removesuffix("</tool_response>").rstrip())
+    lead = _LEAD.match(text, start, stop)
+    return lead.end() if lead else start, stop
 
-    writer = _MarkerWriter(text)
-    with_markers = [writer.message(turn, message) for turn, message in enumerate(messages)]
-    pieces = dialect.render(with_markers, extras, **variables).split(writer.fence)
-    if "".join(pieces[::2]) != text:
+
+class Layout:
+    """A rendered conversation: its `text`, its `markers` in order, and the labels of those `lost`.
+
+    Empty text gets no markers, since templates test for it.
+    """
+
+    def __init__(
+        self, dialect: Dialect, turns: list[Message], extras: Extras, prompt: bool
+    ) -> None:
+        self.turns, self._dialect = turns, dialect
+        unmasked = list(map(masked_text.unmask_message, turns))
+        self.text = dialect.render(unmasked, extras, add_generation_prompt=prompt)
+        self._fence = "~7391^"
+        while self._fence in self.text:
+            self._fence = self._fence[:-1] + "5^"
+        for marks_all in (True, False):
+            self._labels: list[Label] = []
+            self._extras = self._mark_tools(extras) if marks_all else extras
+            self._marked = [
+                self._mark_turn(number, turn) if marks_all or self._needs_markers(turn) else turn
+                for number, turn in enumerate(turns)
+            ]
+            text, self.markers = self._render(self._marked, prompt)
+            if text == self.text:
+                shown = {marker.number for marker in self.markers}
+                self.lost = [label for n, label in enumerate(self._labels) if n not in shown]
+                return
         raise RecordError(
-            "the chat template's layout depends on the text of a turn (an empty one, perhaps), "
-            "so the assistant's part cannot be told apart",
+            "the chat template cuts or rewrites the text of a turn, or its layout depends on that "
+            "text, so the assistant's part cannot be told apart. Pass another --chat-template",
             "no certain mask",
         )
-    markers, seen, position = [], set(), 0
-    for piece, number in zip(pieces[::2], map(int, pieces[1::2]), strict=False):
-        position += len(piece)
-        label = writer.labels[number]
-        # A function's name may come again in the header of its result.
-        if number not in seen or label.kind != CALL:
-            markers.append(Marker(position, label.turn, label.kind, _shift(text, position, label)))
-        seen.add(number)
-    if len(seen) < len(writer.labels):
-        lost = [label for number, label in enumerate(writer.labels) if number not in seen]
-        _report(lost, {marker.turn for marker in markers}, messages, notes)
-    return text, markers
 
+    def prompt_after(self, anchor: Marker | None, reply: int) -> str:
+        """Return what follows a marker when the turns before a reply are rendered as a prompt."""
+        turns = self._marked[:reply]
+        if anchor and anchor.label.turn > reply:  # its text comes after the results of its calls
+            turns += [self._marked[reply] | {"content": ""}]
+            turns += self._marked[reply + 1 : anchor.label.turn + 1]
+        try:
+            text, markers = self._render(turns, prompt=True)
+        except RecordError:
+            return ""
+        stop = len(text)
+        for marker in reversed(markers):
+            if anchor and marker.number == anchor.number:
+                return text[marker.position : stop]
+            stop = marker.position
+        return "" if anchor else text[:stop]
 
-class _MarkerWriter:
-    """Copies turns with a numbered marker at each place whose position is wanted."""
+    def _needs_markers(self, turn: Message) -> bool:
+        """Some templates compare the user's turns, or take a /command out of them.
 
-    def __init__(self, text: str) -> None:
-        self.fence = "~7391^"
-        while self.fence in text:
-            self.fence = self.fence[:-1] + "5^"
-        self.labels: list[_Label] = []
+        Such a turn can do without markers if it is no target, and all its words are shown.
+        """
+        content = turn["content"]
+        if turn["role"] == "assistant" or turn.get("train") or not isinstance(content, str):
+            return True
+        return not all(word in self.text or word[0] == "/" for word in content.split())
 
-    def message(self, turn: int, message: Message) -> Message:
-        message = dict(message)
-        partly_masked = message.pop(PARTLY_MASKED, False)
-        content, calls = message["content"], message.get("tool_calls")
-        # Templates test for empty content, so it gets markers only if nothing else shows the turn.
-        needs_markers = not calls and message["role"] != "system"
+    def _render(self, turns: list[Message], prompt: bool) -> tuple[str, list[Marker]]:
+        text = self._dialect.render(turns, self._extras, add_generation_prompt=prompt)
+        pieces = text.split(self._fence)
+        markers, seen, position = [], set(), 0
+        for piece, digits in zip(pieces[::2], pieces[1::2], strict=False):
+            if not digits.isdecimal():  # the template cut a marker in two
+                return text, []
+            position, number = position + len(piece), int(digits)
+            label = self._labels[number]
+            # A function's name may come again in the header of its result.
+            if number not in seen or label.kind is not Kind.NAME:
+                markers.append(Marker(position, number, label))
+            seen.add(number)
+        return "".join(pieces[::2]), markers
+
+    def _marker(self, turn: int, kind: Kind, skipped: str = "", ahead: str = "") -> str:
+        self._labels.append(Label(turn, kind, skipped, ahead))
+        return f"{self._fence}{len(self._labels) - 1}{self._fence}"
+
+    def _mark_tools(self, extras: Extras) -> Extras:
+        if not extras.tools:
+            return extras
+        *others, tool = extras.tools
+        function = tool.get("function", tool)
+        if not isinstance(function, dict) or "name" not in function:
+            return extras
+        function = function | {"name": f"{self._marker(-1, Kind.TOOLS)}{function['name']}"}
+        tool = tool | {"function": function} if "function" in tool else function
+        return extras._replace(tools=[*others, tool])
+
+    def _mark_turn(self, number: int, turn: Message) -> Message:
+        turn = dict(turn)
+        has_masks = turn.pop(PARTLY_MASKED, False)
+        content = turn["content"]
         if isinstance(content, str):
-            message["content"] = self._text(turn, content, partly_masked, needs_markers)
-        elif needs_markers and not any(part.get("text") for part in content):
-            images = [part for part in content if part["type"] != "text"]
-            message["content"] = [*images, text_part(self._text(turn, "", False, True))]
-        else:
-            message["content"] = [dict(part) for part in content]
-            for part in message["content"]:
-                if part["type"] == "text":
-                    part["text"] = self._text(turn, part["text"], partly_masked)
-        if message.get("reasoning_content"):
-            thought = self._text(turn, message["reasoning_content"], partly_masked, kind=THOUGHT)
-            message.update({key: thought for key in masked_text.THOUGHT_KEYS if key in message})
-            message.update(dict.fromkeys(REASONING_KEYS, thought))
-        if calls:
-            message["tool_calls"] = [self._call(turn, call) for call in calls]
-        return message
+            turn["content"] = self._mark_text(number, content, Kind.TEXT, has_masks)
+        elif content:
+            turn["content"] = [self._mark_part(number, part, has_masks) for part in content]
+        if turn.get("reasoning_content"):
+            thought = self._mark_text(number, turn["reasoning_content"], Kind.THOUGHT, has_masks)
+            turn.update(dict.fromkeys(THOUGHT_KEYS, thought))
+        if turn.get("tool_calls"):
+            turn["tool_calls"] = [self._mark_call(number, call) for call in turn["tool_calls"]]
+        return turn
 
-    def _text(
-        self, turn: int, text: str, partly_masked: bool, even_empty: bool = False, kind: str = ""
-    ) -> str:
+    def _mark_part(self, turn: int, part: Message, has_masks: bool) -> Message:
+        if part["type"] == "image":
+            return part
+        kind = Kind.TEXT if part["type"] == "text" else Kind.THOUGHT
+        text = self._mark_text(turn, part["text"], kind, has_masks)
+        return part | {"text": text, part["type"]: text}
+
+    def _mark_call(self, turn: int, call: Message) -> Message:
+        name = self._marker(turn, Kind.NAME) + call["function"]["name"]
+        arguments = call["function"]["arguments"]
+        if isinstance(arguments, str) and '"' in arguments:
+            arguments = arguments.replace('"', '"' + self._marker(turn, Kind.ARGUMENTS), 1)
+        elif isinstance(arguments, dict) and arguments:
+            longest = max(arguments, key=lambda key: len(str(key)))  # it keeps its sorted place
+            marked = f"{longest}{self._marker(turn, Kind.ARGUMENTS)}"
+            arguments = {marked if key == longest else key: arguments[key] for key in arguments}
+        return call | {"function": {"name": name, "arguments": arguments}}
+
+    def _mark_text(self, turn: int, text: str, kind: Kind, has_masks: bool) -> str:
         mask_edges: list[int] = []
-        if partly_masked:
+        if has_masks:
             text, mask_edges = masked_text.unmask(text)
-        if not text.strip() and not even_empty:
-            return text
-        start, stop = body_range(text)
-        first_kind = kind or TEXT_START
-        if "<think>" in text[:start] and "</think>" in text[start:stop]:
-            first_kind = THOUGHT
-        pieces, done = [text[:start], self._marker(_Label(turn, first_kind))], start
-        for number, edge in enumerate(mask_edges):
-            place = max(start, _skip_lead(text, min(edge, stop), stop))
-            edge_kind = MASK_END if number % 2 else MASK_START
-            label = _Label(turn, edge_kind, text[edge:place], text[place:edge])
-            pieces += [text[done:place], self._marker(label)]
-            done = place
-        pieces += [text[done:stop], self._marker(_Label(turn, kind or TEXT_END)), text[stop:]]
-        return "".join(pieces)
-
-    def _call(self, turn: int, call: Message) -> Message:
-        name = self._marker(_Label(turn, CALL)) + call["function"]["name"]
-        return call | {"function": call["function"] | {"name": name}}
-
-    def _marker(self, label: _Label) -> str:
-        self.labels.append(label)
-        return f"{self.fence}{len(self.labels) - 1}{self.fence}"
+        is_reply = kind is Kind.TEXT and self.turns[turn]["role"] == "assistant"
+        bodies = _reply_bodies(text) if is_reply else [(*body_range(text), kind)]
+        bodies = [body for body in bodies if body[0] < body[1]]
+        pieces, done, passed = [], 0, 0
+        for start, stop, body_kind in bodies:
+            pieces += [text[done:start], self._marker(turn, body_kind)]
+            done = start
+            for edge in mask_edges[passed:]:
+                if edge > stop and stop != bodies[-1][1]:
+                    break
+                place = min(max(start, edge), stop)
+                edge_kind = Kind.MASK_END if passed % 2 else Kind.MASK_START
+                marker = self._marker(turn, edge_kind, text[edge:place], text[place:edge])
+                pieces += [text[done:place], marker]
+                done, passed = place, passed + 1
+            pieces += [text[done:stop], self._marker(turn, body_kind)]
+            done = stop
+        return "".join(pieces) + text[done:]
 
 
-def _skip_lead(text: str, start: int, stop: int) -> int:
-    lead = _LEAD.match(text, start, stop)
-    return lead.end() if lead else start
-
-
-def _shift(text: str, position: int, label: _Label) -> int:
-    """Return how far back or ahead a marker belongs, as far as the template kept that text."""
-    if label.skipped:
-        before = text[max(0, position - len(label.skipped)) : position]
-        return -len(commonprefix([before[::-1], label.skipped[::-1]]))
-    if label.ahead:
-        after = text[position : position + len(label.ahead)]
-        return len(commonprefix([after, label.ahead]))
-    return 0
-
-
-def _report(lost: list[_Label], shown: set[int], messages: list[Message], notes: list[str]) -> None:
-    for label in lost:
-        role = messages[label.turn]["role"]
-        if label.kind == CALL:
-            raise _dropped("a tool call")
-        if role != "assistant" or label.turn not in shown:
-            raise _dropped(f"one of the {role}'s turns")
-        if label.kind in (TEXT_START, TEXT_END):
-            notes.append("the template left out some of an assistant turn's text")
-        elif label.kind == THOUGHT and label.turn == len(messages) - 1:
-            notes.append("the template left out the reasoning of the last turn")
-        elif label.kind == THOUGHT:
-            notes.append(EARLIER_REASONING)
-
-
-def _dropped(what: str) -> RecordError:
-    return RecordError(
-        f"the chat template leaves out {what}; remove it or pass another --chat-template",
-        "dropped by the template",
-    )
+def _reply_bodies(text: str) -> list[tuple[int, int, Kind]]:
+    """Cut a reply's text at its reasoning tags, since a template may show each piece or not."""
+    tags = list(REASONING_TAG.finditer(text))
+    if not tags:
+        return [(*body_range(text), Kind.TEXT)]
+    thought = 0 if "/" in tags[0][0] else 1  # the prompt may have opened the block
+    starts = [0, *(tag.end() for tag in tags)]
+    stops = [*(tag.start() for tag in tags), len(text)]
+    return [
+        (*body_range(text, start, stop), Kind.THOUGHT if number == thought else Kind.TEXT)
+        for number, (start, stop) in enumerate(zip(starts, stops, strict=True))
+    ]

@@ -6,13 +6,8 @@ reasoning and special tokens are rewritten around them. They never reach the tem
 
 import re
 from collections.abc import Callable, Iterable
-from typing import Any
 
-from h5store.errors import RecordError
-from h5store.preprocess.chat.parts import REASONING_KEYS
-from h5store.preprocess.chat.values import PARTLY_MASKED, Message, malformed
-
-THOUGHT_KEYS = (*REASONING_KEYS, "tool_plan")
+from h5store.preprocess.chat.values import PARTLY_MASKED, THOUGHT_KEYS, Content, Message, malformed
 
 _START, _STOP = "\ufdd0", "\ufdd1"
 _EDGE = re.compile(f"[{_START}{_STOP}]")
@@ -23,7 +18,7 @@ def mask(text: str) -> str:
     return f"{_START}{text}{_STOP}" if text else text
 
 
-def mask_content(content: Any) -> Any:
+def mask_content(content: Content) -> Content:
     """Mask all the text of a turn's content, some of which may be masked already."""
     return _map_text(content, lambda text: mask(_EDGE.sub("", text)))
 
@@ -34,15 +29,18 @@ def unmask_message(message: Message) -> Message:
         return message
     message = {key: value for key, value in message.items() if key != PARTLY_MASKED}
     for key in message.keys() & {"content", *THOUGHT_KEYS}:
-        message[key] = _map_text(message[key], lambda text: _EDGE.sub("", text))
+        if message[key]:
+            message[key] = _map_text(message[key], lambda text: _EDGE.sub("", text))
     return message
 
 
-def _map_text(content: Any, function: Callable[[str], str]) -> Any:
+def _map_text(content: Content, function: Callable[[str], str]) -> Content:
     if isinstance(content, str):
         return function(content)
     return [
-        part | {"text": function(part["text"])} if part["type"] == "text" else part
+        part | dict.fromkeys(("text", part["type"]), function(part["text"]))
+        if "text" in part
+        else part
         for part in content
     ]
 
@@ -62,20 +60,22 @@ def unmask(text: str) -> tuple[str, list[int]]:
     return "".join(pieces), offsets
 
 
-def split_by_detail(text: str, detail: Any) -> list[tuple[str, bool]]:
+def split_by_detail(text: str, detail: object) -> list[tuple[str, bool]]:
     """Cut a text by Axolotl's `train_detail`, and say of each piece whether it is a target.
 
     A range includes its `end_offset`. Text outside every range is no target.
     """
     if not isinstance(detail, list | tuple) or not all(map(_is_range, detail)):
-        raise _bad_detail(f"must list begin_offset, end_offset and train, not {detail!r:.80}")
+        raise malformed(
+            f"its train_detail must list begin_offset, end_offset and train, not {detail!r:.80}"
+        )
     pieces, done = [], 0
     for one in sorted(detail, key=lambda one: one["begin_offset"]):
         start, stop = one["begin_offset"], one["end_offset"] + 1
         if not done <= start < stop <= len(text):
-            raise _bad_detail(
-                f"has the range {start} to {stop - 1}, which overlaps another or lies outside the "
-                f"turn's {len(text)} characters (a range includes its end_offset)"
+            raise malformed(
+                f"its train_detail has the range {start} to {stop - 1}, which overlaps another or "
+                f"lies outside the turn's {len(text)} characters (a range includes its end_offset)"
             )
         pieces += [(text[done:start], False), (text[start:stop], bool(one["train"]))]
         done = stop
@@ -83,11 +83,7 @@ def split_by_detail(text: str, detail: Any) -> list[tuple[str, bool]]:
     return [piece for piece in pieces if piece[0]]
 
 
-def _is_range(one: Any) -> bool:
+def _is_range(one: object) -> bool:
     if not isinstance(one, dict) or one.get("train") not in (0, 1):
         return False
     return type(one.get("begin_offset")) is int and type(one.get("end_offset")) is int
-
-
-def _bad_detail(problem: str) -> RecordError:
-    return malformed(f"its train_detail {problem}")

@@ -1,23 +1,25 @@
 """The parts of a turn's content, as transformers, the trainers and the hosted APIs write them."""
 
-import json
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Literal, NamedTuple
 
 from h5store.errors import RecordError
 from h5store.preprocess.chat import turn_keys
 from h5store.preprocess.chat.values import (
+    REASONING_KEYS,
     Message,
     as_list,
     as_text,
     first_given,
     malformed,
     parse_json,
+    text_part,
+    to_json,
 )
 from h5store.preprocess.keys import KeyRules, folded, is_empty, words
 
-REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 CALL_TYPES = ("function_call", "tool_call", "tool_use")
 _IMAGE_TYPES = ("image", "image_url", "input_image")
 _TEXT_TYPES = ("text", "input_text", "output_text", "refusal")
@@ -39,65 +41,94 @@ _ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
 _ID_KEYS = ("call_id", "tool_use_id", "toolUseId", "tool_call_id", "id")
 _RESULT_KEYS = ("content", "response", "output", "result", "value", "text")
 CALL_AND_RESULT_KEYS = ("name", "function", *_ARGUMENT_KEYS, *_ID_KEYS, *_RESULT_KEYS)
+_THOUGHT_FIRST = re.compile(r"\s*(?:<think>)?(.*?)</think>", re.S)
+_CALL_START = re.compile(r'<tool_call>|(?:\[\s*)?\{\s*"')
+_CALL_TAGS = re.compile(r"\s*</?tool_call>\s*")
 
 
 class Piece(NamedTuple):
-    value: Any
+    """One thing that a turn holds. `value` is a part or a call, and a thought is a text part."""
+
+    kind: Literal["text", "image", "thought", "call"]
+    value: Message
     trained: bool | None = None  # None where it has no mark of its own
+    arguments: str | None = None  # of a call, where the data has them as JSON text
 
 
 @dataclass
-class Content:
-    """All that one turn holds, sorted by kind."""
+class Reader:
+    """Gathers all that one turn holds, in order."""
 
     role: str
     rules: KeyRules
-    notes: list[str]
-    parts: list[Piece] = field(default_factory=list)  # text and image parts
-    thoughts: list[Piece] = field(default_factory=list)
-    calls: list[Piece] = field(default_factory=list)
+    pieces: list[Piece] = field(default_factory=list)
     results: list[Message] = field(default_factory=list)  # each becomes a tool turn
+
+    def add_text(self, text: object, trained: bool | None = None) -> None:
+        self.pieces.append(Piece("text", text_part(as_text(text)), trained))
+
+    def add_thought(self, value: object, trained: bool | None = None) -> None:
+        if isinstance(value, dict):  # Bedrock's, which may be encrypted
+            value = first_given(value, "reasoningText", "text")
+        texts = [one.get("text") if isinstance(one, dict) else one for one in as_list(value)]
+        if texts:
+            self.pieces.append(Piece("thought", text_part("\n".join(map(as_text, texts))), trained))
 
     def add_parts(self, content: object) -> None:
         for part in as_list(content):
             if isinstance(part, dict):
                 self._add_part(part)
             else:
-                self.parts.append(Piece(text_part(as_text(part))))
+                self.add_text(part)
 
     def add_calls(self, value: object, trained: bool | None = None) -> None:
+        if isinstance(value, str) and value.lstrip()[:1] not in "[{":
+            value = self._calls_after_text(value, trained)
         for call in as_list(parse_json(value, "a tool call")) if value else ():
             call = parse_json(call, "a tool call")
             if not isinstance(call, dict):
                 raise malformed(f"a tool call needs a name and arguments, not {call!r:.60}")
             call = turn_keys.apply_rules(call, self.rules, CALL_AND_RESULT_KEYS)
-            own_mark = turn_keys.is_trained(call, self.role, self.notes)
-            self.calls.append(Piece(_call(call), trained if own_mark is None else own_mark))
-            self._account(call, ("type", "function", "name", *_ARGUMENT_KEYS, *_ID_KEYS), "call")
+            own_mark = turn_keys.is_trained(call, self.role)
+            self.pieces.append(_call(call, trained if own_mark is None else own_mark))
+            _account(call, ("type", "function", "name", *_ARGUMENT_KEYS, *_ID_KEYS), "call")
+
+    def _calls_after_text(self, text: str, trained: bool | None) -> object:
+        """Take the reasoning and the words before a call's JSON, as LLaMA-Factory allows them."""
+        thought = _THOUGHT_FIRST.match(text)
+        if thought:
+            self.add_thought(thought[1].strip(), trained)
+            text = text[thought.end() :]
+        start = _CALL_START.search(text)
+        if not start:
+            return text
+        if text[: start.start()].strip():
+            self.add_text(text[: start.start()].strip(), trained)
+        calls = filter(None, _CALL_TAGS.split(text[start.start() :]))
+        return [call for one in calls for call in as_list(parse_json(one, "a tool call"))]
 
     def add_context(self, values: Iterable[object]) -> None:
         for value in values:
-            text = value if isinstance(value, str) else to_json(value)
-            self.parts.append(Piece(text_part(f"{text}\n\n")))
+            self.add_text(f"{value if isinstance(value, str) else to_json(value)}\n\n")
 
     def _add_part(self, part: Message) -> None:
         part = {key: value for key, value in part.items() if value is not None}
         kind, key = _type_of(part)
         needed = CALL_AND_RESULT_KEYS if kind in (*CALL_TYPES, *_RESULT_TYPES) else ()
         part = turn_keys.apply_rules(part, self.rules, (key, *needed))
-        trained = turn_keys.is_trained(part, self.role, self.notes)
+        trained = turn_keys.is_trained(part, self.role)
         self.add_context(part.pop(turn_keys.CONTEXT, ()))
         read: tuple[str, ...] = (key,)
         if kind in _TEXT_TYPES:
             read = (_first_key(part, *_TEXT_KEYS, "refusal"),)
             text = as_text(part.get(read[0]))
             if isinstance(part.get("thought"), bool) and part.pop("thought"):  # Gemini's
-                self.thoughts.append(Piece(text, trained))
+                self.add_thought(text, trained)
             else:
-                self.parts.append(Piece(text_part(text), trained))
+                self.add_text(text, trained)
         elif kind in _REASONING_TYPES:
             read = (_first_key(part, *_TEXT_KEYS, *REASONING_KEYS, "summary", key),)
-            self._add_thought(part.get(read[0]), trained)
+            self.add_thought(part.get(read[0]), trained)
         elif kind in CALL_TYPES:
             read = (_first_key(part, "value", "text", key),)
             if not part.get(read[0]):  # the part is the call
@@ -108,38 +139,29 @@ class Content:
             self._add_result(part[key] if isinstance(part.get(key), dict) else part, trained)
         elif kind in _IMAGE_TYPES:
             read = _IMAGE_KEYS
-            self.parts.append(Piece(_image(part)))
+            self.pieces.append(Piece("image", _image(part)))
         elif kind in _FILE_TYPES:
             self._add_file(part.get(key))
         elif kind == "json":
-            self.parts.append(Piece(text_part(to_json(part.get(key))), trained))
+            self.add_text(to_json(part.get(key)), trained)
         else:
             self._skip(kind)
             return
         if kind not in _RESULT_TYPES or key in part:
-            self._account(part, ("type", *read), "part")
-
-    def _add_thought(self, value: object, trained: bool | None) -> None:
-        if isinstance(value, dict):  # Bedrock's, which may be encrypted
-            value = first_given(value, "reasoningText", "text")
-        texts = [one.get("text") if isinstance(one, dict) else one for one in as_list(value)]
-        if texts:
-            self.thoughts.append(Piece("\n".join(map(as_text, texts)), trained))
-        else:
-            self.notes.append("a reasoning part holds no text, and was left out")
+            _account(part, ("type", *read), "part")
 
     def _add_result(self, result: Message, trained: bool | None) -> None:
         result = turn_keys.apply_rules(result, self.rules, CALL_AND_RESULT_KEYS)
         key = _first_key(result, *_RESULT_KEYS)
         content = result.get(key, "")
         if isinstance(content, list) and all(map(_is_untyped_text_or_image, content)):
-            inner = Content("tool", self.rules, self.notes)
+            inner = Reader("tool", self.rules)
             inner.add_parts(content)
-            content = [piece.value for piece in inner.parts]
+            content = [piece.value for piece in inner.pieces]
         turn = {"role": "tool", "content": content, "name": result.get("name")}
         turn |= {"tool_call_id": first_given(result, *_ID_KEYS), "train": trained}
         self.results.append(turn)
-        self._account(result, ("type", "name", key, *_ID_KEYS), "part")
+        _account(result, ("type", "name", key, *_ID_KEYS), "part")
 
     def _add_file(self, file: object) -> None:
         if not isinstance(file, dict):
@@ -149,43 +171,35 @@ class Content:
             family = mime_type.partition("/")[0]
             self._skip(family if family in ("audio", "video") else "file")
         elif file.get("data") is not None:
-            self.parts.append(Piece(_image_at(f"data:{mime_type};base64,{file['data']}")))
+            self.pieces.append(Piece("image", _image_at(f"data:{mime_type};base64,{file['data']}")))
         else:
-            self.parts.append(Piece(_image_at(first_given(file, "fileUri", "file_uri"))))
+            self.pieces.append(Piece("image", _image_at(first_given(file, "fileUri", "file_uri"))))
 
     def _skip(self, kind: str) -> None:
         """Leave out a part that has nothing to read or that the user gave up; refuse any other."""
         if kind in _TEXTLESS_TYPES or folded(kind) in self.rules.ignored:
-            self.notes.append(f"a part of type {kind!r:.60} was left out")
-        elif _is_media(kind):
+            return
+        if _is_media(kind):
             raise turn_keys.unsupported_media(kind)
-        else:
+        raise RecordError(
+            f"unknown part type {kind!r:.60}; use text, image, reasoning, tool_call or "
+            f"tool_result. To leave such parts out, pass --ignore-keys {kind:.60}",
+            "unknown part type",
+        )
+
+
+def _account(item: Message, read: tuple[str, ...], place: str) -> None:
+    """Refuse the other keys of a part or a call, unless they are metadata."""
+    for key, value in item.items():
+        if key in read or turn_keys.is_mark(key) or is_empty(value):
+            continue
+        turn_keys.check_unknown(key, value)
+        if key in turn_keys.DETAIL_KEYS or turn_keys.may_be_content(key, value):
             raise RecordError(
-                f"unknown part type {kind!r:.60}; use text, image, reasoning, tool_call or "
-                f"tool_result. To leave such parts out, pass --ignore-keys {kind:.60}",
-                "unknown part type",
+                f"the key {key!r} of a {place} would not reach the model. Move it into the "
+                f"turn's text, or to leave it out, pass --ignore-keys {key}",
+                "unknown key",
             )
-
-    def _account(self, item: Message, read: tuple[str, ...], place: str) -> None:
-        for key, value in item.items():
-            if key in read or turn_keys.is_mark(key) or is_empty(value):
-                continue
-            turn_keys.check_unknown(key, value)
-            if key in turn_keys.DETAIL_KEYS or turn_keys.may_be_content(key, value):
-                raise RecordError(
-                    f"the key {key!r} of a {place} would not reach the model. Move it into the "
-                    f"turn's text, or to leave it out, pass --ignore-keys {key}",
-                    "unknown key",
-                )
-            self.notes.append(turn_keys.unused_note(key, place))
-
-
-def text_part(text: str) -> Message:
-    return {"type": "text", "text": text}
-
-
-def to_json(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False, default=str)
 
 
 def is_text_or_parts(content: object) -> bool:
@@ -241,16 +255,20 @@ def _first_key(part: Message, *keys: str) -> str:
     return (filled or present or keys)[0]
 
 
-def _call(call: Message) -> Message:
+def _call(call: Message, trained: bool | None) -> Piece:
     function = call.get("function") or call
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise malformed(f"a tool call needs a name and arguments, not {call!r:.60}")
-    arguments = parse_json(first_given(function, *_ARGUMENT_KEYS) or {}, "a tool call's arguments")
-    result = {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
+    given = first_given(function, *_ARGUMENT_KEYS) or {}
+    arguments = parse_json(given, "a tool call's arguments")
+    result: Message = {
+        "type": "function",
+        "function": {"name": function["name"], "arguments": arguments},
+    }
     call_id = first_given(call, *_ID_KEYS)
     if call_id is not None:
         result["id"] = call_id
-    return result
+    return Piece("call", result, trained, given if isinstance(given, str) else None)
 
 
 def _image(part: Message) -> Message:
@@ -260,7 +278,7 @@ def _image(part: Message) -> Message:
         elsewhere = first_given(part, "value", "content", "source")
         if elsewhere and not any(map(part.get, _IMAGE_SOURCE_KEYS)):
             return _image_at(elsewhere)
-        return part | {"type": "image"}
+        return {key: part[key] for key in part if key != "text"} | {"type": "image"}
     data = first_given(source, "data", "bytes")  # Anthropic's and Bedrock's
     if isinstance(data, str):
         return _image_at(f"data:image;base64,{data}")

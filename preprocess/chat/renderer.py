@@ -1,4 +1,4 @@
-"""Render adapted turns and find their targets, reusing what conversations of one outline share."""
+"""Render a record and find its targets, reusing what conversations of one outline share."""
 
 import re
 from itertools import accumulate
@@ -8,12 +8,15 @@ from h5store.errors import RecordError
 from h5store.preprocess.chat.dialect import Dialect
 from h5store.preprocess.chat.edges import Edges
 from h5store.preprocess.chat.extras import NO_EXTRAS, Extras
-from h5store.preprocess.chat.markers import CALL, body_range, locate
+from h5store.preprocess.chat.losses import lossless_layout
+from h5store.preprocess.chat.markers import body_range
 from h5store.preprocess.chat.spans import Span, target_spans
-from h5store.preprocess.chat.values import PARTLY_MASKED, Message
+from h5store.preprocess.chat.spelling import Spelling
+from h5store.preprocess.chat.values import AS_GIVEN, PARTLY_MASKED, Message
 
 _MAX_OUTLINES = 2048
 _PLACEHOLDER = re.compile(r"zq(\d+)qz")
+_MORE_THAN_TEXT = frozenset(("tool_calls", "reasoning_content", PARTLY_MASKED, AS_GIVEN))
 
 # For each turn: its role, its mark, and the white space or tags before and after its words.
 _Outline = tuple[tuple[str, bool | None, str, str], ...]
@@ -22,11 +25,10 @@ _Place = tuple[int, int]
 
 
 class Rendered(NamedTuple):
-    """A conversation's text, the character ranges that are targets, and phrases for the summary."""
+    """A conversation's text, and the ranges of characters that are targets."""
 
     text: str
     spans: list[Span]
-    notes: tuple[str, ...]
 
 
 class _Skeleton(NamedTuple):
@@ -35,14 +37,17 @@ class _Skeleton(NamedTuple):
     pieces: list[str]  # every second one stands for a turn's words
     suffix: str  # the end of the last piece, where h5store added it
     spans: list[tuple[_Place, _Place]]
-    notes: tuple[str, ...]
+    spelling: Spelling | None  # None where the template takes the turns as they are
 
 
 class Renderer:
     """One template with one set of variables. `whole_text` makes its own text a target too."""
 
-    def __init__(self, dialect: Dialect, edges: Edges, whole_text: bool) -> None:
-        self.dialect, self.edges, self.whole_text = dialect, edges, whole_text
+    def __init__(
+        self, dialect: Dialect, edges: Edges, whole_text: bool, ignored: frozenset[str]
+    ) -> None:
+        self.dialect, self._edges = dialect, edges
+        self._whole_text, self._ignored = whole_text, ignored
         self._skeletons: dict[_Outline, _Skeleton | None] = {}
 
     def render(self, messages: list[Message], extras: Extras) -> Rendered:
@@ -50,27 +55,20 @@ class Renderer:
             rendered = self._render_by_skeleton(messages)
             if rendered:
                 return rendered
-        return self._render_with_markers(messages, extras)[0]
+        layout, _ = lossless_layout(self.dialect, messages, extras, False, self._ignored)
+        spans, suffix = target_spans(layout, self._edges, self._whole_text)
+        return Rendered(layout.text + suffix, spans)
 
-    def _render_with_markers(self, messages: list[Message], extras: Extras) -> tuple[Rendered, str]:
-        """Return the result, and the end-of-turn token that was added to its text, if any."""
-        notes: list[str] = []
-        text, markers = locate(self.dialect, messages, extras, notes)
-        suffix = ""
-        if self.edges.last_end and markers and messages[markers[-1].turn]["role"] == "assistant":
-            ends_with_call = markers[-1].kind == CALL
-            suffix = (ends_with_call and self.edges.last_call_end) or self.edges.last_end
-            notes.append(f"the template does not end the last turn, so {suffix.strip()} was added")
-        text += suffix
-        spans = target_spans(text, markers, messages, self.edges, self.whole_text, notes)
-        return Rendered(text, spans, tuple(dict.fromkeys(notes))), suffix
+    def render_prompt(self, messages: list[Message], extras: Extras) -> Rendered:
+        layout, _ = lossless_layout(self.dialect, messages, extras, True, self._ignored)
+        return Rendered(layout.text, [])
 
     def _render_by_skeleton(self, messages: list[Message]) -> Rendered | None:
         """Spare the rendering with markers, if the text is an earlier one's with other words."""
         turns, bodies = [], []
         for message in messages:
             content = message["content"]
-            if type(content) is not str or (len(message) > 2 and _has_more_than_text(message)):
+            if type(content) is not str or not _MORE_THAN_TEXT.isdisjoint(message):
                 return None
             body = content.strip()
             lead = trail = ""
@@ -91,14 +89,16 @@ class Renderer:
         pieces = skeleton.pieces.copy()
         pieces[1::2] = bodies
         text = "".join(pieces)
-        if text != self.dialect.render(messages) + skeleton.suffix:
+        if skeleton.spelling:
+            messages, _ = skeleton.spelling.write(messages, NO_EXTRAS)
+        if text != self.dialect.render(messages, NO_EXTRAS) + skeleton.suffix:
             return None
         sizes = [0, *accumulate(map(len, bodies))]
         spans = [
             (start + sizes[turns_before], end + sizes[turns_to_end])
             for (turns_before, start), (turns_to_end, end) in skeleton.spans
         ]
-        return Rendered(text, spans, skeleton.notes)
+        return Rendered(text, spans)
 
     def _make_skeleton(self, outline: _Outline) -> _Skeleton | None:
         messages = []
@@ -106,10 +106,13 @@ class Renderer:
             message: Message = {"role": role, "content": f"{lead}zq{number}qz{trail}"}
             messages.append(message if trained is None else message | {"train": trained})
         try:
-            (text, spans, notes), suffix = self._render_with_markers(messages, NO_EXTRAS)
+            layout, spelling = lossless_layout(
+                self.dialect, messages, NO_EXTRAS, False, self._ignored
+            )
+            spans, suffix = target_spans(layout, self._edges, self._whole_text)
         except RecordError:
             return None
-        placeholders = list(_PLACEHOLDER.finditer(text))
+        placeholders = list(_PLACEHOLDER.finditer(layout.text))
         if [int(match[1]) for match in placeholders] != list(range(len(outline))):
             return None
 
@@ -118,8 +121,5 @@ class Renderer:
             return len(before), offset - sum(map(len, before))
 
         places = [(place(start), place(end)) for start, end in spans]
-        return _Skeleton(_PLACEHOLDER.split(text), suffix, places, notes)
-
-
-def _has_more_than_text(message: Message) -> bool:
-    return "tool_calls" in message or "reasoning_content" in message or PARTLY_MASKED in message
+        pieces = _PLACEHOLDER.split(layout.text + suffix)
+        return _Skeleton(pieces, suffix, places, None if layout.turns == messages else spelling)

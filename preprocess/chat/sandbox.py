@@ -6,6 +6,7 @@ from functools import lru_cache
 from typing import Any, NoReturn
 
 import jinja2
+from jinja2 import nodes
 from jinja2.exceptions import SecurityError
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
@@ -17,20 +18,21 @@ from jinja2.utils import Namespace
 TODAY = "2024-07-26"
 _DICT_NAMES = frozenset(dir(dict))
 _LOOP_NUMBERS = frozenset(("first", "last", "index", "index0", "length"))
+_GIVEN_BY_H5STORE = {"messages", "tools", "documents", "add_generation_prompt", "loop"}
 _VERDICTS: dict[tuple[type, str], bool] = {}
 
 
 class _Sandbox(ImmutableSandboxedEnvironment):
     """The same rules with short cuts: attribute checks are most of a rendering's time."""
 
-    def getattr(self, obj: Any, attribute: str) -> Any:
+    def getattr(self, obj: object, attribute: str) -> object:
         if type(obj) is dict and attribute not in _DICT_NAMES:
             return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
         if type(obj) is LoopContext and attribute in _LOOP_NUMBERS:
             return getattr(obj, attribute)
         return super().getattr(obj, attribute)
 
-    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+    def is_safe_attribute(self, obj: object, attr: str, value: object) -> bool:
         key = type(obj), attr  # all that jinja's verdict depends on
         if key not in _VERDICTS:
             _VERDICTS[key] = super().is_safe_attribute(obj, attr, value)
@@ -42,21 +44,21 @@ class _Generation(Extension):
 
     tags = {"generation"}
 
-    def parse(self, parser: Parser) -> jinja2.nodes.Node:
+    def parse(self, parser: Parser) -> nodes.Node:
         line = next(parser.stream).lineno
         body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
-        return jinja2.nodes.Scope(body, lineno=line)
+        return nodes.Scope(body, lineno=line)
 
 
 class _Namespace(Namespace):
     """Python looks up hooks under underscore names, so a template may not set them."""
 
-    def __init__(self, /, *args: Any, **values: Any) -> None:
+    def __init__(self, /, *args: dict[str, object], **values: object) -> None:
         Namespace.__init__(self)
         for name, value in dict(*args, **values).items():
             self[name] = value
 
-    def __setitem__(self, name: str, value: Any) -> None:
+    def __setitem__(self, name: str, value: object) -> None:
         if str(name).startswith("_"):
             raise SecurityError(f"a template cannot set {name!r}")
         Namespace.__setitem__(self, name, value)
@@ -67,7 +69,7 @@ def _raise(message: str) -> NoReturn:
 
 
 def _tojson(
-    value: Any,
+    value: object,
     ensure_ascii: bool = False,
     indent: int | None = None,
     separators: tuple[str, str] | None = None,
@@ -97,7 +99,7 @@ def compiled(source: str, today: str) -> jinja2.Template:
     return template
 
 
-def render(template: jinja2.Template, variables: dict[str, Any]) -> str:
+def render(template: jinja2.Template, variables: dict[str, object]) -> str:
     """Do what `template.render` does, without its copies of the variables."""
     environment = template.environment
     context = environment.context_class(
@@ -107,10 +109,32 @@ def render(template: jinja2.Template, variables: dict[str, Any]) -> str:
 
 
 @lru_cache(maxsize=16)
+def _tree(source: str) -> nodes.Template:
+    return compiled(source, TODAY).environment.parse(source)
+
+
+@lru_cache(maxsize=16)
 def variable_names(source: str) -> frozenset[str]:
     """Return the names that a template reads."""
-    tree = compiled(source, TODAY).environment.parse(source)
-    return frozenset(node.name for node in tree.find_all(jinja2.nodes.Name) if node.ctx == "load")
+    return frozenset(node.name for node in _tree(source).find_all(nodes.Name) if node.ctx == "load")
+
+
+@lru_cache(maxsize=16)
+def caller_variables(source: str) -> frozenset[str]:
+    """Return the names that a template takes from its caller, beside the conversation."""
+    assigned = {node.name for node in _tree(source).find_all(nodes.Name) if node.ctx != "load"}
+    for test in _tree(source).find_all((nodes.Test, nodes.Filter)):  # it gives these a default
+        if test.name in ("defined", "undefined", "default") and isinstance(test.node, nodes.Name):
+            assigned.discard(test.node.name)
+    return variable_names(source) - assigned - _GIVEN_BY_H5STORE
+
+
+@lru_cache(maxsize=16)
+def compared_texts(source: str) -> list[str]:
+    """Return the words with which a template compares anything, such as the names of modes."""
+    comparisons = _tree(source).find_all(nodes.Compare)
+    values = {const.value for node in comparisons for const in node.find_all(nodes.Const)}
+    return sorted(value for value in values if isinstance(value, str) and value.isidentifier())
 
 
 def plain(value: Any) -> Any:

@@ -1,83 +1,125 @@
 """From the markers of a rendered conversation to the ranges of characters that are targets."""
 
+from functools import partial
 from itertools import groupby
+from typing import NamedTuple
 
-from h5store.errors import RecordError
 from h5store.preprocess.chat.edges import Edges
-from h5store.preprocess.chat.markers import MASK_END, MASK_START, TEXT_END, Marker
-from h5store.preprocess.chat.values import Message
+from h5store.preprocess.chat.markers import Kind, Layout, Marker
+from h5store.preprocess.chat.values import PARTLY_MASKED
 
 Span = tuple[int, int]
 
 
-def target_spans(
-    text: str,
-    markers: list[Marker],
-    messages: list[Message],
-    edges: Edges,
-    whole_text: bool,
-    notes: list[str],
-) -> list[Span]:
-    """Return the targets: the turns that are trained on, or with `whole_text` all but the others.
+class _Run(NamedTuple):
+    """The markers of one turn that stand together. An empty reply has none."""
+
+    turn: int
+    markers: list[Marker]
+    high: int  # where the next marker is
+
+
+def target_spans(layout: Layout, edges: Edges, whole_text: bool) -> tuple[list[Span], str]:
+    """Return the targets, and the end of turn that must be added after the last reply, if any.
 
     An assistant turn is trained on unless it has `train: False`, and another if `train: True`.
+    With `whole_text`, all is a target but the turns that are not trained on.
     """
-    targets: list[Span] = [(0, len(text))] if whole_text else []
+    text, runs = layout.text, _runs(layout)
+    targets: list[Span] = []
     masked: list[Span] = []
-    runs = [list(run) for _, run in groupby(markers, lambda marker: marker.turn)]
-    low, previous_role = 0, "system"
-    for number, run in enumerate(runs, 1):
-        message = messages[run[0].turn]
-        role = message["role"]
-        trained = message.get("train", role == "assistant")
-        is_last = number == len(runs)
-        high = len(text) if is_last else runs[number][0].position
-        start, end = run[0].position, run[-1].position
-        if role != "assistant":
-            span = start, _end_of_other_turn(text, end, high, edges)
+    anchor: Marker | None = None  # the last marker so far
+    end, previous_role, suffix = 0, "", ""
+    for number, run in enumerate(runs):
+        turn = layout.turns[run.turn] if run.turn >= 0 else {"role": "tools", "train": whole_text}
+        role = turn["role"]
+        trained = turn.get("train", role == "assistant")
+        if role == "assistant":
+            start = _reply_start(layout, edges, run, anchor, end, previous_role)
+            following = runs[number + 1] if number + 1 < len(runs) else None
+            end, suffix = _reply_end(layout, edges, run, following, start)
         else:
-            if edges.end_was_given and is_last and not text[end:].strip():
-                notes.append("the template has no end-of-turn token after the last turn")
-            else:
-                end = edges.end(text, end, high, run[-1].kind == TEXT_END)
-            if trained or whole_text:
-                start = edges.start(text, low, start, previous_role)
-            if trained and start >= end:
-                raise RecordError("an assistant turn is empty", "no assistant turn")
-            span = start, end
-        if trained:
-            masked += _masked_stretches(run, start)
-        if trained and not whole_text:
-            targets.append(span)
-        elif whole_text and not trained:
-            masked.append(span)
-        low, previous_role = end, role
-    return _subtract(targets, masked) if masked else targets
+            start, end = run.markers[0].position, run.markers[-1].position
+            if trained != whole_text:
+                end = _end_of_other_turn(text, end, run.high, edges)
+        if trained != whole_text:
+            (targets if trained else masked).append((start, end))
+        if trained and PARTLY_MASKED in turn:
+            masked += _masked_stretches(text, run.markers, start)
+        anchor, previous_role = run.markers[-1] if run.markers else anchor, role
+    if whole_text:
+        targets = [(0, len(text) + len(suffix))]
+    return _subtract(targets, masked), suffix
+
+
+def _runs(layout: Layout) -> list[_Run]:
+    groups = [(turn, list(run)) for turn, run in groupby(layout.markers, lambda m: m.label.turn)]
+    highs = [markers[0].position for _, markers in groups] + [len(layout.text)]
+    runs = [_Run(*group, high) for group, high in zip(groups, highs[1:], strict=True)]
+    shown = {run.turn for run in runs}
+    for number, turn in enumerate(layout.turns):
+        if number not in shown and turn["role"] == "assistant":
+            before = [(run.turn, at) for at, run in enumerate(runs) if run.turn < number]
+            at = max(before)[1] + 1 if before else 0
+            runs.insert(at, _Run(number, [], runs[at - 1].high if at else highs[0]))
+    return runs
+
+
+def _reply_start(
+    layout: Layout, edges: Edges, run: _Run, anchor: Marker | None, low: int, after: str
+) -> int:
+    gap_start = anchor.position if anchor else 0
+    gap = layout.text[gap_start : run.markers[0].position if run.markers else run.high]
+    prompt = partial(layout.prompt_after, anchor, run.turn)
+    return gap_start + edges.start(gap, low - gap_start, after, prompt)
+
+
+def _reply_end(
+    layout: Layout, edges: Edges, run: _Run, following: _Run | None, start: int
+) -> tuple[int, str]:
+    text, turns = layout.text, layout.turns
+    low = run.markers[-1].position if run.markers else start
+    is_last = run.turn == len(turns) - 1
+    # Arguments may hold an end of turn, and reasoning may have one of its own. So the last counts,
+    # unless the gap holds an empty turn too.
+    last = bool(run.markers) and run.markers[-1].label.kind is not Kind.TEXT
+    if not is_last:
+        last = last and bool(following and following.markers and following.turn == run.turn + 1)
+    end = edges.end(text, low, run.high, last)
+    if end is not None:
+        return end, ""
+    if following and following.turn > run.turn:
+        roles = [turn["role"] for turn in turns[run.turn + 1 : following.turn + 1]]
+        if roles[-1] == "assistant" and "user" not in roles:  # the template joins the two
+            return low, ""
+    suffix = ("tool_calls" in turns[run.turn] and edges.last_call_end) or edges.last_end
+    if following or not suffix:
+        raise edges.missing_end(bool(turns[run.turn]["content"]))
+    return len(text) + len(suffix), suffix
 
 
 def _end_of_other_turn(text: str, low: int, high: int, edges: Edges) -> int:
     """Take in the end-of-turn token, where a user's or a tool's turn has the same as a reply."""
     gap = text[low:high]
-    for end in edges.ends if not edges.last_end else ():
+    for end in () if edges.ends_by_header else edges.ends:
         if gap.lstrip().startswith(end):
             return low + gap.index(end) + len(end)
     return low
 
 
-def _masked_stretches(run: list[Marker], start: int) -> list[Span]:
+def _masked_stretches(text: str, markers: list[Marker], start: int) -> list[Span]:
     """Pair up a turn's mask markers. One may have gone with reasoning that the template dropped."""
     stretches: list[Span] = []
     opened: int | None = None
-    for marker in run:
-        edge = marker.position + marker.shift
-        if marker.kind == MASK_START and opened is None:
+    for marker in markers:
+        if marker.label.kind is Kind.MASK_START and opened is None:
             # What the template writes before masked text is no target either.
-            opened = start if marker.position <= run[0].position else edge
-        elif marker.kind == MASK_END:
-            stretches.append((start if opened is None else opened, edge))
+            opened = start if marker.position <= markers[0].position else marker.mask_edge(text)
+        elif marker.label.kind is Kind.MASK_END:
+            stretches.append((start if opened is None else opened, marker.mask_edge(text)))
             opened = None
     if opened is not None:
-        stretches.append((opened, run[-1].position))
+        stretches.append((opened, markers[-1].position))
     return stretches
 
 

@@ -1,20 +1,18 @@
 """A chat template that also says which characters the assistant wrote."""
 
 import json
-from typing import Any
+from typing import Literal
 
 import jinja2
 
 from h5store.errors import RecordError, UsageError
-from h5store.preprocess.chat import unread
+from h5store.preprocess.chat import losses
 from h5store.preprocess.chat.dialect import Dialect
 from h5store.preprocess.chat.edges import ADVICE, Edges
-from h5store.preprocess.chat.extras import NO_EXTRAS, Extras, Tools
-from h5store.preprocess.chat.markers import EARLIER_REASONING, locate
-from h5store.preprocess.chat.masked_text import unmask_message
+from h5store.preprocess.chat.extras import NO_EXTRAS, Extras
 from h5store.preprocess.chat.renderer import Rendered, Renderer
 from h5store.preprocess.chat.sandbox import plain
-from h5store.preprocess.chat.values import MASKED, NOTES, Message
+from h5store.preprocess.chat.values import MASKED, Message
 
 PLAIN_TEMPLATE = (
     "{% for message in messages %}"
@@ -26,6 +24,7 @@ PLAIN_TEMPLATE = (
 """A minimal template for tokenizers that have none."""
 
 _MAX_RENDERERS = 64
+_ROLES = frozenset(("system", "user", "assistant", "tool"))
 
 
 class Template:
@@ -34,10 +33,9 @@ class Template:
     `source` is the tokenizer's `chat_template`, `special_tokens` its `special_tokens_map`, and
     `control_tokens` the text of its added tokens. `variables` go to the template.
     `assistant_header` and `end_of_turn` replace what probing finds before and after a reply.
-    `ignored` are the folded names of a record's variables that the template need not read.
+    `ignored` are the folded names of what the template may leave out. `image_token` stands for an
+    image where the template takes only strings.
     """
-
-    image_token = "<image>"  # stands for an image where the template takes only strings
 
     def __init__(
         self,
@@ -45,19 +43,20 @@ class Template:
         special_tokens: dict[str, str],
         control_tokens: list[str],
         *,
-        variables: dict[str, Any] | None = None,
+        variables: Message | None = None,
         assistant_header: str | None = None,
         end_of_turn: str | None = None,
-        train_on: str = "assistant",
+        train_on: Literal["assistant", "last", "all"] = "assistant",
         ignored: frozenset[str] = frozenset(),
+        image_token: str = "<image>",
     ) -> None:
         self._sources = source if isinstance(source, dict) else {"default": source}
         if not self._sources.get("default"):
             raise UsageError(
                 "there is no default chat template; pass --chat-template FILE or plain"
             )
-        self.train_on, self._ignored = train_on, ignored
-        self._variables = special_tokens | (variables or {})
+        self.train_on, self._ignored, self._image_token = train_on, ignored, image_token
+        self._variables = plain(special_tokens | (variables or {}))
         self._header, self._end = assistant_header, end_of_turn
         named_tokens = [token for token in special_tokens.values() if isinstance(token, str)]
         self._controls = [*control_tokens, *named_tokens]
@@ -69,92 +68,36 @@ class Template:
 
     @property
     def takes_image_parts(self) -> bool:
-        return self._default.dialect.takes_images
+        return not self._default.dialect.spelling.image_text
 
     def render(
-        self, messages: list[Message], extras: Extras | Tools = None, *, last_only: bool = False
+        self, messages: list[Message], extras: Extras = NO_EXTRAS, *, last_only: bool = False
     ) -> Rendered:
         """Render a conversation. With `last_only`, its last assistant turn is the only target."""
-        extras = _as_extras(extras)
         renderer = self._renderer(extras)
-        last_only = last_only or self.train_on == "last"
-        notes: list[str] = []
-        is_plain = extras is NO_EXTRAS and renderer.dialect.takes_as_is(messages)
-        if not is_plain:
-            messages, extras = self._adapt(renderer.dialect, messages, extras, notes)
-        elif self.train_on == "all":
-            messages = [message | {"train": True} for message in messages]
-        _check_for_targets(messages, last_only)
-        if last_only:
-            last = _replies(messages)[-1]
-            messages = [
-                message if turn == last else message | {"train": False}
-                for turn, message in enumerate(messages)
-            ]
-        rendered = renderer.render(messages, extras)
-        if not notes and not last_only:
-            return rendered
-        notes += rendered.notes
-        if last_only:  # the earlier turns are a prompt, and inference drops the same from it
-            notes = [note for note in notes if note != EARLIER_REASONING]
-        return rendered._replace(notes=tuple(dict.fromkeys(notes)))
+        messages = _checked(renderer.dialect, messages, extras)
+        if self.train_on == "all":
+            messages = [{"train": MASKED not in message} | message for message in messages]
+        if last_only or self.train_on == "last":
+            last = _replies(messages)[-1:]
+            messages = [m if [n] == last else m | {"train": False} for n, m in enumerate(messages)]
+        for message in reversed(messages):
+            if message.get("train", message["role"] == "assistant"):
+                return renderer.render(messages, extras)
+        raise _nothing_to_train_on(messages)
 
-    def render_turns(
-        self, messages: list[Message], extras: Extras | Tools = None
-    ) -> list[Rendered]:
+    def render_turns(self, messages: list[Message], extras: Extras = NO_EXTRAS) -> list[Rendered]:
         """Render one sample per assistant turn: the conversation up to it, with it as target."""
-        extras = _as_extras(extras)
-        dialect = self._renderer(extras).dialect
-        _check_for_targets(messages, last_only=self.train_on == "last")
-        turns = [turn for turn in _replies(messages) if messages[turn].get("train", True)]
-        if not turns:
+        replies = _replies(messages)[-1:] if self.train_on == "last" else _replies(messages)
+        trained = [turn for turn in replies if messages[turn].get("train", True)]
+        if not trained:
             raise _nothing_to_train_on(messages)
-        samples = []
-        for turn in turns[-1:] if self.train_on == "last" else turns:
-            sample = self.render(messages[: turn + 1], extras, last_only=True)
-            if turn and not sample.text.startswith(self._prompt(dialect, messages[:turn], extras)):
-                note = "the template's prompt at inference differs from the one that it trains on"
-                sample = sample._replace(notes=(*sample.notes, note))
-            samples.append(sample)
-        return samples
+        return [self.render(messages[: turn + 1], extras, last_only=True) for turn in trained]
 
-    def render_prompt(self, messages: list[Message], extras: Extras | Tools = None) -> Rendered:
+    def render_prompt(self, messages: list[Message], extras: Extras = NO_EXTRAS) -> Rendered:
         """Render a conversation that ends with the generation prompt. It has no targets."""
-        extras = _as_extras(extras)
-        dialect = self._renderer(extras).dialect
-        notes: list[str] = []
-        messages, extras = self._adapt(dialect, messages, extras, notes)
-        text, _ = locate(dialect, messages, extras, notes, add_generation_prompt=True)
-        notes = [note for note in notes if note != EARLIER_REASONING]
-        return Rendered(text, [], tuple(dict.fromkeys(notes)))
-
-    def _prompt(self, dialect: Dialect, messages: list[Message], extras: Extras) -> str:
-        messages, extras = dialect.adapt(messages, extras, self.image_token, [])
-        unmasked = list(map(unmask_message, messages))
-        return dialect.render(unmasked, extras, add_generation_prompt=True)
-
-    def _adapt(
-        self, dialect: Dialect, messages: list[Message], extras: Extras, notes: list[str]
-    ) -> tuple[list[Message], Extras]:
-        """Return what the template is given, once it is certain that it reads all that matters."""
-        turns = []
-        for message in messages:
-            turn = dict(message)
-            notes += turn.pop(NOTES, ())
-            is_masked = turn.pop(MASKED, False)
-            if self.train_on == "all":
-                turn.setdefault("train", not is_masked)
-            elif turn.get("train") and turn["role"] != "assistant":
-                notes.append(f"a {turn['role']} turn is marked as a target, and is one")
-            turns.append(turn)
-
-        def render(turns: list[Message], extras: Extras) -> str:
-            return dialect.render(*dialect.adapt(turns, extras, self.image_token, []))
-
-        unread.check_turn_keys(turns, dialect.keys, lambda turns: render(turns, extras), notes)
-        if extras.documents:
-            unread.check_documents(extras, lambda extras: render(turns, extras))
-        return dialect.adapt(turns, extras, self.image_token, notes)
+        renderer = self._renderer(extras)
+        return renderer.render_prompt(_checked(renderer.dialect, messages, extras), extras)
 
     def _renderer(self, extras: Extras) -> Renderer:
         if extras is NO_EXTRAS:
@@ -164,7 +107,7 @@ class Template:
         try:
             if extras.variables:
                 source = self._sources[name]
-                variables = unread.used_variables(plain(extras.variables), source, self._ignored)
+                variables = losses.used_variables(extras.variables, source, self._ignored)
             if name == "default" and not variables:
                 return self._default
             # Variables such as enable_thinking move a reply's edges, so each set is probed.
@@ -177,41 +120,43 @@ class Template:
         self._renderers[key] = renderer
         return renderer
 
-    def _make_renderer(self, name: str, variables: dict[str, Any]) -> Renderer:
+    def _make_renderer(self, name: str, variables: Message) -> Renderer:
         try:
-            dialect = Dialect(self._sources[name], self._variables | variables, name != "default")
+            variables = self._variables | variables
+            dialect = Dialect(self._sources[name], variables, name != "default", self._image_token)
             edges = Edges(dialect, self._controls, self._header, self._end)
         except (jinja2.TemplateError, ValueError) as error:
             raise UsageError(f"cannot compile the chat template: {error}") from None
         except RecordError as error:
             raise RecordError(
-                f"cannot use the {name} chat template: {error}. {ADVICE}, or pass another "
-                "--chat-template.",
+                f"cannot use the {name} chat template: {error}. {ADVICE}.",
                 "no certain mask",
             ) from None
-        return Renderer(dialect, edges, whole_text=self.train_on == "all")
+        return Renderer(dialect, edges, self.train_on == "all", self._ignored)
 
 
-def _as_extras(extras: Extras | Tools) -> Extras:
-    if isinstance(extras, Extras):
-        return extras if any(extras) else NO_EXTRAS
-    return Extras(extras) if extras else NO_EXTRAS
+def _checked(dialect: Dialect, messages: list[Message], extras: Extras) -> list[Message]:
+    """Return the turns as plain data, once it is certain that the template reads all their keys."""
+
+    def render(turns: list[Message], extras: Extras) -> str:
+        return dialect.render(*dialect.spelling.write(turns, extras))
+
+    is_plain = True
+    for message in messages:
+        if message["role"] not in _ROLES and message["role"] not in dialect.spelling.own_roles:
+            advice = "use system, user, assistant or tool, or a role that the chat template names"
+            raise RecordError(f"unknown role {message['role']!r:.60}; {advice}", "unknown role")
+        is_plain = is_plain and len(message) == 2 and type(message["content"]) is str
+    if not is_plain:
+        messages = plain(messages)
+        losses.check_turn_keys(messages, lambda turns: render(turns, extras))
+    if extras.documents:
+        losses.check_documents(extras, lambda extras: render(messages, extras))
+    return messages
 
 
 def _replies(messages: list[Message]) -> list[int]:
     return [turn for turn, message in enumerate(messages) if message["role"] == "assistant"]
-
-
-def _check_for_targets(messages: list[Message], last_only: bool) -> None:
-    for message in reversed(messages):
-        is_reply = message["role"] == "assistant"
-        if last_only and not is_reply:
-            continue
-        if message.get("train", is_reply):
-            return
-        if last_only:
-            break
-    raise _nothing_to_train_on(messages)
 
 
 def _nothing_to_train_on(messages: list[Message]) -> RecordError:

@@ -1,11 +1,10 @@
 """Lists whose items are not one turn each: question and answer pairs, and OpenAI's Responses."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 from h5store.preprocess.chat.parts import CALL_AND_RESULT_KEYS
 from h5store.preprocess.chat.turn_keys import apply_rules
-from h5store.preprocess.chat.values import NOTES, Message, as_list, first_given, malformed
+from h5store.preprocess.chat.values import Message, first_given, malformed
 from h5store.preprocess.keys import KeyRules
 
 ROLE_KEYS = ("role", "from", "author", "speaker")
@@ -28,35 +27,15 @@ def is_turn(value: object) -> bool:
     return isinstance(value.get("parts"), list) or {"human", "assistant"} <= value.keys()
 
 
-def as_turns(items: Sequence[Any], rules: KeyRules) -> Iterator[tuple[int, Message]]:
+def as_turns(items: Sequence[object], rules: KeyRules) -> Iterator[tuple[int, Message]]:
     """Yield turns that each have a role, with the number of the item that they come from."""
-    reply: Message | None = None  # Responses writes one assistant turn as several items
-    reply_number, after_item = 0, False
     for number, item in enumerate(items, 1):
         if not isinstance(item, dict):
             problem = f"expected an object with role and content, not {item!r:.60}"
             raise malformed(f"turn {number}: {problem}")
-        if NOTES not in item:
-            item = apply_rules(item, rules, _needed_keys(item))
-        role = first_given(item, *ROLE_KEYS)
-        is_item = role is None and item.get("type") in _ASSISTANT_ITEMS
-        if reply is not None and is_item:
-            reply["content"] = [*as_list(reply.get("content")), item]
-        elif reply is not None and after_item and role == "assistant":
-            reply |= item | {"content": [*reply["content"], *as_list(item.get("content"))]}
-        else:
-            if reply is not None:
-                yield reply_number, reply
-            reply, reply_number = None, number
-            if is_item:
-                reply = {"role": "assistant", "content": [item]}
-            elif role == "assistant" and NOTES not in item:
-                reply = item
-            else:
-                yield from ((number, turn) for turn in _with_roles(item))
-        after_item = is_item
-    if reply is not None:
-        yield reply_number, reply
+        needed = _needed_keys(item) if rules.ignored or rules.meanings else ()
+        for turn in _with_roles(apply_rules(item, rules, needed)):
+            yield number, turn
 
 
 def _needed_keys(item: Message) -> list[str]:
@@ -71,6 +50,8 @@ def _needed_keys(item: Message) -> list[str]:
 def _with_roles(item: Message) -> list[Message]:
     if first_given(item, *ROLE_KEYS) is not None:
         return [item]
+    if item.get("type") in _ASSISTANT_ITEMS:
+        return [{"role": "assistant", "content": [item]}]
     if item.get("type") == _RESULT_ITEM:
         return [{"role": "user", "content": [item]}]
     if item.get("parts") is not None:  # Gemini leaves the user's role out

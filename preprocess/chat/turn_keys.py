@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 from functools import lru_cache
-from typing import Any
 
 from h5store.errors import RecordError
 from h5store.preprocess.chat.values import Message, as_list, as_text
@@ -47,6 +46,7 @@ _CONTENT_WORDS = _word_set(
     "kwargs"
 )
 _CONTAINER_WORDS = _word_set("text texts content contents details list json message")
+_WORDS_OF_PROSE = 8  # under any name; a label, a date or an address has fewer
 _MEANINGS = ("train", "skip", "reasoning", "context", "options")  # the others are for columns
 
 CONTEXT = "\0context"  # collects the keys that `--key-meanings` makes part of a turn's text
@@ -89,7 +89,7 @@ def apply_rules(item: Message, rules: KeyRules, needed: Iterable[str] = ()) -> M
     return item
 
 
-def check_unknown(key: str, value: Any) -> None:
+def check_unknown(key: str, value: object) -> None:
     """Refuse a key that is not understood, if it may be a mark or may hold media."""
     if is_mark(key) or is_empty(value):
         return
@@ -105,25 +105,24 @@ def check_unknown(key: str, value: Any) -> None:
                 raise _uncertain_mark(f"{key}.{inner_key}", inner)
 
 
-@lru_cache(maxsize=4096)
 def _snake_case(key: str) -> str:
     return "_".join(words(str(key)))
 
 
+@lru_cache(maxsize=4096)
 def is_mark(key: str) -> bool:
     """Say whether a key is one whose meaning as a mark is certain."""
     return _snake_case(key) in _MARKS
 
 
-def is_trained(item: Message, role: str, notes: list[str]) -> bool | None:
+def is_trained(item: Message, role: str) -> bool | None:
     """Read the marks of a turn or part. None if it has none; False if any of them says no."""
     trained = None
-    for key, value in item.items():
-        name = _snake_case(key)
-        if name not in _MARKS or value is None or value != value:
+    for key in filter(is_mark, item):
+        name, value = _snake_case(key), item[key]
+        if value is None or value != value:
             continue
         if name in _WEIGHTS and role != "assistant" and value != 0:
-            notes.append(f"the key {key!r} counts on assistant turns only, and is on others too")
             continue
         if not isinstance(value, int | float) or value not in (0, 1):
             raise RecordError(
@@ -137,12 +136,14 @@ def is_trained(item: Message, role: str, notes: list[str]) -> bool | None:
     return trained
 
 
-def may_be_content(key: str, value: Any) -> bool:
+def may_be_content(key: str, value: object) -> bool:
     """Say whether a key seems to hold something that a reply depends on."""
     if key == "channel":
         return bool(value == "analysis")  # gpt-oss's name for reasoning
     if not isinstance(value, str | list | tuple | dict):
         return False
+    if isinstance(value, str) and value.count(" ") >= _WORDS_OF_PROSE and value.strip():
+        return True
     return _last_word(key, _CONTAINER_WORDS) in _CONTENT_WORDS and not is_empty(value)
 
 
@@ -163,11 +164,7 @@ def unsupported_media(name: str) -> RecordError:
     )
 
 
-def unused_note(key: str, place: str) -> str:
-    return f"the key {key!r:.60} of a {place} is not used"
-
-
-def _uncertain_mark(key: str, value: Any) -> RecordError:
+def _uncertain_mark(key: str, value: object) -> RecordError:
     return RecordError(
         f"the key {key!r} ({value!r:.40}) may say what to train on, and its meaning is not "
         f"certain. {mark_advice(key)}",
@@ -181,7 +178,7 @@ def _last_word(key: str, suffixes: frozenset[str]) -> str:
     return next((word for word in reversed(words(str(key))) if word not in suffixes), "")
 
 
-def _holds_media(key: str, value: Any) -> bool:
+def _holds_media(key: str, value: object) -> bool:
     if isinstance(value, int | float):
         return False
     word = _last_word(key, _LOCATION_WORDS)
@@ -190,7 +187,7 @@ def _holds_media(key: str, value: Any) -> bool:
     return word in _MEDIA_WORDS
 
 
-def _may_be_mark(key: str, value: Any) -> bool:
+def _may_be_mark(key: str, value: object) -> bool:
     parts = words(str(key))
     is_yes_or_no = isinstance(value, str | int | float) and folded(value) in _YES_OR_NO
     if names_a_mark(str(key)):  # but `training_stage: "warm-up"` only describes the turn
@@ -208,7 +205,7 @@ def _may_be_mark(key: str, value: Any) -> bool:
     return has_offsets and any(map(names_a_mark, inner_keys))
 
 
-def _is_yes(name: str, value: Any) -> bool:
+def _is_yes(name: str, value: object) -> bool:
     if isinstance(value, int | float) and value >= 0:
         return bool(value)
     if folded(value) not in (*_YES_OR_NO, *_GOOD, *_BAD):
@@ -216,7 +213,7 @@ def _is_yes(name: str, value: Any) -> bool:
     return folded(value) in ("1", "1.0", "true", "yes", *_GOOD)
 
 
-def _pop(item: Message, name: str) -> Any:
+def _pop(item: Message, name: str) -> object:
     """Take out a key, or a field of an object such as `meta.keep`. The object is not changed."""
     outer, _, inner = name.partition(".")
     for key, value in item.items():

@@ -1,5 +1,6 @@
 """Choose a job's chat template: the user's, the processor's or the tokenizer's."""
 
+import contextlib
 import os
 import re
 from pathlib import Path
@@ -10,7 +11,7 @@ import jinja2
 from h5store.errors import UsageError
 from h5store.format.layouts import LAYOUTS
 from h5store.preprocess import chat
-from h5store.preprocess.chat.sandbox import TODAY, compiled
+from h5store.preprocess.chat.sandbox import caller_variables
 from h5store.preprocess.records.columns import Columns
 from h5store.preprocess.records.conversations import NO_TEMPLATE
 from h5store.preprocess.records.images import TAG, Images
@@ -19,7 +20,6 @@ from h5store.preprocess.sources.inputs import Record
 from h5store.preprocess.tokenize import tokenizer as tokenizers
 
 _FOR_CHATS = ("chat_template", "template_variables", "assistant_header", "end_of_turn", "per_turn")
-_GIVEN_BY_H5STORE = {"messages", "tools", "documents", "add_generation_prompt", "loop"}
 
 
 class ChosenTemplate(NamedTuple):
@@ -55,8 +55,8 @@ def choose_template(
         end_of_turn=settings.end_of_turn,
         train_on=settings.train_on or "assistant",
         ignored=settings.key_rules.ignored,
+        image_token=images.token if images else TAG,
     )
-    template.image_token = images.token if images else TAG
     return ChosenTemplate(template, source, replacement)
 
 
@@ -80,16 +80,9 @@ def template_variables(source: Any) -> frozenset[str]:
     """Return the names that a template, or any of several, takes from its caller."""
     names: set[str] = set()
     for text in source.values() if isinstance(source, dict) else [source]:
-        try:
-            tree = compiled(text, TODAY).environment.parse(text)
-        except jinja2.TemplateError:  # one that is never used may be broken
-            continue
-        nodes = list(tree.find_all(jinja2.nodes.Name))
-        names |= {node.name for node in nodes} - {n.name for n in nodes if n.ctx != "load"}
-        for test in tree.find_all(jinja2.nodes.Test):  # it sets a default for these
-            if test.name in ("defined", "undefined") and isinstance(test.node, jinja2.nodes.Name):
-                names.add(test.node.name)
-    return frozenset(names - _GIVEN_BY_H5STORE)
+        with contextlib.suppress(jinja2.TemplateError):  # one that is never used may be broken
+            names |= caller_variables(text)
+    return frozenset(names)
 
 
 def _check_train_on(settings: Settings, columns: Columns) -> None:

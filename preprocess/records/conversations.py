@@ -118,7 +118,7 @@ def _starts_with(turns: list[Message], start: list[Message]) -> bool:
 def with_system(turns: list[Message], values: Values, context: Context) -> list[Message]:
     if "system" not in values:
         return turns
-    return chat.normalize(turns, system=_system(values), rules=context.rules)
+    return chat.with_system(turns, _system(values), context.rules)
 
 
 def opens_a_conversation(turns: list[Message]) -> bool:
@@ -241,7 +241,7 @@ def chat_examples(
         if context.images and number < len(samples):  # a later turn may bring more images
             shown = all_images[: sample.text.count(context.images.token)]
         text = Text(sample.text, sample.spans, rendered=True)
-        example = Example((text,), chat.without_annotations(turns), notes=sample.notes)
+        example = Example((text,), chat.without_annotations(turns))
         examples.append(with_images(example, shown, context))
     return examples
 
@@ -262,5 +262,5 @@ def prompt_example(values: Values, context: Context) -> Example:
     template, guarded, extras = template_inputs(turns, 0, values, context)
     rendered = template.render_prompt(guarded, extras)
     text = Text(rendered.text, [], rendered=True)
-    example = Example((text,), chat.without_annotations(turns), notes=rendered.notes)
+    example = Example((text,), chat.without_annotations(turns))
     return with_images(example, shown, context)

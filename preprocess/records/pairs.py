@@ -39,16 +39,13 @@ def _chat_pair(values: Values, context: Context) -> Example:
     same = [a == b for a, b in zip(*earlier, strict=False)]
     given = [*same, False].index(False)
     texts: list[Text] = []
-    notes: list[str] = []
     sides = [conversations.with_image_parts(turns, context) for turns in (chosen, rejected)]
     for turns in sides:
         template, marked, extras = conversations.template_inputs(turns, given, values, context)
         rendered = template.render(marked, extras)
         texts.append(Text(rendered.text, rendered.spans, rendered=True))
-        notes += rendered.notes
     content = list(map(chat.without_annotations, sides))
-    example = Example(tuple(texts), content, notes=tuple(dict.fromkeys(notes)))
-    return with_images(example, shown, context)
+    return with_images(Example(tuple(texts), content), shown, context)
 
 
 def _conversations(values: Values, context: Context) -> list[list[Message]]:

@@ -126,7 +126,6 @@ def test_each_hosted_format_gives_the_same_store(tmp_path, name):
         normalize(FORMATS[name])
     )
     once = normalize(FORMATS[name])
-    assert normalize(once) == once
     assert [turn["role"] for turn in once] == [turn["role"] for turn in EXPECTED]
 
 
@@ -185,14 +184,14 @@ def test_documents_and_variables_reach_the_template_as_in_transformers(tone):
     apply = pretrained(SMOLLM).apply_chat_template
     assert template.render(CHAT, extras).text == apply(CHAT, **options)
     prompt = template.render_prompt(CHAT[:1], extras)
-    assert prompt[:2] == (apply(CHAT[:1], add_generation_prompt=True, **options), [])
+    assert prompt == (apply(CHAT[:1], add_generation_prompt=True, **options), [])
 
 
 def test_a_records_variables_move_the_start_of_its_target():
     source = READER.replace("{{ message.content }}", "{{ 'Well, ' if tone }}{{ message.content }}")
     template = Template(source, {"eos_token": "$"}, [])
     for tone, target in (("slow", " Ann.$"), ("warm", " Well, Ann.$")):
-        text, [(start, end)], _ = template.render(CHAT, Extras(variables={"tone": tone}))
+        text, [(start, end)] = template.render(CHAT, Extras(variables={"tone": tone}))
         assert text[start:end] == target
 
 

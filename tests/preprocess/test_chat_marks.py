@@ -4,7 +4,7 @@ import re
 from importlib.resources import files
 
 import pytest
-from made import store_of, summary, targets
+from made import store_of, targets
 
 from h5store.errors import DataError, UsageError
 from h5store.preprocess.chat import Template, normalize, without_annotations
@@ -41,10 +41,6 @@ def prepared(tmp_path):
 
 def trained(store):
     return [run.replace(EOS, "$") for run in targets(store, 0)]
-
-
-def notes(store):
-    return " | ".join(summary(store)["notes"])
 
 
 def advised(error):
@@ -134,10 +130,8 @@ def test_marks_that_cannot_be_followed_are_refused(prepared, turn, complaint):
 def test_a_users_turn_is_a_target_by_a_flag_and_not_by_a_weight(prepared):
     flagged = prepared([ASK | {"train": True}, reply("Lima.")])
     assert trained(flagged) == ["Capital of Peru?", " Lima.$"]
-    assert "user turn is marked as a target" in notes(flagged)
     weighted = prepared([ASK | {"weight": 1}, reply("Lima.", weight=1)])
     assert trained(weighted) == [" Lima.$"]
-    assert "assistant turns only" in notes(weighted)
 
 
 @pytest.mark.parametrize(
@@ -225,13 +219,18 @@ def test_a_file_in_a_tools_result_is_refused(prepared):
         prepared([ASK, reply("", tool_calls=[{"name": "f"}]), result, reply("Lima.")])
 
 
-def test_metadata_changes_nothing_and_is_named(prepared):
+def test_metadata_changes_nothing(prepared):
     plain = prepared([ASK, reply("Lima.")]).fingerprint
     about = {"toxic": False, "language": "English", "score": 0.9, "train_id": 7, "audio": None}
     about |= {"input_text": ASK["content"]}
     store = prepared([ASK | about, reply([text("Lima.", cache_control={"type": "ephemeral"})])])
     assert store.fingerprint == plain
-    assert set(re.findall(r"'(\w+)'", notes(store))) == {*about, "cache_control"} - {"audio"}
+
+
+def test_prose_under_any_name_is_refused(prepared):
+    turns = [ASK | {"blurb": "Lima has been the capital of Peru since 1535."}, reply("Lima.")]
+    with pytest.raises(DataError, match="'blurb' may hold something"):
+        prepared(turns)
 
 
 def test_marks_that_change_no_target_do_not_move_a_record_between_splits():

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from h5store.errors import RecordError
-from h5store.preprocess.chat import normalize, normalize_tools
+from h5store.preprocess.chat import normalize, normalize_tools, without_annotations
 
 CALL = {"type": "function", "function": {"name": "add", "arguments": {"a": 1, "b": None}}}
 EXPECTED = [
@@ -35,7 +35,7 @@ PARTS = [
 
 @pytest.mark.parametrize("turns", [EXPECTED, SHAREGPT, OPENAI, PARTS, json.dumps(SHAREGPT)])
 def test_every_spelling_gives_the_same_messages(turns):
-    assert normalize(turns) == EXPECTED
+    assert without_annotations(normalize(turns)) == EXPECTED
 
 
 def test_images_keep_their_place_and_keys():
@@ -59,7 +59,6 @@ def test_a_system_column_opens_the_system_turn():
         ("hello", "as JSON"),
         ({"role": "user"}, "list of turns"),
         (["hello"], "turn 1: expected an object"),
-        ([{"role": "narrator", "content": "x"}], "unknown role 'narrator'"),
         ([{"role": "user", "body": "x"}], "no content or value"),
         ([{"role": "user", "content": 7}], "expected text"),
         ([{"role": "user", "content": [{"type": "chart"}]}], "unknown part type 'chart'"),

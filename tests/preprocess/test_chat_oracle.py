@@ -9,7 +9,8 @@ from pathlib import Path
 
 from transformers.utils import chat_template_utils
 
-from h5store.preprocess.chat import Template, normalize
+from h5store.errors import RecordError
+from h5store.preprocess.chat import Extras, Template, normalize
 
 FOLDER = Path(str(files("trl") / "chat_templates"))
 SPECIAL = {"bos_token": "<bos>", "eos_token": "<eos>"}
@@ -69,6 +70,10 @@ def spellings(messages):
     as_text = CALL | {"function": FUNCTION | {"arguments": json.dumps(FUNCTION["arguments"])}}
     yield messages
     yield [one | {"tool_calls": [as_text]} if "tool_calls" in one else one for one in messages]
+    yield [
+        one | {"content": None, "tool_calls": [as_text]} if "tool_calls" in one else one
+        for one in messages
+    ]
     yield [one | {"content": [{"type": "text", "text": one["content"]}]} for one in messages]
 
 
@@ -100,20 +105,21 @@ def only(text, spans, others):
 
 def compare(name, source, template, messages, tools, twin):
     """Check one conversation, and say what it could be compared with."""
-    text, spans, notes = template.render(normalize(messages), tools)
+    try:
+        text, spans = template.render(normalize(messages), Extras(tools))
+    except RecordError as error:
+        assert "reasoning of the last reply" in str(error), name
+        return "refused"
     trained = "".join(text[start:end] for start, end in spans)
     assert len(spans) == sum(one["role"] == "assistant" for one in messages), name
     assert not re.search(r"IN\d", trained), name
     assert trained.count("OUT") == text.count("OUT"), name
-    if any(note.startswith("the template has no") for note in notes):
-        everything = re.findall(r"(?:IN|OUT)\d", json.dumps([messages, tools]))
-        shown = by_transformers(source, messages, tools, everything)
-        assert shown is None, f"{name}: h5store rewrote what the template can show: {notes}"
+    words = re.findall(r"(?:IN|OUT)\d", json.dumps([messages, tools]))
+    shown = by_transformers(source, messages, tools, words)
+    if shown is None:
         return "rewritten"
-    words = re.findall(r"(?:IN|OUT)\d", text)
-    expected, marked = by_transformers(source, messages, tools, words)
-    added = re.search(r"so (\S+) was added", " ".join(notes))  # GLM's last end of turn
-    assert text == expected + (added[1] if added else ""), name
+    expected, marked = shown
+    assert text.removeprefix(expected) in ("", "<|user|>"), name  # GLM's last end of turn
     if twin is None:
         return "text"
     if twin != source:

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
 from h5store.errors import RecordError, UsageError
-from h5store.preprocess.chat import PLAIN_TEMPLATE, Template, normalize, normalize_tools
+from h5store.preprocess.chat import PLAIN_TEMPLATE, Extras, Template, normalize
 
 END = "<|im_end|>"
 EOS = {"eos_token": "</s>"}
@@ -85,7 +85,7 @@ def test_a_template_may_trim_content(gemma, pairs):
 def test_a_calls_arguments_may_hold_the_end_of_turn():
     call = {"type": "function", "function": {"name": "add", "arguments": {"a": END}}}
     messages = [user("Q"), reply("", tool_calls=[call]), {"role": "tool", "content": END}]
-    assert targets(stock("qwen2_5").render(messages, [TOOL])) == [
+    assert targets(stock("qwen2_5").render(messages, Extras([TOOL]))) == [
         f"<tool_call>\n{json.dumps(call['function'])}\n</tool_call>{END}"
     ]
 
@@ -107,7 +107,7 @@ def test_nothing_to_train_on_is_refused(turns):
 
 
 @pytest.mark.parametrize("inline", [False, True])
-def test_dropped_reasoning_is_noted_and_per_turn_keeps_it(inline):
+def test_earlier_reasoning_goes_and_per_turn_keeps_it(inline):
     qwen = stock("qwen3")
     full = [f"<think>\nR{n}\n</think>\n\nA{n}" for n in range(3)]
     messages = []
@@ -116,24 +116,15 @@ def test_dropped_reasoning_is_noted_and_per_turn_keeps_it(inline):
         messages += [user(f"Q{n}"), answer]
     whole = qwen.render(messages)
     assert targets(whole) == ["A0" + END, "A1" + END, full[2] + END]
-    assert whole.notes == (
-        "the template left out the reasoning of earlier turns (--per-turn keeps it)",
-    )
     history = ""
     for n, sample in enumerate(qwen.render_turns(messages)):
         history += f"<|im_start|>user\nQ{n}{END}\n<|im_start|>assistant\n"
         assert sample == (
             f"{history}{full[n]}{END}\n",
             [(len(history), len(history + full[n] + END))],
-            (),
         )
         history += f"A{n}{END}\n"
     assert n == 2
-
-
-def test_a_prompt_that_inference_would_not_show_is_noted():
-    (sample,) = stock("deepseek_r1_distill").render_turns([user("Q"), reply("A")])
-    assert "prompt at inference differs" in sample.notes[0]
 
 
 def test_what_a_template_ignores_is_written_as_text(smol):
@@ -143,11 +134,10 @@ def test_what_a_template_ignores_is_written_as_text(smol):
         {"role": "tool", "content": "T"},
         reply("A"),
     ]
-    rendered = smol.render(messages, [TOOL])
+    rendered = smol.render(messages, Extras([TOOL]))
     assert rendered.text.startswith(f"<|im_start|>system\n<tools>\n{json.dumps(TOOL)}\n</tools>")
     call = '<tool_call>\n{"name": "add", "arguments": {"a": 1}}\n</tool_call>'
     assert targets(rendered) == [f"<think>\nR\n</think>\n\nWait.\n{call}{END}", "A" + END]
-    assert len(rendered.notes) == 4
     assert messages[1]["content"] == "Wait."
 
 
@@ -158,7 +148,6 @@ def test_system_and_tool_turns_become_user_turns_where_there_are_none(gemma):
     assert "user\nS\n\nQ<end_of_turn>" in rendered.text
     assert "\n1\n</tool_response>\n\n<tool_response>\n2\n" in rendered.text
     assert targets(rendered) == ["A<end_of_turn>", "B<end_of_turn>"]
-    assert len(rendered.notes) == 2
 
 
 @pytest.mark.parametrize(
@@ -167,6 +156,7 @@ def test_system_and_tool_turns_become_user_turns_where_there_are_none(gemma):
         ("gptoss", [user("Q"), reply("", tool_calls=[CALL, CALL])], "leaves out a tool call"),
         ("gptoss", [user("Q"), {"role": "system", "content": "S"}, reply("A")], "system's turns"),
         ("qwen3_vl", [user("Q"), reply(PICTURE)], "leaves out an image"),
+        ("qwen3", [user("Q"), {"role": "narrator", "content": "N"}, reply("A")], "unknown role"),
         ("gemma", [user("Q"), user("Q"), reply("A")], "roles must alternate"),
         ("llava_next", [reply("A"), user("Q")], "--assistant-header"),
     ],
@@ -178,7 +168,7 @@ def test_a_conversation_that_a_template_cannot_show_is_refused(name, messages, c
 
 def test_a_layout_that_depends_on_content_is_refused():
     cutting = Template(PLAIN_TEMPLATE.replace("message.content", "message.content[:12]"), EOS, [])
-    with pytest.raises(RecordError, match="depends on the text"):
+    with pytest.raises(RecordError, match="cuts or rewrites the text"):
         cutting.render([user("A long question"), reply("A long answer")])
 
 
@@ -192,7 +182,7 @@ def test_images_reach_a_parts_template_and_become_a_token_in_others():
 
     plain = Template(PLAIN_TEMPLATE, EOS, [])
     assert plain.render([user(PICTURE), reply("A")]).text.startswith("User: <image>\nWhat?\n")
-    plain.image_token = "<img>"
+    plain = Template(PLAIN_TEMPLATE, EOS, [], image_token="<img>")
     assert plain.render([user(PICTURE), reply("A")]).text.startswith("User: <img>\nWhat?\n")
 
 
@@ -211,7 +201,7 @@ def test_tools_select_the_tool_use_template():
     named = Template({"default": PLAIN_TEMPLATE, "tool_use": listing + PLAIN_TEMPLATE}, EOS, [])
     messages = [user("Q"), reply("A")]
     assert named.render(messages).text.startswith("User: Q")
-    assert named.render(messages, [TOOL]).text.startswith("Use add. User: Q")
+    assert named.render(messages, Extras([TOOL])).text.startswith("Use add. User: Q")
 
 
 def test_a_template_that_ignores_the_generation_prompt_still_has_a_header():
@@ -224,8 +214,7 @@ def test_overrides_name_the_header_and_the_end():
     spaced = Template(PLAIN_TEMPLATE, EOS, [], assistant_header="Assistant: ", end_of_turn="\n")
     assert targets(spaced.render(messages)) == ["A</s>\n", "B</s>\n"]
     glm = stock("glm4_7", end_of_turn="<|user|>").render(messages)
-    assert targets(glm) == ["</think>A<|user|>", "</think>B"]
-    assert glm.notes == ("the template has no end-of-turn token after the last turn",)
+    assert targets(glm) == ["</think>A<|user|>", "</think>B<|user|>"]
 
 
 @pytest.mark.parametrize(
@@ -266,7 +255,7 @@ def test_public_files_lose_nothing_with_a_template_that_knows_no_tools(shared, s
         records.append({"conversations": [*pair["conversations"], pair["chosen"]]})
     for record in records:
         turns = record.get("messages") or record["conversations"]
-        rendered = smol.render(normalize(turns), normalize_tools(record.get("tools")))
+        rendered = smol.render(normalize(turns), Extras.of(record.get("tools")))
         spans = iter(targets(rendered))
         for turn in turns:
             role = turn.get("role") or turn["from"]

@@ -164,7 +164,7 @@ def test_special_token_text_in_a_chat_can_stay_text(tmp_path):
     assert ids(store, 1) == tokenizer.apply_chat_template(chats[1]).input_ids
 
 
-def test_reasoning_that_a_template_drops_is_reported_or_kept_per_turn(tmp_path):
+def test_earlier_reasoning_that_a_template_drops_is_kept_per_turn(tmp_path):
     from importlib.resources import files
 
     template = str(files("trl") / "chat_templates" / "qwen3.jinja")
@@ -176,7 +176,6 @@ def test_reasoning_that_a_template_drops_is_reported_or_kept_per_turn(tmp_path):
     options = {"tokenizer": pretrained(SMOLLM), "chat_template": template, "seq_len": 96}
     whole = store_of(tmp_path / "whole", [{"messages": chat}], **options)
     assert "why1" not in whole.decode(ids(whole))
-    assert any("--per-turn" in note for note in summary(whole)["notes"])
     turns = store_of(tmp_path / "turns", [{"messages": chat}], per_turn=True, **options)
     assert [targets(turns, row) for row in range(3)] == [
         [f"<think>\nwhy{n}\n</think>\n\na{n}<|im_end|>"] for n in "123"

@@ -1,0 +1,168 @@
+"""Keep what a template would throw away by spelling it in another way, or refuse the record."""
+
+from collections.abc import Callable
+
+from h5store.errors import RecordError
+from h5store.preprocess.chat import masked_text, turn_keys
+from h5store.preprocess.chat.dialect import Dialect
+from h5store.preprocess.chat.extras import Extras
+from h5store.preprocess.chat.markers import Kind, Label, Layout
+from h5store.preprocess.chat.sandbox import variable_names
+from h5store.preprocess.chat.spelling import Spelling
+from h5store.preprocess.chat.values import ANNOTATIONS, OWN_NAMES, Message
+from h5store.preprocess.keys import folded, is_empty
+
+# What --ignore-keys calls the two things that a template may drop and that have no key.
+LAST_REASONING, CALL_TEXT = "last_reasoning", "call_text"
+KNOWN_KEYS = {"role", "content", "reasoning_content", "tool_calls", "train", *ANNOTATIONS}
+KNOWN_KEYS |= {"name", "tool_call_id"}  # the order of the turns says the same
+_NO_THINKING = ("enable_thinking", False)  # as is so anyway, where a template lacks it
+_OTHER_TEMPLATE = "Pass a --chat-template that shows it"
+
+
+def lossless_layout(
+    dialect: Dialect, messages: list[Message], extras: Extras, prompt: bool, ignored: frozenset[str]
+) -> tuple[Layout, Spelling]:
+    """Render a record, and spell it anew until the template shows all that must not go."""
+    spelling = dialect.spelling
+    while True:
+        turns, spelled_extras = spelling.write(messages, extras)
+        layout = Layout(dialect, turns, spelled_extras, prompt)
+        better = spelling
+        for label in layout.lost:
+            if label.kind is Kind.THOUGHT:
+                may_go = prompt or LAST_REASONING in ignored
+                better = _keeping_thought(dialect, turns, label.turn, spelling, better, may_go)
+        if better == spelling:
+            for label in layout.lost:
+                better = _keeping(layout, label, spelling, better, CALL_TEXT in ignored)
+        if better == spelling:
+            _check_images(dialect, layout, spelled_extras, prompt)
+            return layout, spelling
+        spelling = better
+
+
+def _keeping_thought(
+    dialect: Dialect, turns: list[Message], turn: int, tried: Spelling, new: Spelling, may_go: bool
+) -> Spelling:
+    replies = [number for number, one in enumerate(turns) if one["role"] == "assistant"]
+    if dialect.thinks_in_text and tried.thoughts != "text":
+        return new._replace(thoughts="text")
+    if may_go or turn != replies[-1] or not turns[turn].get("train", True):
+        if tried.thoughts != "text":
+            return new
+        # The white space that we put after a <think> block must go with it.
+        return new._replace(lost_thoughts=new.lost_thoughts | {replies.index(turn)})
+    if turn < len(turns) - 1:
+        advice = "Other turns follow it, so pass --per-turn"
+    elif tried.last_thought == "as given" and tried.thoughts != "text":
+        return new._replace(last_thought="moved")
+    elif tried.last_thought != "hidden" and dialect.may_hide_thought:
+        return new._replace(last_thought="hidden")
+    elif dialect.thinking_switch:
+        advice = f"Pass --template-variables {dialect.thinking_switch}"
+    else:
+        advice = _OTHER_TEMPLATE
+    raise _dropped("the reasoning of the last reply", advice, LAST_REASONING)
+
+
+def _keeping(
+    layout: Layout, label: Label, tried: Spelling, new: Spelling, call_text_may_go: bool
+) -> Spelling:
+    if label.kind is Kind.TOOLS:
+        return new._replace(tools="text")
+    turn = layout.turns[label.turn]
+    if label.kind not in (Kind.TEXT, Kind.NAME, Kind.ARGUMENTS):
+        return new
+    if turn["role"] in OWN_NAMES:
+        return new._replace(own_roles=new.own_roles - {turn["role"]})
+    if label.turn == 0 and turn["role"] == "system" and tried.system_turns:
+        return new._replace(system_turns=False)
+    if "tool_calls" not in turn:
+        raise _dropped(f"one of the {turn['role']}'s turns, or a part of it", _OTHER_TEMPLATE)
+    # A template may show either a turn's text or its calls.
+    if label.kind is Kind.TEXT or (tried.no_text is None and turn["content"]):
+        if call_text_may_go and tried.call_text:
+            return new._replace(call_text=False)
+        raise _dropped("the text beside a tool call, or else the call", _OTHER_TEMPLATE, CALL_TEXT)
+    if label.kind is Kind.ARGUMENTS:
+        raise _dropped("a tool call", "Give each call a turn of its own, or pass --chat-template")
+    for call in turn["tool_calls"]:  # some show the id in place of the name
+        name, call_id = call["function"]["name"], str(call.get("id"))
+        if name not in call_id or call_id not in layout.text:
+            advice = f"If it shows a call's id, write ids such as functions.{name}:0"
+            raise _dropped("a tool call, or its name", f"{advice}; else pass --chat-template")
+    return new
+
+
+def _check_images(dialect: Dialect, layout: Layout, extras: Extras, prompt: bool) -> None:
+    """Images cannot carry markers, and the probe only showed that a user's are printed."""
+    for number, turn in enumerate(layout.turns):
+        if turn["role"] == "user" or not isinstance(turn["content"], list):
+            continue
+        words = [part for part in turn["content"] if part["type"] != "image"]
+        if words != turn["content"]:
+            turns = [*layout.turns[:number], turn | {"content": words}, *layout.turns[number + 1 :]]
+            turns = list(map(masked_text.unmask_message, turns))
+            if dialect.render(turns, extras, add_generation_prompt=prompt) == layout.text:
+                raise _dropped(f"an image in the {turn['role']}'s turn", _OTHER_TEMPLATE)
+
+
+def check_turn_keys(turns: list[Message], render: Callable[[list[Message]], str]) -> None:
+    """Refuse the keys that may hold content, unless the template reads them."""
+    for number, turn in enumerate(turns):
+        for key in sorted(turn.keys() - KNOWN_KEYS, key=str):
+            if turn_keys.may_be_content(key, turn[key]) and not _repeats_the_turn(turn, key):
+                without = {other: turn[other] for other in turn if other != key}
+                if render([*turns[:number], without, *turns[number + 1 :]]) == render(turns):
+                    error = turn_keys.unread_content(key)
+                    raise RecordError(f"in a {turn['role']} turn, {error}", error.reason)
+
+
+def _repeats_the_turn(turn: Message, key: str) -> bool:
+    reasoning = turn.get("reasoning_content", "")
+    if key == "reasoning_details":  # OpenRouter's second copy
+        return bool(reasoning)
+    return isinstance(turn[key], str) and turn[key] in f"{reasoning}{turn['content']}"
+
+
+def check_documents(extras: Extras, render: Callable[[Extras], str]) -> None:
+    """Refuse documents unless the longest text of each is printed."""
+    given = [document for document in extras.documents or () if not is_empty(document)]
+    words = [f"zqdocument{number}qz" for number in range(len(given))]
+    text = render(extras._replace(documents=list(map(_with_word, given, words))))
+    if not all(word in text for word in words):
+        advice = f"{_OTHER_TEMPLATE}, or --key-meanings documents=context to put them in the prompt"
+        raise _dropped("the text of its documents", advice, "documents")
+
+
+def _with_word(document: Message, word: str) -> Message:
+    """Return a copy of a document with a word before its longest text."""
+    bodies = [key for key in ("content", "text") if document.get(key)]  # a title may be longer
+    key = bodies[0] if bodies else max(document, key=lambda key: len(str(document[key] or "")))
+    first, *others = document[key] if isinstance(document[key], list) else [document[key]]
+    first = _with_word(first, word) if first and isinstance(first, dict) else f"{word}{first}"
+    return document | {key: [first, *others] if isinstance(document[key], list) else first}
+
+
+def used_variables(variables: Message, source: str, ignored: frozenset[str]) -> Message:
+    """Return the variables that the template reads. Any other must be empty or ignored."""
+    used = {}
+    for name, value in variables.items():
+        if folded(name) in ignored:
+            continue
+        if name == "today" or name in variable_names(source):
+            used[name] = value
+        elif not is_empty(value) and (name, value) != _NO_THINKING:
+            raise RecordError(
+                f"the chat template has no variable {name!r}. Pass a --chat-template that reads "
+                f"it, or --ignore-keys {name}",
+                "dropped by the template",
+            )
+    return used
+
+
+def _dropped(what: str, advice: str, key: str = "") -> RecordError:
+    if key:
+        advice += f". To go without it, pass --ignore-keys {key}"
+    return RecordError(f"the chat template leaves out {what}. {advice}", "dropped by the template")

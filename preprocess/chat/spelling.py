@@ -1,0 +1,188 @@
+"""Write a conversation in the form that one template reads."""
+
+from typing import Literal, NamedTuple
+
+from h5store.preprocess.chat import masked_text
+from h5store.preprocess.chat.extras import Extras
+from h5store.preprocess.chat.values import (
+    AS_GIVEN,
+    PARTLY_MASKED,
+    THOUGHT_KEYS,
+    Content,
+    Message,
+    text_part,
+    to_json,
+)
+
+HIDDEN = "zq~think>"  # in place of `think>`, so that a template does not cut the reasoning out
+
+
+class Spelling(NamedTuple):
+    """The choices on which templates differ. "text" writes a thing into a turn's text."""
+
+    strings: bool = True  # content may be a string, and need not be a list of parts
+    part_roles: frozenset[str] = frozenset()  # whose content may be a list of text parts
+    own_roles: frozenset[str] = frozenset()  # such as `developer`, which it knows by that name
+    image_text: str | None = None  # stands for an image, where it takes no image parts
+    system_turns: bool = True
+    tool_turns: bool = True
+    tools: Literal["as given", "wrapped", "text"] = "as given"
+    calls: Literal["objects", "as given", "json", "text"] = "objects"  # by their arguments
+    no_text: Literal[""] | None = ""  # the content of a turn that only calls
+    call_text: bool = True  # the text beside a call is written
+    thoughts: Literal["keys", "thinking", "reasoning", "text"] = "keys"  # or a type of part
+    last_thought: Literal["as given", "moved", "hidden"] = "as given"  # see `_write_thought`
+    lost_thoughts: frozenset[int] = frozenset()  # the replies, counted from 0, that go without
+
+    def write(self, messages: list[Message], extras: Extras) -> tuple[list[Message], Extras]:
+        """Return the turns and the extras as the template is given them."""
+        turns = [dict(message) for message in messages]
+        if extras.tools and self.tools != "as given":
+            extras = extras._replace(tools=self._write_tools(extras.tools, turns))
+        replies = [turn for turn in turns if turn["role"] == "assistant"]
+        for number, reply in enumerate(replies):
+            if number in self.lost_thoughts:
+                reply.pop("reasoning_content", None)
+            self._write_reply(reply, is_last=reply is turns[-1])
+        if not (self.system_turns and self.tool_turns):
+            turns = self._with_user_turns(turns)
+        for turn in turns:
+            self._write_content(turn)
+        return turns, extras
+
+    def _write_tools(self, tools: list[Message], turns: list[Message]) -> list[Message] | None:
+        if self.tools == "wrapped":
+            return [t if "function" in t else {"type": "function", "function": t} for t in tools]
+        if not turns or turns[0]["role"] != "system":
+            turns.insert(0, {"role": "system", "content": ""})
+        listing = _tagged("tools", "\n".join(map(to_json, tools)))
+        turns[0]["content"] = _joined(turns[0]["content"], "\n\n", listing)
+        return None
+
+    def _write_reply(self, reply: Message, is_last: bool) -> None:
+        calls = reply.get("tool_calls")
+        if calls and not self.call_text:
+            reply["content"] = ""
+        self._write_thought(reply, is_last)
+        if not calls:
+            return
+        if self.calls == "text":
+            for call in reply.pop("tool_calls"):
+                text = _tagged("tool_call", to_json(call["function"]))
+                reply["content"] = _joined(reply["content"], "\n", text)
+        elif self.calls != "objects":
+            texts = reply.get(AS_GIVEN, {}).get("arguments", [None] * len(calls))
+            reply["tool_calls"] = list(map(self._with_json_arguments, calls, texts))
+
+    def _with_json_arguments(self, call: Message, text: str | None) -> Message:
+        if text is None and self.calls == "as given":
+            return call
+        arguments = text or to_json(call["function"]["arguments"])
+        return call | {"function": call["function"] | {"arguments": arguments}}
+
+    def _write_thought(self, reply: Message, is_last: bool) -> None:
+        """Reasoning in the text stays there, unless it is "moved" out, or its tags are "hidden"."""
+        way = self.last_thought if is_last else "as given"
+        content, thought = reply["content"], reply.get("reasoning_content")
+        has_tags = way != "as given" and not thought and "</think>" in content
+        if has_tags and way == "hidden":
+            opened = content if "<think>" in content else f"<think>\n{content}"
+            reply["content"] = opened.replace("think>", HIDDEN)
+        elif has_tags and content.count("</think>") == 1 and PARTLY_MASKED not in reply:
+            thought, _, text = content.partition("</think>")
+            thought, reply["content"] = thought.replace("<think>", "", 1).strip(), text.lstrip()
+        if not thought:
+            return
+        reply.pop("reasoning_content", None)
+        has_room = self.no_text is not None or "tool_calls" not in reply
+        if has_room and (way == "hidden" or self.thoughts == "text"):
+            tag = HIDDEN[:-1] if is_last else "think"
+            reply["content"] = _joined(_tagged(tag, thought), "\n\n", reply["content"])
+        elif self.thoughts in ("keys", "text"):
+            reply.update(dict.fromkeys(THOUGHT_KEYS, thought))
+        else:
+            pieces = _own_parts(reply, reply["content"], thought)
+            parts = [self._part(kind, text) for kind, text in pieces or [("thought", thought)]]
+            reply["content"] = parts if pieces else _joined(parts, "", reply["content"])
+
+    def _part(self, kind: str, text: str) -> Message:
+        if kind == "text":
+            return text_part(text)
+        return {"type": self.thoughts, self.thoughts: text, "text": text}
+
+    def _with_user_turns(self, turns: list[Message]) -> list[Message]:
+        """Make the user say what the template has no role for. Roles must go on alternating."""
+        written: list[Message] = []
+        after_moved = False
+        for turn in turns:
+            role, content = turn["role"], turn["content"]
+            is_result = role == "tool" and not self.tool_turns
+            is_moved = is_result or (role == "system" and not self.system_turns)
+            if is_result:
+                content = _joined(
+                    _joined("<tool_response>\n", "", content), "", "\n</tool_response>"
+                )
+            if is_moved:
+                marks = {key: turn[key] for key in ("train", PARTLY_MASKED) if key in turn}
+                turn = {"role": "user", "content": content} | marks
+            follows_user = bool(written) and written[-1]["role"] == turn["role"] == "user"
+            if follows_user and (is_moved or after_moved):
+                _merge(written[-1], turn)
+            else:
+                written.append(turn)
+            after_moved = is_moved
+        return written
+
+    def _write_content(self, turn: Message) -> None:
+        content = turn["content"]
+        if AS_GIVEN in turn:
+            pieces = _own_parts(turn, content, None) if turn["role"] in self.part_roles else None
+            if pieces and len(pieces) > 1:
+                content = [text_part(text) for _, text in pieces]
+            role = turn.pop(AS_GIVEN).get("role")
+            if role in self.own_roles:
+                turn["role"] = role
+        if isinstance(content, list):
+            if self.image_text and any(part["type"] == "image" for part in content):
+                content = "".join(part.get("text", f"{self.image_text}\n") for part in content)
+        elif not content and "tool_calls" in turn:
+            content = self.no_text
+        turn["content"] = content if self.strings or content is None else _parts(content)
+
+
+def _own_parts(turn: Message, content: Content, thought: str | None) -> list[list[str]] | None:
+    """Return the kind and text of each part that the data had, if they still say the same."""
+    pieces = turn.get(AS_GIVEN, {}).get("parts", ())
+    texts = [piece for piece in pieces if piece[0] == "text"]
+    if not pieces or "".join(text for _, text in texts) != content:
+        return None
+    if thought is None:
+        return texts
+    return pieces if "\n".join(text for kind, text in pieces if kind != "text") == thought else None
+
+
+def _merge(first: Message, second: Message) -> None:
+    """Add a user turn to the one before. If only one is a target, the other's text is masked."""
+    if first.get("train", False) != second.get("train", False):
+        untrained = second if first.get("train") else first
+        untrained["content"] = masked_text.mask_content(untrained["content"])
+        first |= {"train": True, PARTLY_MASKED: True}
+    elif PARTLY_MASKED in second:
+        first[PARTLY_MASKED] = True
+    first["content"] = _joined(first["content"], "\n\n", second["content"])
+
+
+def _tagged(tag: str, text: str) -> str:
+    return f"<{tag}>\n{text}\n</{tag}>"
+
+
+def _parts(content: Content) -> list[Message]:
+    return [text_part(content)] if isinstance(content, str) else content
+
+
+def _joined(left: Content, separator: str, right: Content) -> Content:
+    if not left or not right:
+        return left or right
+    if isinstance(left, str) and isinstance(right, str):
+        return left + separator + right
+    return [*_parts(left), *(_parts(separator) if separator else ()), *_parts(right)]

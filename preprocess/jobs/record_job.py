@@ -66,6 +66,11 @@ class Job(BaseJob):
     def recognised(self) -> str:
         return str(self.columns)
 
+    @property
+    def has_dependencies(self) -> bool:
+        """Whether its shards can change while its inputs and settings stay the same."""
+        return bool(self.record_fn or self.images)
+
     def context(self, fast: bool) -> Context:
         encoder = Encoder(self.tokenizer, fast, self.settings.special_as_text)
         return Context(
@@ -262,5 +267,9 @@ def _kept_columns(
     if kept_columns.unknown_names(names, records):
         records = more_records(inputs, record_fn, _RECORDS_SEARCHED)
     counts = [kept_columns.token_count(columns.present(record)) for record in records]
-    from_table = not record_fn and any(input.format in ("csv", "tsv") for input in inputs)
-    return kept_columns.find_columns(names, records, counts, from_table, inputs[0].name)
+    from_text: set[str] = set()
+    if not record_fn and any(input.format in ("csv", "tsv") for input in inputs):
+        strict = settings.on_error == "fail"
+        files = [input for input in inputs if not input.rows]
+        from_text = kept_columns.typed_in_tables(names, all_records(files, None), strict)
+    return kept_columns.find_columns(names, records, counts, inputs, from_text)

@@ -42,6 +42,13 @@ class ImageReader:
         data = _inline_bytes(image)
         return CheckedImage(data, _decoded_size(data, "an image"))
 
+    def content(self, name: str) -> bytes:
+        """Return the file that a text names, or nothing if it names none that may be read."""
+        try:
+            return self._read(name)[1]
+        except RecordError:
+            return b""
+
     def _is_outside(self, path: str) -> bool:
         if self.confined and not PurePath(path).is_relative_to(self.folder):
             return True

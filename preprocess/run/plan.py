@@ -170,7 +170,9 @@ class RecordRun(Run):
             "identity": job.identity,
             "probe_ids": " ".join(map(str, job.tokenizer.probe_ids)),
         }
-        pieces = (piece for receipt in done for piece in receipt.pieces)
+        pieces = [piece for receipt in done for piece in receipt.pieces]
+        if job.has_dependencies:
+            about["dependencies"] = digest([piece.dependencies for piece in pieces])
         notices = (notice for piece in pieces for notice in piece.notices)
         notes = sources.report(self.inputs, notices)
         return Account(about, job.warnings(self.loaded), job.notes(self.loaded) + notes)

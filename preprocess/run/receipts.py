@@ -37,6 +37,7 @@ class Covered(BaseModel):
     input: int
     digest: str
     lines: int
+    dependencies: str = ""  # see jobs.dependencies
     notices: list[Notice] = []  # what reading it left out
 
 

@@ -2,16 +2,19 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from itertools import chain
 
 from h5store.errors import StoreError, UsageError
 from h5store.format import manifest
 from h5store.format.manifest import Manifest
+from h5store.hashing import digest
 from h5store.io import publish
 from h5store.io.folder import WORK, Folder
+from h5store.preprocess.jobs.dependencies import dependencies_now
 from h5store.preprocess.jobs.identity import changes
 from h5store.preprocess.run import receipts
 from h5store.preprocess.run.plan import RecordRun, Run
-from h5store.preprocess.run.receipts import Claim
+from h5store.preprocess.run.receipts import Claim, Covered
 from h5store.preprocess.run.scheduler import digests
 from h5store.preprocess.sources import Input
 
@@ -66,13 +69,36 @@ def _changed_files(run: RecordRun, stores: Mapping[str, Manifest]) -> list[str]:
             return changed
     if len(stores) < len(run.job.splits) and run.reads_once:
         return ["only some of its splits were finished"]
-    now = run.origin_files(piece for task in digests(run) for piece in task)
+    pieces = _read_again(run) if run.job.has_dependencies else list(chain(*digests(run)))
+    now = run.origin_files(pieces)
     for inputs in old_inputs:
         # Inputs that were only moved or renamed are the same inputs.
         edited = [new.path for was, new in zip(inputs, now, strict=True) if was.hash != new.hash]
         if edited:
             return _other_inputs(inputs, run.inputs, edited)
+    if run.job.has_dependencies:
+        hashed = digest([piece.dependencies for piece in pieces])
+        what = "what the record function gives" if run.job.record_fn else "an image file"
+        for old in stores.values():
+            if "dependencies" not in old.summary:
+                return [f"an older h5store made it, so {what} may have changed"]
+            if old.summary["dependencies"] != hashed:
+                return [f"{what} has changed"]
     return []
+
+
+def _read_again(run: RecordRun) -> list[Covered]:
+    """Hash each piece and what it depends on, in one pass, which is all that a generator allows."""
+    return [
+        Covered(
+            input=piece.input,
+            digest=piece.digest(),
+            lines=0,
+            dependencies=dependencies_now(run.job, piece, task.lines_before),
+        )
+        for task in run.tasks_to_run()
+        for piece in task.pieces
+    ]
 
 
 def refusal(run: Run, changed: list[str], what: str) -> UsageError:

@@ -10,6 +10,7 @@ from h5store.hashing import digest
 from h5store.io.folder import Folder
 from h5store.preprocess.from_stores.job import StoreJob
 from h5store.preprocess.jobs.base import BaseJob
+from h5store.preprocess.jobs.dependencies import Dependencies, dependencies_now
 from h5store.preprocess.jobs.record_job import Job
 from h5store.preprocess.records.examples import Dropped, UnclearKey, located
 from h5store.preprocess.records.record_fn import Reshaped, reshape
@@ -35,7 +36,8 @@ def run_task(
     """Return the task's receipt, and whether the `old` one still held."""
     pieces = task.pieces
     digests = [piece.digest() for piece in pieces]
-    if old and old.covers(zip((piece.input for piece in pieces), digests, strict=True)):
+    covered = zip((piece.input for piece in pieces), digests, strict=True)
+    if old and old.covers(covered) and _same_dependencies(job, task, old):
         return old, True
     if isinstance(job, StoreJob):
         receipt = copy_documents(job, folder, task.number, pieces, cancelled)
@@ -51,6 +53,13 @@ def run_task(
                 raise changed_while_read(piece.name)
     receipts.write(folder, receipts.receipt_name(digest(job.identity), task.number), receipt)
     return receipt, False
+
+
+def _same_dependencies(job: BaseJob, task: Task, old: Receipt) -> bool:
+    return not isinstance(job, Job) or all(
+        was.dependencies == dependencies_now(job, piece, task.lines_before)
+        for was, piece in zip(old.pieces, task.pieces, strict=True)
+    )
 
 
 class _Attempt:
@@ -88,7 +97,8 @@ class _Attempt:
         for piece, hashed in zip(self._task.pieces, self._digests, strict=True):
             reading, before = piece.read(), self._starts[-1]
             place = piece.input, piece.name, self._task.lines_before
-            for line, record in reshape(reading, self._job.record_fn, *place):
+            dependencies = Dependencies(self._job)
+            for line, record in dependencies.watch(reshape(reading, self._job.record_fn, *place)):
                 yield before + line, record
             self._starts.append(before + reading.lines)
             self._covered.append(
@@ -96,6 +106,7 @@ class _Attempt:
                     input=piece.input,
                     digest=hashed,
                     lines=reading.lines,
+                    dependencies=dependencies.hash,
                     notices=list(reading.notices),
                 )
             )

@@ -10,6 +10,7 @@ from typing import Any
 from h5store.errors import UsageError
 from h5store.preprocess.sources import detection, hugging_face, selection
 from h5store.preprocess.sources.cells import is_conversation
+from h5store.preprocess.sources.formats.arrow_cells import described
 from h5store.preprocess.sources.formats.registry import FORMATS
 from h5store.preprocess.sources.inputs import Input, Rows
 from h5store.preprocess.sources.listing import Entry, is_inside, list_files, local_path
@@ -164,10 +165,10 @@ class _Finder:
         if format is None:
             with opened(file) as raw:
                 file = replace(file, format=detection.format_by_content(file, raw))
-        class_names = FORMATS[file.format].class_names if file.format in FORMATS else None
-        if class_names:
+        read_schema = FORMATS[file.format].schema if file.format in FORMATS else None
+        if read_schema:
             with opened(file) as raw:
-                return replace(file, class_names=class_names(file, raw))
+                return described(file, read_schema(file, raw))
         return file
 
 

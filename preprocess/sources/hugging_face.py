@@ -8,7 +8,7 @@ from typing import Any
 from h5store.errors import UsageError
 from h5store.preprocess.sources.formats.arrow_cells import (
     batch_records,
-    class_names,
+    described,
     without_padding,
 )
 from h5store.preprocess.sources.inputs import Input, Record, Rows
@@ -93,9 +93,9 @@ def from_object(name: str, dataset: Any, options: ReadOptions) -> Input:
     size = 0
     if hasattr(dataset, "data"):
         size = dataset.data.nbytes * len(dataset) // max(1, len(dataset.data))
-    names = class_names(dataset.features.to_dict()) if dataset.features else {}
-    rows = Rows(_Records(name, dataset))
-    input = Input(name, size, DATASET, options, rows=rows, class_names=names)
+    input = Input(name, size, DATASET, options, rows=Rows(_Records(name, dataset)))
+    if dataset.features:
+        input = described(input, dataset.features.arrow_schema)
     if other_splits:
         input.note(f"Splits left out: {', '.join(other_splits)}", "Choose one with --split.")
     return input

@@ -153,6 +153,8 @@ class Input:
     filesystem: Any = field(default=None, repr=False)  # fsspec's, or None for a local file
     rows: Rows | None = field(default=None, repr=False)  # in place of a file
     class_names: dict[str, list[str]] = field(default_factory=dict)
+    # The columns that Python's numbers would widen, such as float32, by their folded paths.
+    number_types: dict[str, str] = field(default_factory=dict)
     # Those of finding the inputs. Each pass over a file collects its own on a copy.
     notices: Notices = field(default_factory=Notices, repr=False, compare=False)
 

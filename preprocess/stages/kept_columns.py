@@ -1,32 +1,40 @@
 """The columns that --keep-columns names: their values in each record, and their types."""
 
+import contextlib
 import datetime
 import decimal
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from h5store.errors import DataError, RecordError, UsageError
 from h5store.format.columns import Column, as_numpy, check_exact
 from h5store.format.schema import Schema
 from h5store.hashing import Indices
+from h5store.preprocess.keys import folded
 from h5store.preprocess.records import paths
 from h5store.preprocess.records.examples import Example
-from h5store.preprocess.sources.inputs import Record
+from h5store.preprocess.records.record_fn import Sourced
+from h5store.preprocess.sources.inputs import Input, Record
+from h5store.preprocess.stages.table_cells import Survey, parse
 from h5store.validation import suggest
 
 _MISSING = object()
-_NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,17})(?P<fraction>(\.[0-9]+)?([eE][-+]?[0-9]+)?)")
-_KINDS: dict[str, Any] = {"b": "bool", "i": "number", "u": "number", "f": "number"}
+Kind = Literal["string", "number", "bool"]
+_KINDS: dict[str, Kind] = {"b": "bool", "i": "number", "u": "number", "f": "number"}
+_MOST_AXES = 31  # HDF5 allows 32, and the documents take one
+_MOST_NULL_BYTES = 16 << 20  # in a task, unless the values take a tenth as much
 
 
 class ValueType(NamedTuple):
     """What all values of a column share. Whole numbers and fractions are one type."""
 
-    kind: Literal["string", "number", "bool"]
+    kind: Kind
     shape: tuple[int, ...] = ()  # of a document's value, or of one token's
     per_token: bool = False
 
@@ -39,6 +47,7 @@ class KeptColumn(NamedTuple):
     name: str
     type: ValueType | None  # None while only nulls have been seen
     from_text: bool = False  # a table holds its numbers and bools as text
+    dtype: str | None = None  # of the source, where Python's numbers do not show it
 
 
 def value_at(record: Mapping[str, Any], name: str) -> Any:
@@ -69,35 +78,62 @@ def find_columns(
     names: Sequence[str],
     records: Sequence[Record],
     token_counts: Sequence[int | None],
-    from_table: bool,
-    where: str,
+    inputs: Sequence[Input],
+    from_text: Collection[str],
 ) -> tuple[KeptColumn, ...]:
     """Settle the types by the first records. `token_counts` are known for tokenized ones."""
-    for name in unknown_names(names, records):
+    unknown = unknown_names(names, records)
+    if unknown:
         known = list(dict.fromkeys(path for record in records for path in _paths(record)))
         raise DataError(
-            f"{where} has no column {name!r} for --keep-columns{suggest(name, known)}. "
-            f"Its columns are: {', '.join(known) or 'none':.500}."
+            f"{inputs[0].name} has no column {unknown[0]!r} for --keep-columns"
+            f"{suggest(unknown[0], known)}. Its columns are: {', '.join(known) or 'none':.500}."
         )
     columns = []
     for name in names:
         cells = [value_at(record, name) for record in records]
-        from_text = from_table and _are_numbers_or_bools(cells)
         values = []
         for cell, count in zip(cells, token_counts, strict=True):
             try:
-                value = _plain(name, _parse(cell) if from_text else cell)
+                value = _plain(name, parse(cell) if name in from_text else cell)
             except RecordError:  # reported with its line when the record is prepared
                 continue
-            if value is not None:
+            if value is not None and not (name in from_text and isinstance(value, str)):
                 values.append((value, count))
-        columns.append(KeptColumn(name, _usual_type(values), from_text))
+        dtype = _source_dtype(name, cells, inputs)
+        columns.append(KeptColumn(name, _usual_type(values), name in from_text, dtype))
     return tuple(columns)
 
 
+def typed_in_tables(names: Sequence[str], records: Iterable[Sourced], strict: bool) -> set[str]:
+    """Return the columns whose cells are numbers or bools. With `strict`, refuse a mixed one."""
+    surveys = {name: Survey() for name in names}
+    for file, line, record in records:
+        for name, survey in surveys.items():
+            survey.add(value_at(record, name), file, line)
+    typed = {name: survey for name, survey in surveys.items() if not survey.is_text()}
+    if strict:
+        for name, survey in typed.items():
+            survey.refuse_mixed(name)
+    return set(typed)
+
+
+def _source_dtype(name: str, cells: Sequence[object], inputs: Sequence[Input]) -> str | None:
+    declared = {input.number_types.get(folded(name)) for input in inputs}
+    if len(declared) == 1 and None not in declared:
+        return declared.pop()
+    for cell in cells:
+        if isinstance(cell, np.float32 | np.float16 | np.uint64):
+            return cell.dtype.name
+        if isinstance(cell, int) and cell >= 2**63:
+            return "uint64"
+    return None
+
+
 def refuse_taken_names(names: Sequence[str], schema: Schema) -> None:
+    fields = {field.name for field in schema.fields}
     for name in names:
-        if any(name == field.name for field in schema.fields):
+        if name in fields:
             raise UsageError(
                 f"A store of these documents has its own {name!r}, so no kept column can have "
                 "that name. Leave it out of --keep-columns, or rename it with --record-fn."
@@ -110,6 +146,8 @@ class ColumnKeeper:
     def __init__(self, columns: Sequence[KeptColumn]) -> None:
         self._columns = columns
         self._types = {column.name: column.type for column in columns}
+        self._cells: Counter[str] = Counter()
+        self._nulls: Counter[str] = Counter()
         self.new_types: dict[str, tuple[ValueType, int]] = {}  # with the line that settled each
 
     def values(
@@ -117,9 +155,11 @@ class ColumnKeeper:
     ) -> list[tuple[Any, ...]]:
         """Return the kept values of each of a record's examples."""
         columns = []
-        for name, _, from_text in self._columns:
+        for name, _, from_text, dtype in self._columns:
             cell = value_at(record, name)
-            value = _plain(name, _parse(cell) if from_text else cell)
+            value = _plain(name, parse(cell) if from_text else cell)
+            if isinstance(value, int) and (value < 0 if dtype == "uint64" else value >= 2**63):
+                raise _cannot_keep(name, value)
             if value is not None and self._check(name, value, line, tokens).per_token:
                 columns.append([_of_tokens(value, example) for example in examples])
             else:
@@ -128,11 +168,28 @@ class ColumnKeeper:
 
     def columns(self, values: Sequence[tuple[Any, ...]], numbers: Indices) -> dict[str, Column]:
         """Return the `values` of some examples as arrays."""
-        chosen = [values[number] for number in numbers.tolist()] if self._columns else []
-        return {
-            name: _to_column(name, [one[place] for one in chosen], self._types[name])
-            for place, name in enumerate(self._types)
-        }
+        chosen = [values[number] for number in numbers.tolist()]
+        columns = {}
+        for place, column in enumerate(self._columns):
+            cells = [row[place] for row in chosen]
+            self._count_nulls(column.name, cells)
+            columns[column.name] = _to_column(column, cells, self._types[column.name])
+        return columns
+
+    def _count_nulls(self, name: str, cells: list[Any]) -> None:
+        """Refuse a column of arrays that is nearly all nulls, since each takes an array's room."""
+        self._cells[name] += len(cells)
+        self._nulls[name] += sum(cell is None for cell in cells)
+        usual, nulls = self._types[name], self._nulls[name]
+        if usual is None or usual.per_token or not usual.shape:
+            return
+        wasted = nulls * math.prod(usual.shape) * 8
+        if wasted > _MOST_NULL_BYTES and 0 < 10 * (self._cells[name] - nulls) < nulls:
+            raise DataError(
+                f"The column {name!r} is null in {nulls:,} of {self._cells[name]:,} records, and "
+                f"each null would take the room of {usual}: {wasted >> 20:,} MB so far. Leave it "
+                "out of --keep-columns, or prepare the records that have it by themselves."
+            )
 
     def _check(self, name: str, value: Any, line: int, tokens: int | None) -> ValueType:
         usual = self._types[name]
@@ -161,25 +218,6 @@ def _paths(record: Mapping[str, Any], depth: int = 3) -> list[str]:
     return names
 
 
-def _are_numbers_or_bools(cells: Sequence[Any]) -> bool:
-    parsed = [_parse(cell) for cell in cells if isinstance(cell, str) and cell]
-    return bool(parsed) and not any(isinstance(value, str) for value in parsed)
-
-
-def _parse(cell: Any) -> Any:
-    """Read a table's cell. Text that a number would not give back, such as 007, stays text."""
-    if not isinstance(cell, str):
-        return cell
-    if cell.lower() in ("true", "false"):
-        return cell.lower() == "true"
-    if cell.lower() in ("nan", "inf", "-inf"):
-        return float(cell)
-    number = _NUMBER.fullmatch(cell)
-    if number:
-        return float(cell) if number["fraction"] else int(cell)
-    return cell or None
-
-
 def _plain(name: str, value: Any) -> Any:
     """Return a value as None, a string, a bool, a number or an array of those last two."""
     if hasattr(value, "detach"):
@@ -195,21 +233,31 @@ def _plain(name: str, value: Any) -> Any:
         return None
     if isinstance(value, datetime.date | datetime.time):
         return value.isoformat() if value == value else None  # pandas' NaT differs from itself
-    if isinstance(value, str | float) or (isinstance(value, int) and -(2**63) <= value < 2**63):
+    if isinstance(value, str | float) or (isinstance(value, int) and -(2**63) <= value < 2**64):
         return value
+    if isinstance(value, bytes):
+        with contextlib.suppress(UnicodeDecodeError):
+            return value.decode()
     if isinstance(value, list | tuple) or hasattr(value, "ndim"):
         try:
             array = np.asarray(value)
         except (ValueError, TypeError):  # its rows are of different lengths
             array = np.array(None)
+        if array.ndim > _MOST_AXES:
+            message = f"the column {name!r} has {array.ndim} dimensions; the most is {_MOST_AXES}"
+            raise RecordError(message, "cannot be kept")
         if array.dtype.kind in _KINDS and array.dtype != np.uint64 and 0 not in array.shape[1:]:
             return array if len(array) else None
+    raise _cannot_keep(name, value)
+
+
+def _cannot_keep(name: str, value: object) -> RecordError:
     advice = "keep a number, bool, string or array of numbers, or make it one with --record-fn"
     if isinstance(value, int):
-        advice = "that does not fit in int64, so make it a string with --record-fn"
+        advice = "that does not fit in the column's 64 bits, so make it a string with --record-fn"
     if isinstance(value, Mapping) and value:
         advice = f"name its keys, as in {name}.{next(iter(value))}"
-    raise RecordError(f"the column {name!r} holds {value!r:.60}; {advice}", "cannot be kept")
+    return RecordError(f"the column {name!r} holds {value!r:.60}; {advice}", "cannot be kept")
 
 
 def _type_of(value: Any, per_token: bool) -> ValueType:
@@ -240,20 +288,30 @@ def _of_tokens(value: Any, example: Example) -> Any:
     return value if example.places is None else value[example.places]
 
 
-def _to_column(name: str, values: list[Any], usual: ValueType | None) -> Column:
+def _to_column(column: KeptColumn, values: list[Any], usual: ValueType | None) -> Column:
     valid = np.array([value is not None for value in values], bool)
     given = [value for value in values if value is not None]
     if usual is None or not given:
         return Column(np.zeros(len(values)), valid)
     if usual.per_token:
         counts = np.array([0 if value is None else len(value) for value in values], np.int64)
-        joined = np.concatenate(given)
-        check_exact(name, given, joined)
-        return Column(joined, valid, counts)
+        return Column(_in_source_type(column, given, np.concatenate(given)), valid, counts)
     if usual.kind == "string":
         return Column(np.array([value or "" for value in values], object), valid)
-    array = np.array(given)
-    check_exact(name, given, array)
+    array = _in_source_type(column, given, np.array(given))
     filled = np.zeros((len(values), *array.shape[1:]), array.dtype)
     filled[valid] = array
     return Column(filled, valid)
+
+
+def _in_source_type(column: KeptColumn, given: list[Any], joined: NDArray[Any]) -> NDArray[Any]:
+    """Return the `given` values, which numpy has `joined`, in the source's type if they fit it."""
+    if column.dtype == "uint64" and all(type(value) is int for value in given):
+        return np.array(given, np.uint64)
+    check_exact(column.name, given, joined)
+    if column.dtype in ("float16", "float32") and joined.dtype.kind == "f":
+        with np.errstate(over="ignore"):
+            narrow = joined.astype(column.dtype)
+        if np.array_equal(narrow, joined, equal_nan=True):  # a record function may change them
+            return narrow
+    return joined

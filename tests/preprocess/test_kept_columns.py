@@ -1,6 +1,9 @@
 import datetime
 
 import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from made import jsonl
 
@@ -35,6 +38,7 @@ def texts(values):
         [1] * 70 + [0.1],
         [None] * 70 + ["late"],
         [None, None],
+        [1, 2**64 - 1, None],
     ],
 )
 def test_values_come_back_as_they_were(kept, values):
@@ -48,14 +52,6 @@ def test_dates_become_text_and_nan_a_null(kept):
 def test_a_path_reaches_into_objects_that_first_appear_late(kept):
     records = [{"text": "a"}] * 70 + [{"text": "b", "meta": {"quality": {"score": 3}}}]
     assert kept(records, "meta.quality.score") == [None] * 70 + [3]
-
-
-@pytest.mark.parametrize(
-    ("name", "values"), [("score", [3, None, 0.5]), ("zip", ["007", "12", ""])]
-)
-def test_a_table_gives_numbers_where_they_are_the_same_as_its_text(kept, tmp_path, name, values):
-    (tmp_path / "in.csv").write_text("text,score,zip\na,3,007\nb,,12\nc,0.5,\n")
-    assert kept(tmp_path / "in.csv", name) == values
 
 
 def test_values_follow_dropped_records_the_record_function_and_a_shuffle(kept):
@@ -88,6 +84,7 @@ def test_values_for_each_token_lose_the_padding_with_their_ids(kept):
         (texts([True, 1]), "line 2: the column 'x' holds a number here, and a bool"),
         (texts([[1, 2], [3]]), r"line 2: .* the shape \[1\] here, and numbers of the shape \[2\]"),
         (texts([{"a": 1}]), "line 1: the column 'x' holds .* name its keys, as in x.a"),
+        (texts([np.zeros([1] * 33)]), "line 1: the column 'x' has 33 dimensions"),
         (texts([["a"]]), "line 1: the column 'x' holds .* --record-fn"),
         (texts([2**60 + 1, 0.5]), "both fractions and 1152921504606846977"),
         ([{"text": "a", "meta": {"y": 1}}], "no column 'x' .* Its columns are: text, meta.y."),
@@ -119,3 +116,83 @@ def test_a_record_of_another_type_can_be_skipped(kept):
 def test_the_name_of_a_field_is_refused(kept):
     with pytest.raises(UsageError, match="has its own 'length'"):
         kept([{"text": "a", "length": 1}], "length")
+
+
+def table(folder, cells):
+    (folder / "in.csv").write_text("text,x\n" + "".join(f"a,{cell}\n" for cell in cells))
+    return folder / "in.csv"
+
+
+@pytest.mark.parametrize(
+    ("cells", "values"),
+    [
+        (["3", "", "0.5", "1e-05"], [3, None, 0.5, 1e-05]),
+        (["NA", "n/a", ".5", " 2"], [None, None, 0.5, 2]),
+        ([""] * 5000 + ["7"], [None] * 5000 + [7]),
+        (["0.50", "1.25"], [0.5, 1.25]),
+        (["TRUE", "", "false"], [True, None, False]),
+    ],
+)
+def test_a_table_gives_numbers_and_nulls(kept, tmp_path, cells, values):
+    assert kept(table(tmp_path, cells), "x") == values
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        ["007", "12", ""],
+        ["3.1"] * 70 + ["3.10"],
+        ["1234567", "12e4567"],
+        ["1", "98765432109876543210"],
+        ["NA", "DE"],
+    ],
+)
+def test_a_table_gives_text_where_a_number_would_lose_something(kept, tmp_path, cells):
+    assert kept(table(tmp_path, cells), "x") == cells
+
+
+def test_a_word_among_numbers_is_named_before_any_work(kept, tmp_path):
+    source = table(tmp_path, ["high", "1", "2"])
+    with pytest.raises(DataError, match="line 2: 'high' is in the column 'x', which holds numbers"):
+        kept(source, "x")
+    assert not (tmp_path / "s").exists()
+    assert kept(source, "x", on_error="skip") == [1, 2]
+
+
+def test_json_ids_over_64_bits_are_refused(kept, tmp_path):
+    with pytest.raises(DataError, match=f"line 1: the column 'x' holds {2**70}"):
+        kept(jsonl(tmp_path / "in.jsonl", texts([2**70, 2**70 + 1])), "x")
+
+
+def test_arrays_that_are_nearly_all_null_are_refused(kept):
+    with pytest.raises(DataError, match="null in 2,997 of 3,000 records"):
+        kept(texts(([[0.5] * 1024] + [None] * 999) * 3), "x")
+
+
+def test_parquet_columns_keep_their_type(tmp_path):
+    columns = {
+        "text": ["a"] * 71,
+        "meta": pa.array([{"score": 0.7}] * 71, pa.struct([("score", pa.float32())])),
+        "hash": pa.array([1] * 70 + [2**63], pa.uint64()),
+        "url": ["é".encode()] * 71,
+    }
+    pq.write_table(pa.table(columns), tmp_path / "a.parquet")
+    names = ["meta.score", "hash", "url"]
+    last = prepare(tmp_path / "a.parquet", tmp_path / "s", tokenizer="bytes", keep_columns=names)[
+        70
+    ]
+    assert [last[name] for name in names] == [np.float32(0.7), 2**63, "é"]
+    assert last["meta.score"].dtype == np.float32
+
+
+@pytest.mark.parametrize(("name", "values"), [("lang", ["de", "e n"]), ("year", [2030, 2031])])
+def test_the_partitions_of_parquet_are_columns(kept, tmp_path, name, values):
+    columns = {"text": ["a", "b"], "lang": ["de", "e n"], "year": [2030, 2031]}
+    pq.write_to_dataset(pa.table(columns), tmp_path / "data", ["lang", "year"])
+    assert kept(tmp_path / "data", name) == values
+
+
+def test_the_named_index_of_a_data_frame_is_a_column(kept, tmp_path):
+    frame = pd.DataFrame({"text": ["a", "b"]}, pd.RangeIndex(5, 7, name="id"))
+    frame.to_parquet(tmp_path / "a.parquet")
+    assert kept(tmp_path / "a.parquet", "id") == [5, 6]

@@ -68,3 +68,22 @@ def test_rng_and_origin_go_by_the_line_in_every_task(tmp_path):
 def test_an_argument_with_a_default_is_left_alone(tmp_path):
     store = prepare(RECORDS, tmp_path, tokenizer="bytes", record_fn=lambda _, origin="web": origin)
     assert store.decode(store[0]["input_ids"]) == "web<eos>"
+
+
+@pytest.mark.parametrize("part", [None, "0/2"])
+def test_a_rerun_notices_what_the_function_reads(tmp_path, part):
+    endings = {}
+
+    def looked_up(record, origin):
+        return record["text"] + endings.get(origin[1], "")
+
+    source = corpus(tmp_path / "in.jsonl")
+    options = {"tokenizer": "bytes", "record_fn": looked_up, "workers": 1}
+    for _ in range(2):
+        prepare(source, tmp_path / "s", part=part, **options)
+    endings[70] = "new"
+    if part is None:
+        with pytest.raises(UsageError, match="what the record function gives has changed"):
+            prepare(source, tmp_path / "s", **options)
+    store = prepare(source, tmp_path / "s", overwrite=part is None, **options)
+    assert store.decode(store[69]["input_ids"]).endswith("new<eos>")

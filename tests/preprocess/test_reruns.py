@@ -5,10 +5,12 @@ import json
 import logging
 import os
 import shutil
+import warnings
 
 import pytest
 from faults import FAST, contents, corpus, flip, stamps
 from made import GPT2, jsonl, numbers, pretrained
+from PIL import Image
 
 import h5store
 from h5store import DataError, StoreError, UsageError
@@ -309,3 +311,15 @@ def test_an_overwrite_mends_a_document_store_and_turns_it_into_rows(small, out, 
     assert contents(out) == whole
     prepare(small, out, overwrite=True, **FAST)
     assert contents(out) == clean(small)
+
+
+def test_a_rerun_notices_an_image_file_that_has_changed(tmp_path):
+    source = jsonl(tmp_path / "in.jsonl", [{"image": "a.png", "caption": "A dot."}])
+    options = {"tokenizer": pretrained(GPT2), "image_tokens": 2, "workers": 1}
+    Image.new("L", (2, 2), 0).save(tmp_path / "a.png")
+    with warnings.catch_warnings(action="ignore"):
+        for _ in range(2):
+            prepare(source, tmp_path / "s", **options)
+    Image.new("L", (2, 2), 9).save(tmp_path / "a.png")
+    with pytest.raises(h5store.UsageError, match="an image file has changed"):
+        prepare(source, tmp_path / "s", **options)

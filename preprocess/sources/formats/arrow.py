@@ -1,18 +1,18 @@
 """Parquet and Arrow files."""
 
-import json
+import re
 from collections.abc import Iterable, Iterator
 from itertools import chain
 from typing import Any, BinaryIO
+from urllib.parse import unquote
 
 from h5store.preprocess.sources.formats import text
 from h5store.preprocess.sources.formats.arrow_cells import (
     batch_records,
     check_names,
-    class_names,
     rows_at_once,
 )
-from h5store.preprocess.sources.inputs import MB, Input, Reader, Section
+from h5store.preprocess.sources.inputs import MB, Input, Reader, Record, Section
 from h5store.preprocess.sources.streams import byte_range, decompressed, stream_of
 
 _FILE_MAGIC = b"ARROW1"  # an IPC stream has none, and no footer
@@ -73,7 +73,37 @@ def read_parquet(file: Input, raw: BinaryIO, section: Section | None = None) -> 
             rows = rows_at_once(group.num_rows, group.total_byte_size)
             yield from parquet.iter_batches(rows, row_groups=[index], use_threads=False)
 
-    return _numbered(batches())
+    skipped = range(row_groups.start if row_groups else 0)
+    first_row = sum(parquet.metadata.row_group(index).num_rows for index in skipped)
+    partition, indexes = _partition(file.name), _range_indexes(parquet)
+    number = 0
+    for number, record in enumerate(batch_records(batches()), 1):
+        for name, values in indexes.items():
+            record.setdefault(name, values[first_row + number - 1])
+        for name, value in partition.items():
+            record.setdefault(name, value)
+        yield number, record
+    return number
+
+
+def _partition(path: str) -> Record:
+    """Return the columns that folders such as `lang=en` stand for."""
+    columns: Record = {}
+    for name, cell in re.findall(r"([^/=]+)=([^/]*)/", path):
+        value = int(cell) if re.fullmatch(r"0|-?[1-9][0-9]{0,17}", cell) else unquote(cell)
+        columns[unquote(name)] = None if cell == "__HIVE_DEFAULT_PARTITION__" else value
+    return columns
+
+
+def _range_indexes(parquet: Any) -> dict[str, range]:
+    """Return a data frame's named index, where pandas stored only its bounds."""
+    indexes = {}
+    for index in (parquet.schema_arrow.pandas_metadata or {}).get("index_columns", ()):
+        if isinstance(index, dict) and index.get("name"):
+            values = range(index["start"], index["stop"], index["step"])
+            if len(values) == parquet.metadata.num_rows:  # else it describes the whole data set
+                indexes[index["name"]] = values
+    return indexes
 
 
 def read_arrow(file: Input, raw: BinaryIO) -> Reader:
@@ -147,15 +177,9 @@ def split_arrow(file: Input, raw: BinaryIO, target: int) -> list[Section] | None
     return _sections(file, spans, schema, target)
 
 
-def _class_names(schema: Any) -> dict[str, list[str]]:
-    described = json.loads((schema.metadata or {}).get(b"huggingface", b"{}"))
-    return class_names(described.get("info", {}).get("features") or {})
+def parquet_schema(file: Input, raw: BinaryIO) -> Any:
+    return _open_parquet(file, raw).schema_arrow
 
 
-def parquet_class_names(file: Input, raw: BinaryIO) -> dict[str, list[str]]:
-    return _class_names(_open_parquet(file, raw).schema_arrow)
-
-
-def arrow_class_names(file: Input, raw: BinaryIO) -> dict[str, list[str]]:
-    schema, _ = _open_arrow(file, raw)
-    return _class_names(schema)
+def arrow_schema(file: Input, raw: BinaryIO) -> Any:
+    return _open_arrow(file, raw)[0]

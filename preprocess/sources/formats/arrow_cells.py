@@ -3,13 +3,15 @@
 import json
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import Any
 
 from h5store.errors import DataError, first_line
 from h5store.preprocess.sources.cells import BadCell
-from h5store.preprocess.sources.inputs import MB, Record
+from h5store.preprocess.sources.inputs import MB, Input, Record
 
 _MOST_ROWS = 1024  # converted at once
+_WIDENED = {"halffloat": "float16", "float": "float32", "uint64": "uint64"}  # by Arrow's names
 
 
 def without_padding(value: Any) -> Any:
@@ -96,10 +98,23 @@ def batch_records(batches: Iterable[Any]) -> Iterator[Record]:
                 yield dict(zip(names, row, strict=True))
 
 
-def class_names(features: dict[str, Any]) -> dict[str, list[str]]:
-    """Pick the ClassLabel columns from the datasets library's description of its columns."""
-    return {
+def described(input: Input, schema: Any) -> Input:
+    """Return an input with the classes and the types of numbers that its schema declares."""
+    about = json.loads((schema.metadata or {}).get(b"huggingface", b"{}"))
+    class_names = {
         column: list(feature["names"])
-        for column, feature in features.items()
+        for column, feature in (about.get("info", {}).get("features") or {}).items()
         if isinstance(feature, dict) and feature.get("_type") == "ClassLabel"
     }
+    return replace(input, class_names=class_names, number_types=dict(_number_types(schema, "")))
+
+
+def _number_types(fields: Iterable[Any], prefix: str) -> Iterator[tuple[str, str]]:
+    for field in fields:
+        path, kind = prefix + field.name.strip().lower(), field.type
+        while hasattr(kind, "value_type"):  # a list
+            kind = kind.value_type
+        if str(kind).startswith("struct<"):
+            yield from _number_types(kind, f"{path}.")
+        elif str(kind) in _WIDENED:
+            yield path, _WIDENED[str(kind)]

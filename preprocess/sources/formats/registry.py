@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from h5store.preprocess.sources.formats import arrow, csv, json, text
 from h5store.preprocess.sources.inputs import Input, Reader, Section
@@ -23,7 +23,7 @@ class Format:
     split: Callable[[Input, BinaryIO, int], list[Section] | None] | None = None
     read_section: Callable[[Input, BinaryIO, Section], Reader] | None = None
 
-    class_names: Callable[[Input, BinaryIO], dict[str, list[str]]] | None = None
+    schema: Callable[[Input, BinaryIO], Any] | None = None  # Arrow's
 
 
 _TABLE_OPTIONS = ("column_names", "quoting")
@@ -50,7 +50,7 @@ FORMATS = {
         magic=b"PAR1",
         split=arrow.split_parquet,
         read_section=arrow.read_parquet,
-        class_names=arrow.parquet_class_names,
+        schema=arrow.parquet_schema,
     ),
     "arrow": Format(
         arrow.read_arrow,
@@ -58,7 +58,7 @@ FORMATS = {
         magic=rb"ARROW1|\xff\xff\xff\xff",
         split=arrow.split_arrow,
         read_section=arrow.read_arrow_section,
-        class_names=arrow.arrow_class_names,
+        schema=arrow.arrow_schema,
     ),
     "csv": Format(partial(csv.read, delimiters=",;\t|"), (".csv",), options=_TABLE_OPTIONS),
     "tsv": Format(partial(csv.read, delimiters="\t,;|"), (".tsv", ".tab"), options=_TABLE_OPTIONS),

@@ -5,12 +5,14 @@ the rest, so there is no file lock, and a full disk is an ordinary error instead
 """
 
 import io
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import h5py
 import numpy as np
 
+_PAGE = 4096
 Datasets = dict[str, tuple[tuple[int, ...], np.dtype[Any]]]  # the shape and type of each
 
 
@@ -28,7 +30,7 @@ class HDF5Layout(io.RawIOBase):
         named_types: Mapping[str, np.dtype[Any]] | None = None,
     ) -> None:
         self.size = self._position = 0
-        self._writes: list[tuple[int, bytes]] = []
+        self._pages: dict[int, bytearray] = defaultdict(lambda: bytearray(_PAGE))  # by offset
         self.offsets: dict[str, int] = {}
         with h5py.File(self, "w") as file:
             file.attrs.update(attributes)
@@ -49,12 +51,9 @@ class HDF5Layout(io.RawIOBase):
         self.offsets[name] = dataset.id.get_offset()
 
     def between(self, start: int, stop: int) -> bytes:
-        gap = bytearray(stop - start)
-        for offset, data in self._writes:
-            low, high = max(start, offset), min(stop, offset + len(data))
-            if low < high:
-                gap[low - start : high - start] = data[low - offset : high - offset]
-        return bytes(gap)
+        first = start - start % _PAGE
+        pages = b"".join(self._pages[offset] for offset in range(first, stop, _PAGE))
+        return pages[start - first : stop - first]
 
     # The file that h5py sees.
 
@@ -63,8 +62,11 @@ class HDF5Layout(io.RawIOBase):
         return self._position
 
     def write(self, data: Any) -> int:
-        self._writes.append((self._position, bytes(data)))
-        self.size = max(self.size, self.seek(len(data), 1))
+        start, stop = self._position, self.seek(len(data), 1)
+        for offset in range(start - start % _PAGE, stop, _PAGE):
+            low, high = max(start, offset), min(stop, offset + _PAGE)
+            self._pages[offset][low - offset : high - offset] = data[low - start : high - start]
+        self.size = max(self.size, stop)
         return len(data)
 
     def readinto(self, buffer: Any) -> int:

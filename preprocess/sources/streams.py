@@ -3,6 +3,7 @@
 import bz2
 import io
 import lzma
+import os
 import re
 import zlib
 from collections.abc import Callable, Iterable, Iterator
@@ -16,7 +17,8 @@ from h5store.preprocess.sources.remote import RemoteFile
 from h5store.urls import redact
 
 HEAD = 1 << 16  # the bytes that guesses are made from
-MAX_RECORD = 1 << 30
+# Preparing one record takes up to about 18 times its size in memory.
+MAX_RECORD = min(1 << 30, os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // 32)
 COMPRESSED = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
 
 
@@ -61,7 +63,10 @@ def stream_of(chunks: Iterable[bytes]) -> BinaryIO:
 
 
 def too_large(name: str) -> DataError:
-    return DataError(f"{name}: a record is larger than the limit of 1 GB. Split it into several.")
+    return DataError(
+        f"{name}: a record is larger than {MAX_RECORD // MB:,} MB, the limit for this machine's "
+        "memory. Split it into several, as --text-unit paragraph does for a text file."
+    )
 
 
 @contextmanager

@@ -7,6 +7,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -50,17 +51,38 @@ class KeptColumn(NamedTuple):
     dtype: str | None = None  # of the source, where Python's numbers do not show it
 
 
-def value_at(record: Mapping[str, Any], name: str) -> Any:
-    """Return what a name leads to, as it would in any column flag, or `_MISSING`."""
-    if name in record:
-        return record[name]
-    for dot in re.finditer(r"\.", name):
-        inner = record.get(name[: dot.start()])
-        if isinstance(inner, Mapping):
-            return value_at(inner, name[dot.end() :])
-    # Slower: another case of the name, a list's item, or a key in JSON text.
-    value = paths.value_at(record, name)
-    return _MISSING if value is None else value
+def values_at(record: Mapping[str, Any], names: Iterable[str]) -> list[Any]:
+    """Return what each name leads to, as it would in any column flag, or `_MISSING`."""
+    finder = _Finder(record)
+    return [finder.find(name) for name in names]
+
+
+class _Finder:
+    """Looks names up in one object, in a time that does not grow with its number of keys."""
+
+    def __init__(self, cells: Mapping[str, Any]) -> None:
+        self._cells = cells
+        self._inner: dict[str, _Finder] = {}
+
+    @cached_property
+    def _keys(self) -> dict[str, str]:
+        return {folded(key): key for key in self._cells}
+
+    def find(self, name: str) -> Any:
+        if name in self._cells:
+            return self._cells[name]
+        if folded(name) in self._keys:
+            return self._cells[self._keys[folded(name)]]
+        for dot in re.finditer(r"\.", name):
+            outer, path = name[: dot.start()], name[dot.end() :]
+            key = outer if outer in self._cells else self._keys.get(folded(outer))
+            if key is None:
+                continue
+            if isinstance(self._cells[key], Mapping):
+                return self._inner.setdefault(key, _Finder(self._cells[key])).find(path)
+            value = paths.value_at(self._cells[key], path)  # a list's item, or a key in JSON text
+            return _MISSING if value is None else value
+        return _MISSING
 
 
 def token_count(values: Mapping[str, Any]) -> int | None:
@@ -71,7 +93,11 @@ def token_count(values: Mapping[str, Any]) -> int | None:
 
 
 def unknown_names(names: Sequence[str], records: Sequence[Record]) -> list[str]:
-    return [name for name in names if all(value_at(r, name) is _MISSING for r in records)]
+    unknown = list(names)
+    for record in records:
+        cells = zip(unknown, values_at(record, unknown), strict=True)
+        unknown = [name for name, cell in cells if cell is _MISSING]
+    return unknown
 
 
 def find_columns(
@@ -90,8 +116,8 @@ def find_columns(
             f"{suggest(unknown[0], known)}. Its columns are: {', '.join(known) or 'none':.500}."
         )
     columns = []
-    for name in names:
-        cells = [value_at(record, name) for record in records]
+    rows = [values_at(record, names) for record in records]
+    for name, cells in zip(names, zip(*rows, strict=True), strict=True):
         values = []
         for cell, count in zip(cells, token_counts, strict=True):
             try:
@@ -109,8 +135,8 @@ def typed_in_tables(names: Sequence[str], records: Iterable[Sourced], strict: bo
     """Return the columns whose cells are numbers or bools. With `strict`, refuse a mixed one."""
     surveys = {name: Survey() for name in names}
     for file, line, record in records:
-        for name, survey in surveys.items():
-            survey.add(value_at(record, name), file, line)
+        for survey, cell in zip(surveys.values(), values_at(record, names), strict=True):
+            survey.add(cell, file, line)
     typed = {name: survey for name, survey in surveys.items() if not survey.is_text()}
     if strict:
         for name, survey in typed.items():
@@ -155,8 +181,8 @@ class ColumnKeeper:
     ) -> list[tuple[Any, ...]]:
         """Return the kept values of each of a record's examples."""
         columns = []
-        for name, _, from_text, dtype in self._columns:
-            cell = value_at(record, name)
+        cells = values_at(record, self._types)
+        for (name, _, from_text, dtype), cell in zip(self._columns, cells, strict=True):
             value = _plain(name, parse(cell) if from_text else cell)
             if isinstance(value, int) and (value < 0 if dtype == "uint64" else value >= 2**63):
                 raise _cannot_keep(name, value)

@@ -67,6 +67,8 @@ def _document(data: bytes | bytearray) -> Record | RecordError:
 
 
 def _read_whole(file: Input, stream: BinaryIO) -> Reader:
+    if file.size > streams.MAX_RECORD:
+        raise streams.too_large(file.name)
     data = bytearray()
     for chunk in iter(partial(stream.read, streams.HEAD), b""):
         data += chunk

@@ -269,7 +269,7 @@ def _kept_columns(
     counts = [kept_columns.token_count(columns.present(record)) for record in records]
     from_text: set[str] = set()
     if not record_fn and any(input.format in ("csv", "tsv") for input in inputs):
-        strict = settings.on_error == "fail"
+        skips = settings.on_error == "skip"
         files = [input for input in inputs if not input.rows]
-        from_text = kept_columns.typed_in_tables(names, all_records(files, None), strict)
+        from_text = kept_columns.typed_in_tables(names, all_records(files, None), skips)
     return kept_columns.find_columns(names, records, counts, inputs, from_text)

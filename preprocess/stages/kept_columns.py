@@ -131,16 +131,17 @@ def find_columns(
     return tuple(columns)
 
 
-def typed_in_tables(names: Sequence[str], records: Iterable[Sourced], strict: bool) -> set[str]:
-    """Return the columns whose cells are numbers or bools. With `strict`, refuse a mixed one."""
+def typed_in_tables(
+    names: Sequence[str], records: Iterable[Sourced], skips_bad_records: bool
+) -> set[str]:
+    """Return the columns whose cells are numbers or bools. Refuse a mixed one."""
     surveys = {name: Survey() for name in names}
     for file, line, record in records:
         for survey, cell in zip(surveys.values(), values_at(record, names), strict=True):
             survey.add(cell, file, line)
     typed = {name: survey for name, survey in surveys.items() if not survey.is_text()}
-    if strict:
-        for name, survey in typed.items():
-            survey.refuse_mixed(name)
+    for name, survey in typed.items():
+        survey.check(name, skips_bad_records)
     return set(typed)
 
 

@@ -14,6 +14,8 @@ _FRACTION = re.compile(
     r"(?P<exponent>e([-+]([0-2]?[0-9])?[0-9]|[0-9]))?)"
 )
 _LIKE_A_NUMBER = re.compile(r"[-+]?[0-9]+(\.[0-9]+)?(e[-+]?[0-9]+)?")
+_WITH_A_COMMA = re.compile(r"-?[0-9][0-9.\s]*,[0-9]+(\.[0-9]+)?")  # 1,234 has two readings
+_COMMAS = "numbers with a comma"
 
 
 def parse(cell: object) -> object:
@@ -34,7 +36,7 @@ class Survey:
     """What all the cells of one column hold."""
 
     def __init__(self) -> None:
-        self._counts: Counter[str] = Counter()  # of numbers, bools and words
+        self._counts: Counter[str] = Counter()  # by the kind of cell
         self._first: dict[str, str] = {}  # where each of those first appears
         self._decimals: set[int] = set()
         self._has_padding = False  # such as 3.10
@@ -46,6 +48,8 @@ class Survey:
             return
         text = cell.strip().lower()
         kind = {bool: "bools", str: "words"}.get(type(value), "numbers")
+        if kind == "words" and _WITH_A_COMMA.fullmatch(text):
+            kind = _COMMAS
         self._counts[kind] += 1
         if kind not in self._first:
             self._first[kind] = f"{file}, line {line}: {cell!r:.60}"
@@ -63,10 +67,17 @@ class Survey:
         is_mostly_words = 2 * self._counts["words"] >= self._counts.total()
         return has_versions or self._has_codes or is_mostly_words
 
-    def refuse_mixed(self, name: str) -> None:
-        if len(self._counts) > 1:
-            (usual, _), (other, _), *_ = self._counts.most_common()
+    def check(self, name: str, skips_bad_records: bool) -> None:
+        """Refuse a column that is no text, if some of its cells cannot be read."""
+        usual, *others = (kind for kind, _ in self._counts.most_common())
+        as_text = "or keep the column as text with a --record-fn"
+        if usual == _COMMAS:
             raise DataError(
-                f"{self._first[other]} is in the column {name!r}, which holds {usual}. Mend the "
-                "cell, pass --on-error skip, or keep the column as text with a --record-fn."
+                f"{self._first[usual]} is in the column {name!r}, and its comma may mark decimals "
+                f"or thousands. Write the numbers as in 1234.5, {as_text}."
+            )
+        if others and not skips_bad_records:
+            raise DataError(
+                f"{self._first[others[0]]} is in the column {name!r}, which holds {usual}. Mend "
+                f"the cell, pass --on-error skip, {as_text}."
             )

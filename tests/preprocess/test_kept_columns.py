@@ -196,3 +196,8 @@ def test_the_named_index_of_a_data_frame_is_a_column(kept, tmp_path):
     frame = pd.DataFrame({"text": ["a", "b"]}, pd.RangeIndex(5, 7, name="id"))
     frame.to_parquet(tmp_path / "a.parquet")
     assert kept(tmp_path / "a.parquet", "id") == [5, 6]
+
+
+def test_a_decimal_comma_is_not_guessed(kept, tmp_path):
+    with pytest.raises(DataError, match="line 2: '1,5' .* decimals or thousands"):
+        kept(table(tmp_path, ['"1,5"', '"1,234"']), "x")

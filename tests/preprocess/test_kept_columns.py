@@ -199,5 +199,5 @@ def test_the_named_index_of_a_data_frame_is_a_column(kept, tmp_path):
 
 
 def test_a_decimal_comma_is_not_guessed(kept, tmp_path):
-    with pytest.raises(DataError, match="line 2: '1,5' .* decimals or thousands"):
+    with pytest.raises(DataError, match=r"line 2: '1,5' .* decimals or thousands"):
         kept(table(tmp_path, ['"1,5"', '"1,234"']), "x")

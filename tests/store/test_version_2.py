@@ -48,7 +48,8 @@ def test_the_store_opens_whole(folder):
 
 @pytest.mark.filterwarnings("ignore::h5store.preprocess.api.SummaryWarning")
 def test_preparing_its_input_today_gives_the_same_store(tmp_path):
-    store = prepare(DATA / "questions.jsonl", tmp_path, tokenizer="bytes", on_error="skip")
+    options = {"tokenizer": "bytes", "on_error": "skip", "ignore_keys": "checked"}
+    store = prepare(DATA / "questions.jsonl", tmp_path, **options)
     assert store.fingerprint == FINGERPRINT
 
 

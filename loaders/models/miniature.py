@@ -30,7 +30,7 @@ _LIMITS = {
     _EXPERTS: ("num_experts", "num_local_experts", "n_routed_experts"),
     _RANK: ("q_lora_rank", "kv_lora_rank", "adapter_rank"),
     _STATE: ("mamba_d_state", "ssm_state_size", "mamba_chunk_size", "chunk_size"),
-    1: ("n_group", "topk_group", "n_groups", "mamba_n_groups", "mamba_ngroups"),
+    1: ("n_group", "topk_group", "n_groups", "mamba_n_groups", "mamba_ngroups", "depth"),
     _VOCABULARY: ("vocab_size", "vocab_size_per_layer_input"),
     _VOCABULARY - 1: ("pad_token_id", "bos_token_id", "eos_token_id"),
 }
@@ -90,3 +90,5 @@ def _lower(settings: dict[str, object], name: str, most: int) -> None:
     value = settings.get(name)
     if isinstance(value, int) and value > most:
         settings[name] = most
+    elif isinstance(value, list):  # one for each layer
+        settings[name] = [min(one, most) for one in value]

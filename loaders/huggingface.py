@@ -3,8 +3,10 @@
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from transformers import Trainer
+from torch.nn import Module
+from transformers import Trainer, TrainingArguments
 
+from h5store.loaders.evaluation import OnceLoader
 from h5store.loaders.loader import RestartableDataLoader
 from h5store.loaders.trainers import arguments
 from h5store.loaders.trainers.resuming import EpochFromCursor, ResumingMixin
@@ -25,11 +27,11 @@ class RestartableTrainerMixin(ResumingMixin, TRLMixin):
     @arguments.reference_by_position
     def __init__(
         self,
-        model: Any = None,
-        args: Any = None,
+        model: Module | str | None = None,
+        args: TrainingArguments | None = None,
         *,
         train_loader: RestartableDataLoader,
-        eval_loader: Any = None,
+        eval_loader: OnceLoader | dict[str, OnceLoader] | None = None,
         **options: Any,
     ) -> None:
         check_version("transformers")

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
-from lightning.pytorch import Callback
+from lightning.pytorch import Callback, LightningModule, Trainer
 
 from h5store.errors import UsageError
 from h5store.loaders.base_loader import TorchLoader
@@ -31,38 +31,44 @@ class RestartableCallback(Callback):
     attribute of that name.
     """
 
-    tokenizer: Any = None  # for subclasses that do not call __init__
+    tokenizer: object = None  # for subclasses that do not call __init__
 
-    def __init__(self, *args: Any, tokenizer: Any = None, **options: Any) -> None:
+    def __init__(self, *args: object, tokenizer: object = None, **options: object) -> None:
         super().__init__(*args, **options)
         self.tokenizer = tokenizer
 
-    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         # No callback sees a loader before Lightning takes its length, which depends on the ranks.
         strategy = trainer.strategy
         self._until_teardown = ExitStack()
         own = strategy.process_dataloader
-        strategy.process_dataloader = partial(self._process_loader, trainer, own)
+        vars(strategy)["process_dataloader"] = partial(self._process_loader, trainer, own)
         self._until_teardown.callback(vars(strategy).pop, "process_dataloader", None)
 
-    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._until_teardown.close()
 
-    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+    def on_exception(
+        self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
+    ) -> None:
         if hasattr(self, "_until_teardown"):
             self._until_teardown.close()
 
-    def _process_loader(self, trainer: Any, process: Callable[[Any], Any], loader: Any) -> Any:
+    def _process_loader(
+        self, trainer: Trainer, process: Callable[[object], object], loader: object
+    ) -> object:
         if isinstance(loader, TorchLoader):
             _use_strategy_ranks(trainer, loader)
             tokenizer = self.tokenizer or getattr(trainer.lightning_module, "tokenizer", None)
             check_tokenizer(loader.dataset, tokenizer)
+            model = trainer.model
+            assert model is not None
             with trainer.precision_plugin.forward_context():
-                adapt_loader(loader, trainer.model)
-            self._until_teardown.enter_context(hiding_columns(loader.dataset, [trainer.model]))
+                adapt_loader(loader, model)
+            self._until_teardown.enter_context(hiding_columns(loader.dataset, [model]))
         return process(loader)
 
-    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         loader, loop = trainer.train_dataloader, trainer.fit_loop
         if not isinstance(loader, RestartableDataLoader):
             raise UsageError(
@@ -79,11 +85,11 @@ class RestartableCallback(Callback):
             _set_length(trainer, done + left)
         _check_run_length(trainer, loader)
 
-    def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
+    def on_train_epoch_start(self, trainer: Any, pl_module: LightningModule) -> None:
         _set_length(trainer, len(trainer.train_dataloader))
 
     def on_train_batch_start(
-        self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int
+        self, trainer: Any, pl_module: LightningModule, batch: object, batch_idx: int
     ) -> None:
         loop = trainer.fit_loop
         left = batches_left(trainer.train_dataloader, trainer.current_epoch)
@@ -91,7 +97,7 @@ class RestartableCallback(Callback):
         loop.epoch_loop.batch_progress.is_last_batch = loop._data_fetcher.done = last
 
 
-def _use_strategy_ranks(trainer: Any, loader: TorchLoader) -> None:
+def _use_strategy_ranks(trainer: Trainer, loader: TorchLoader) -> None:
     ranks, sampler = trainer.distributed_sampler_kwargs, loader.batch_sampler
     if not ranks:
         return

@@ -9,9 +9,8 @@ import functools
 import pytest
 import transformers
 
-from h5store.loaders.versions import OldLibraryError
+from h5store.loaders import huggingface
 
-NOT_INSTALLED = {"trl", "jax", "datatrove", "megatron"}
 SKIPPED = {
     "test_files_that_do_not_hold_their_own_data_are_refused[virtual]": (
         "h5py 3.12 writes an empty virtual layout as a plain dataset"
@@ -28,20 +27,24 @@ SKIPPED = {
         "this Trainer divides the loss by the labels before the shift"
     ),
     "test_boundaries_and_labels_reach_the_model[stock]": "h5store refuses this Trainer's collator",
-    "test_arguments_that_would_be_ignored_are_refused": "RestartableTrainer needs transformers 5",
     "test_a_model_that_lets_documents_see_each_other_is_refused": "this Bloom raises its own error",
     "test_the_trained_model_of_a_lightning_module": "this Bloom raises its own error",
-    "test_another_vocabulary_is_refused[Trainer": "RestartableTrainer needs transformers 5",
-    "test_max_epochs_is_an_error_before_the_first_step[steps-3-Trainer": "the same",
-    "test_max_epochs_is_an_error_before_the_first_step[epochs-1-Trainer": "the same",
-    "test_the_trainers_grouping_by_length": "the same",
+    "test_the_trainers_grouping_by_length": "these TrainingArguments have no such setting",
     "test_a_full_size_model_without_its_weights": "this GPT-OSS leaks, and is rightly refused",
     "test_ties_between_unigram_scores": "the expected ids are those of transformers 5",
     "test_a_unigram_tokenizer_keeps_its_scores": "the same",
     "test_the_jax_example": "JAX is not installed",
 }
-# What transformers 4 says when a test builds a tokenizer from a vocabulary in memory.
-NEEDS_FILES = ("Tokenizer.__init__() missing", "requires the SentencePiece library")
+
+
+def skipping(reason):
+    return lambda *_, **__: pytest.skip(reason)
+
+
+# A test is skipped where it first uses one of these. No exception counts as a skip.
+huggingface.check_version = skipping("RestartableTrainer needs transformers 5")
+for name in ("BertTokenizer", "GemmaTokenizer", "GPT2Tokenizer", "LlamaTokenizer"):
+    setattr(type(transformers), name, skipping("transformers 4 builds tokenizers from files alone"))
 
 for name in ("CLIPImageProcessor", "Idefics3ImageProcessor"):
     # On the class, as the module replaces itself.
@@ -68,22 +71,3 @@ def pytest_collection_modifyitems(items):
         for start, reason in SKIPPED.items():
             if item.name.startswith(start):
                 item.add_marker(pytest.mark.skip(reason))
-
-
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_call():
-    try:
-        return (yield)
-    except OldLibraryError as error:
-        pytest.skip(str(error))
-    except ModuleNotFoundError as error:
-        if error.name in NOT_INSTALLED:
-            pytest.skip(f"needs {error.name}")
-        raise
-    except (TypeError, ImportError) as error:
-        if any(text in str(error) for text in NEEDS_FILES):
-            pytest.skip("transformers 4 builds tokenizers from files alone")
-        raise
-
-
-pytest_runtest_setup = pytest_runtest_call

@@ -128,7 +128,7 @@ def _given(**options: Any) -> dict[str, Any]:
     }
 
 
-def _refuse(options: Mapping[str, Any], meant_for: str) -> None:
+def _refuse(options: Mapping[str, object], meant_for: str) -> None:
     if options:
         flag = next(iter(options)).replace("_", "-")
         raise UsageError(f"--{flag} is for {meant_for}. Leave it out.")

@@ -1,10 +1,12 @@
 """What each family of vision models needs in a batch, and the slots that it gives an image."""
 
+from __future__ import annotations
+
 import inspect
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from h5store.batching import image_slots
 from h5store.batching.columns import BatchColumns
@@ -20,33 +22,36 @@ from h5store.loaders.models.adapter import if_checked
 from h5store.loaders.models.inspection import ModelInfo
 from h5store.loaders.models.probe import SEPARATE_ROWS
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
+
 _ROWS_TO_SEARCH = 256  # for an image to try; the loader checks every sample in any case
 # The vision towers that give a feature for each patch, and the class features that they add.
 _CLASS_FEATURES = {"clip_vision_model": 1, "siglip_vision_model": 0}
 
 
 class Family(NamedTuple):
-    counter: Callable[[Any], SlotCounter | None]  # from the model's config
+    counter: Callable[[PreTrainedConfig], SlotCounter | None]  # from the model's config
     pixel_key: str = "pixel_values"  # only the family's own image processor gives it
     token_types: str | None = None
     mrope: bool = False
     bidirectional: bool = False  # an image's slots attend to each other, by a mask of its own
 
 
-def _qwen_counter(config: Any) -> SlotCounter:
+def _qwen_counter(config: PreTrainedConfig) -> SlotCounter:
     return partial(image_slots.per_grid, config.vision_config.spatial_merge_size)
 
 
-def _gemma_counter(config: Any) -> SlotCounter:
+def _gemma_counter(config: PreTrainedConfig) -> SlotCounter:
     return partial(image_slots.per_tile, config.mm_tokens_per_image)
 
 
-def _smolvlm_counter(config: Any) -> SlotCounter:
+def _smolvlm_counter(config: PreTrainedConfig) -> SlotCounter:
     side = config.vision_config.image_size // config.vision_config.patch_size
     return partial(image_slots.per_tile, side**2 // config.scale_factor**2)
 
 
-def _llava_counter(config: Any) -> SlotCounter | None:
+def _llava_counter(config: PreTrainedConfig) -> SlotCounter | None:
     tower = config.vision_config
     if tower.model_type not in _CLASS_FEATURES:
         return None
@@ -56,7 +61,7 @@ def _llava_counter(config: Any) -> SlotCounter | None:
     return partial(image_slots.per_tile, slots)
 
 
-def _llava_next_counter(config: Any) -> SlotCounter:
+def _llava_next_counter(config: PreTrainedConfig) -> SlotCounter:
     tower = config.vision_config
     return partial(_any_resolution, config.image_grid_pinpoints, tower.image_size, tower.patch_size)
 

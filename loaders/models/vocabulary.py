@@ -92,7 +92,7 @@ def _compare(store: BaseStore, stored: TokenizerInfo, tokenizer: "PreTrainedToke
         return "".join(store.decode(ids).split())  # decoders differ in the spaces that they add
 
     def given_text(ids: list[int]) -> str:
-        return "".join(tokenizer.decode(ids, clean_up_tokenization_spaces=False).split())
+        return "".join(str(tokenizer.decode(ids, clean_up_tokenization_spaces=False)).split())
 
     added = {*tokenizer.added_tokens_decoder, *stored.special_ids}
     shared = [n for n in range(min(stored.vocab_size, len(tokenizer))) if n not in added]

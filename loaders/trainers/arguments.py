@@ -3,7 +3,7 @@
 import functools
 import warnings
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar, cast
+from typing import TypeVar, cast
 
 from transformers import Trainer, TrainingArguments
 
@@ -51,7 +51,7 @@ def reference_by_position(constructor: F) -> F:
     """Let a `(model, args)` constructor take `(model, ref_model, args)`, as DPO's and KTO's do."""
 
     @functools.wraps(constructor)
-    def construct(trainer: Any, *positional: Any, **options: Any) -> None:
+    def construct(trainer: Trainer, *positional: object, **options: object) -> None:
         has_second = len(positional) > 1 and not isinstance(positional[1], TrainingArguments)
         if has_second and builds_on(type(trainer), "DPOTrainer", "KTOTrainer"):
             model, reference, *rest = positional
@@ -62,7 +62,7 @@ def reference_by_position(constructor: F) -> F:
     return cast(F, construct)
 
 
-def check_loaders(train_loader: Any, eval_loader: Any, options: Mapping[str, Any]) -> None:
+def check_loaders(train_loader: object, eval_loader: object, options: Mapping[str, object]) -> None:
     if not isinstance(train_loader, RestartableDataLoader):
         kind = type(train_loader).__name__
         raise UsageError(f"train_loader must be a RestartableDataLoader, not a {kind}.")
@@ -80,7 +80,7 @@ def check_loaders(train_loader: Any, eval_loader: Any, options: Mapping[str, Any
             raise UsageError(f"{name} would not be used: {reason}.")
 
 
-def each_of(data: Any) -> list[Any]:
+def each_of(data: object) -> list[object]:
     """Return the data sets or loaders in an argument that may be one, a dict of them, or None."""
     values = data.values() if isinstance(data, dict) else [data]
     return [value for value in values if value is not None]

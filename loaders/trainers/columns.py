@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 from contextlib import ExitStack
 from functools import partial
-from typing import Any
 
 from torch.nn import Module
 
@@ -17,12 +16,12 @@ from h5store.loading.sources import Batched, view_pipelines
 _DISPENSABLE = {"index", "source_index", "completion_mask", "label", *OPTIONAL_KEYS}
 
 
-def pipelines_of(dataset: Any) -> list[ViewPipeline]:
+def pipelines_of(dataset: object) -> list[ViewPipeline]:
     """Another library's dataset has none."""
     return view_pipelines(dataset) if isinstance(dataset, Batched) else []
 
 
-def column_keys(dataset: Any) -> set[str]:
+def column_keys(dataset: object) -> set[str]:
     """Return the keys of a batch that come from columns."""
     keys: set[str] = set()
     for pipeline in pipelines_of(dataset):
@@ -36,7 +35,7 @@ def column_keys(dataset: Any) -> set[str]:
     return keys
 
 
-def hiding_columns(dataset: Any, models: Iterable[Any]) -> ExitStack:
+def hiding_columns(dataset: object, models: Iterable[object]) -> ExitStack:
     """Until the result is closed, each model gets only the columns that its forward names.
 
     `**kwargs` does not count: transformers hands those on to its attention and its loss, where a
@@ -58,6 +57,6 @@ def hiding_columns(dataset: Any, models: Iterable[Any]) -> ExitStack:
 
 
 def _without_keys(
-    hidden: frozenset[str], module: Module, positional: Any, keywords: dict[str, Any]
-) -> tuple[Any, dict[str, Any]]:
+    hidden: frozenset[str], module: Module, positional: object, keywords: dict[str, object]
+) -> tuple[object, dict[str, object]]:
     return positional, {key: keywords[key] for key in keywords if key not in hidden}

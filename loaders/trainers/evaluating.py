@@ -9,6 +9,7 @@ from accelerate.data_loader import DataLoaderStateMixin
 from accelerate.state import GradientState
 from accelerate.utils import recursively_apply
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers.trainer_utils import EvalLoopOutput
 
 from h5store.format.schema import IGNORE
 from h5store.loaders.evaluation import OnceLoader, evaluation_loader
@@ -32,7 +33,7 @@ class EvaluationPass(DataLoaderStateMixin):  # type: ignore[misc]
     def __len__(self) -> int:
         return len(self.loader)
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[object]:
         self._on_start(self.loader)  # by now, the Trainer has wrapped the model
         self.begin()
         try:
@@ -40,7 +41,7 @@ class EvaluationPass(DataLoaderStateMixin):  # type: ignore[misc]
         finally:
             self.end()
 
-    def batches(self) -> Iterator[Any]:
+    def batches(self) -> Iterator[object]:
         for number, batch in enumerate(self.loader, 1):
             self.end_of_dataloader = number == len(self)
             yield batch
@@ -77,7 +78,7 @@ class EvaluatingMixin(FittingMixin):
             return self._pass_over(self._evaluation_loader(test_dataset))
         return super().get_test_dataloader(test_dataset)
 
-    def _evaluation_loader(self, data: Any) -> OnceLoader:
+    def _evaluation_loader(self, data: object) -> OnceLoader:
         if isinstance(data, Batched):
             data = evaluation_loader(data, self.args.eval_batch_size)
         assert isinstance(data, OnceLoader)
@@ -87,7 +88,7 @@ class EvaluatingMixin(FittingMixin):
     def _pass_over(self, loader: OnceLoader) -> EvaluationPass:
         return EvaluationPass(loader, self._fit_to_model)
 
-    def evaluation_loop(self, dataloader: Any, *args: Any, **options: Any) -> Any:
+    def evaluation_loop(self, dataloader: Any, *args: Any, **options: Any) -> EvalLoopOutput:
         """The Trainer reports a mean of batch means. This reports the mean over all targets."""
         if not isinstance(dataloader, EvaluationPass):
             return super().evaluation_loop(dataloader, *args, **options)
@@ -102,7 +103,9 @@ class EvaluatingMixin(FittingMixin):
             output.metrics[f"{prefix}_loss"] = float(total / weight)
         return output
 
-    def _weighted_loop(self, evaluation: EvaluationPass, *args: Any, **options: Any) -> Any:
+    def _weighted_loop(
+        self, evaluation: EvaluationPass, *args: Any, **options: Any
+    ) -> EvalLoopOutput:
         averaged = self.args.average_tokens_across_devices
         self.args.average_tokens_across_devices = False  # each rank gives its own batch's mean
         self._evaluation = evaluation
@@ -113,7 +116,7 @@ class EvaluatingMixin(FittingMixin):
         finally:
             self.args.average_tokens_across_devices, self._evaluation = averaged, None
 
-    def _gather_once(self, evaluation: EvaluationPass, values: Any) -> Any:
+    def _gather_once(self, evaluation: EvaluationPass, values: object) -> object:
         """Gather for `compute_metrics` from one of the processes that share each batch."""
 
         def distinct(gathered: torch.Tensor) -> torch.Tensor:
@@ -141,7 +144,7 @@ class EvaluatingMixin(FittingMixin):
             return count
         return torch.tensor(self._count_targets(batch_samples[0]), device=device)
 
-    def _count_targets(self, batch: Mapping[str, Any]) -> int:
+    def _count_targets(self, batch: Mapping[str, torch.Tensor]) -> int:
         if "shift_labels" in batch:
             return int((batch["shift_labels"] != IGNORE).sum())
         names = {type(module).__name__ for module in self.model.modules()}  # type: ignore[union-attr]

@@ -1,7 +1,7 @@
 """Make a loader fit the Trainer's processes, its model and its tokenizer."""
 
 from contextlib import ExitStack
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
 
 from transformers import Trainer
@@ -22,7 +22,7 @@ class FittingMixin(_Base):
     """What training and evaluation share."""
 
     train_loader: RestartableDataLoader
-    _fitted: "WeakKeyDictionary[TorchLoader, Any]"  # the wrapped model that each loader suits
+    _fitted: "WeakKeyDictionary[TorchLoader, object]"  # the wrapped model that each loader suits
 
     def _fit_to_model(self, loader: TorchLoader) -> None:
         """Call this once the Trainer has wrapped the model. It checks each pairing once."""

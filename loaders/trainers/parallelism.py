@@ -1,18 +1,18 @@
 """Share a loader among the Trainer's processes as the Trainer shares the model."""
 
-from typing import Any
+from transformers import Trainer
 
 from h5store.errors import UsageError
 from h5store.loaders.base_loader import TorchLoader
 from h5store.loading.sources import pipeline_of
 
 
-def processes_per_batch(trainer: Any) -> int:
+def processes_per_batch(trainer: Trainer) -> int:
     """Count the neighbouring processes that work on one batch together."""
     return int(trainer.get_tp_size() * trainer.get_cp_size() * trainer.get_sp_size())
 
 
-def use_trainer_ranks(trainer: Any, loader: TorchLoader, name: str) -> None:
+def use_trainer_ranks(trainer: Trainer, loader: TorchLoader, name: str) -> None:
     """Give a loader the Trainer's data-parallel rank, or refuse the one that it was given."""
     args, sampler = trainer.args, loader.batch_sampler
     _check_mode(trainer, loader, name)
@@ -35,7 +35,7 @@ def use_trainer_ranks(trainer: Any, loader: TorchLoader, name: str) -> None:
         )
 
 
-def _check_mode(trainer: Any, loader: TorchLoader, name: str) -> None:
+def _check_mode(trainer: Trainer, loader: TorchLoader, name: str) -> None:
     if trainer.get_sp_size() > 1:
         raise UsageError(
             f"DeepSpeed's sequence parallelism gathers the batches of several ranks and reads "

@@ -145,9 +145,9 @@ class KLPartners:
         return keys
 
 
-def _reply(sample: Mapping[str, Any], name: str) -> torch.Tensor:
+def _reply(sample: Mapping[str, torch.Tensor], name: str) -> torch.Tensor:
     """Return a key's values for the tokens of a sample's reply, which holds no image."""
-    values: torch.Tensor = sample.get(name, torch.zeros_like(sample["input_ids"]))
+    values = sample.get(name, torch.zeros_like(sample["input_ids"]))
     return values[_reply_start(sample["completion_mask"]) : int(sample["attention_mask"].sum())]
 
 

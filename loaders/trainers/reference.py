@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from accelerate.utils import broadcast_object_list
 from numpy.typing import NDArray
+from transformers import Trainer
 
 from h5store.errors import UsageError
 from h5store.hashing import Indices, digest
@@ -20,7 +21,7 @@ from h5store.stores.removal.without import removals
 LogProbs = NDArray[np.float32]  # a row for each sample, and a column for each of TRL's keys
 
 
-def computed(trainer: Any, dataset: Any, batches: Iterable[tuple[Batch, Indices]]) -> LogProbs:
+def computed(trainer: Any, dataset: object, batches: Iterable[tuple[Batch, Indices]]) -> LogProbs:
     """Run the reference over this rank's batches, and gather the results of all ranks."""
     model = _reference_model(trainer)
     numbers, values = [], []
@@ -39,7 +40,9 @@ def computed(trainer: Any, dataset: Any, batches: Iterable[tuple[Batch, Indices]
     return table
 
 
-def cached(trainer: Any, dataset: Any, settings: Any, compute: Callable[[], LogProbs]) -> LogProbs:
+def cached(
+    trainer: Trainer, dataset: object, settings: object, compute: Callable[[], LogProbs]
+) -> LogProbs:
     """Return the table from the output folder if the same data, model and settings made one."""
     pipelines, sources = pipelines_of(dataset), sources_of(dataset)
     for pipeline in pipelines:
@@ -54,7 +57,7 @@ def cached(trainer: Any, dataset: Any, settings: Any, compute: Callable[[], LogP
         return compute()  # no fingerprint tells what the user's code does
     blanked = [removals(view.store) for view in sources.views.values()]
     name = digest(list(sources.fingerprints.values()), blanked, settings)
-    path = Path(trainer.args.output_dir, f"reference-logps-{name}.npy")
+    path = Path(str(trainer.args.output_dir), f"reference-logps-{name}.npy")
     # One rank decides, since the others may not see its disk.
     is_main = trainer.accelerator.is_main_process
     table: LogProbs | None = None

@@ -12,9 +12,10 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from transformers import TrainerCallback, TrainerState
+from torch.nn.modules.module import Module, _IncompatibleKeys
+from transformers import TrainerCallback, TrainerState, TrainingArguments
 from transformers.trainer import TRAINER_STATE_NAME
-from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, get_last_checkpoint
+from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, TrainOutput, get_last_checkpoint
 
 from h5store.errors import StateError, UsageError
 from h5store.inspection import tracing
@@ -35,7 +36,9 @@ class ResumingMixin(FittingMixin):
     _before_update: tuple[int, dict[str, Any]] | None = None  # an update, and the state before it
     _until_the_end: ExitStack  # of the running call of train()
 
-    def train(self, resume_from_checkpoint: Any = None, *args: Any, **options: Any) -> Any:
+    def train(
+        self, resume_from_checkpoint: object = None, *args: Any, **options: Any
+    ) -> TrainOutput:
         loader = self.train_loader
         if self.args.auto_find_batch_size:
             raise UsageError("auto_find_batch_size cannot change train_loader's. Turn it off.")
@@ -55,7 +58,7 @@ class ResumingMixin(FittingMixin):
         finally:
             self._last_run = range(first, loader.step)
 
-    def _checkpoint(self, given: Any) -> str | None:
+    def _checkpoint(self, given: object) -> str | None:
         if given is not True:
             return str(given) if given else None
         last: str | None = get_last_checkpoint(self.args.output_dir)
@@ -92,14 +95,14 @@ class ResumingMixin(FittingMixin):
         accumulation = self.args.gradient_accumulation_steps
         return epochs.updates_left(self.train_loader, self.args.num_train_epochs, accumulation)
 
-    def get_train_dataloader(self) -> Any:
+    def get_train_dataloader(self) -> RestartableDataLoader:
         return self.train_loader
 
-    def get_total_train_batch_size(self, args: Any) -> int:
+    def get_total_train_batch_size(self, args: TrainingArguments) -> int:
         samples = self.train_loader.batch_sampler.global_batch_size
         return int(samples * args.gradient_accumulation_steps)
 
-    def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
+    def set_initial_training_values(self, args: TrainingArguments, dataloader: Any) -> Any:
         """Of the Trainer's values, replace the first, the epochs, and the last, the updates."""
         self._planned_epochs, *others, _ = super().set_initial_training_values(args, dataloader)
         updates_left = self._updates_left()
@@ -116,7 +119,7 @@ class ResumingMixin(FittingMixin):
         self.state.num_train_epochs = self._planned_epochs
         return self.train_loader.epoch, 0  # the Trainer has no batches of its own to skip
 
-    def _prepare_for_training(self, *args: Any, **options: Any) -> Any:
+    def _prepare_for_training(self, *args: object, **options: object) -> object:
         prepared = super()._prepare_for_training(*args, **options)  # type: ignore[no-untyped-call]
         self._fitted.clear()  # the model may have changed since the last run
         self._fit_to_model(self.train_loader)
@@ -138,7 +141,7 @@ class ResumingMixin(FittingMixin):
             self._before_update = self.state.global_step, before
         return batches, targets
 
-    def _save_checkpoint(self, model: Any, trial: Any) -> None:
+    def _save_checkpoint(self, model: Module, trial: dict[str, object] | None) -> None:
         step, state = self.state.global_step, self.train_loader.state_dict()
         if self._before_update and self._before_update[0] == step:
             state = self._before_update[1]  # batches were drawn, and the weights lack them
@@ -150,7 +153,7 @@ class ResumingMixin(FittingMixin):
         with saving.current_weight_names(unwrapped):
             super()._save_checkpoint(model, trial)
 
-    def _issue_warnings_after_load(self, load_result: Any) -> None:
+    def _issue_warnings_after_load(self, load_result: _IncompatibleKeys) -> None:
         saving.check_loaded(load_result)
         super()._issue_warnings_after_load(load_result)
 
@@ -161,5 +164,7 @@ class EpochFromCursor(TrainerCallback):
     def __init__(self, loader: RestartableDataLoader) -> None:
         self.loader = loader
 
-    def on_step_end(self, args: Any, state: TrainerState, control: Any, **_: Any) -> None:
+    def on_step_end(
+        self, args: TrainingArguments, state: TrainerState, control: object, **_: object
+    ) -> None:
         state.epoch = epochs.epochs_done(self.loader)

@@ -4,31 +4,30 @@
 version 5, and the Trainer's resume does not map them back.
 """
 
-import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
 
+from torch.nn.modules.module import _IncompatibleKeys
 from transformers import PreTrainedModel
 
 from h5store.errors import StateError
 
 
 @contextmanager
-def current_weight_names(model: Any) -> Iterator[None]:
+def current_weight_names(model: object) -> Iterator[None]:
     """Within this, a model that would be saved under older names keeps its own."""
-    if not _saves_older_names(model):
+    if not isinstance(model, PreTrainedModel) or not _saves_older_names(model):
         yield
         return
-    model.save_pretrained = partial(model.save_pretrained, save_original_format=False)
+    vars(model)["save_pretrained"] = partial(model.save_pretrained, save_original_format=False)
     try:
         yield
     finally:
         del model.save_pretrained
 
 
-def check_loaded(result: Any) -> None:
+def check_loaded(result: _IncompatibleKeys) -> None:
     """The Trainer only logs a checkpoint whose names differ, and trains on from other weights."""
     if result.missing_keys and result.unexpected_keys:
         raise StateError(
@@ -37,16 +36,8 @@ def check_loaded(result: Any) -> None:
         )
 
 
-def _saves_older_names(model: Any) -> bool:
-    """Ask the installed version and the model, so that this ends when transformers stops it."""
-    if not isinstance(model, PreTrainedModel):
-        return False
-    option = inspect.signature(PreTrainedModel.save_pretrained).parameters.get(
-        "save_original_format"
-    )
-    if option is None or not option.default:
-        return False
-    from transformers.conversion_mapping import get_model_conversion_mapping
+def _saves_older_names(model: PreTrainedModel) -> bool:
+    from transformers.conversion_mapping import get_model_conversion_mapping  # new in version 5
 
     loaded_with = getattr(model, "_weight_conversions", None)
     return bool(loaded_with or get_model_conversion_mapping(model, add_legacy=False))

@@ -3,7 +3,6 @@
 import copy
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import numpy as np
 import torch
@@ -53,7 +52,7 @@ class PreferencePass(EvaluationPass):
         self,
         loader: OnceLoader,
         on_start: Callable[[OnceLoader], None],
-        inputs_of: Callable[[Any, OnceLoader, Indices], Batch],
+        inputs_of: Callable[[Batch, OnceLoader, Indices], Batch],
     ) -> None:
         super().__init__(loader, on_start)
         self._inputs_of = inputs_of

@@ -47,8 +47,8 @@ def trl_base(trainer_class: type) -> str | None:
 
 class TRLMixin(EvaluatingMixin):
     _trl_base: str | None
-    _placeholder: Any = None
-    _eval_data: Any  # as it was given
+    _placeholder: object = None
+    _eval_data: object  # as it was given
     _partners: "WeakKeyDictionary[TorchLoader, KLPartners]"
     _log_probs: "WeakKeyDictionary[TorchLoader, reference.LogProbs]"
 
@@ -87,12 +87,12 @@ class TRLMixin(EvaluatingMixin):
         keys = _REFERENCE_KEYS.get(self._trl_base or "")
         return keys is not None and keys[0] in column_keys(self.train_loader.dataset)
 
-    def _prepare_dataset(self, dataset: Any, *args: Any, **options: Any) -> Any:
+    def _prepare_dataset(self, dataset: object, *args: object, **options: object) -> object:
         if dataset is self._placeholder:
             return dataset
         return super()._prepare_dataset(dataset, *args, **options)  # type: ignore[misc]
 
-    def _precompute_ref_logps(self, dataset: Any, name: str, batch_size: int) -> Any:
+    def _precompute_ref_logps(self, dataset: object, name: str, batch_size: int) -> object:
         """TRL's constructor calls this while the reference is at hand."""
         if dataset is not self._placeholder:
             return super()._precompute_ref_logps(dataset, name, batch_size)  # type: ignore[misc]
@@ -106,7 +106,7 @@ class TRLMixin(EvaluatingMixin):
             self._eval_data = self._precomputed_loader(self._eval_data)
         return dataset
 
-    def _precomputed_loader(self, data: Any) -> OnceLoader:
+    def _precomputed_loader(self, data: object) -> OnceLoader:
         loader = self._evaluation_loader(data)
         self._precompute(loader)
         return loader
@@ -129,11 +129,10 @@ class TRLMixin(EvaluatingMixin):
                 "KTOTrainer leaves the images out when it computes reference log-probs ahead. "
                 "Turn precompute_ref_log_probs off."
             )
-        args: Any = self.args
-        ranks = loader.batch_sampler
+        args, ranks = self.args, loader.batch_sampler
         once: Any = evaluation_loader(
             loader.dataset,
-            args.precompute_ref_batch_size or ranks.batch_size,
+            getattr(args, "precompute_ref_batch_size", None) or ranks.batch_size,
             rank=ranks.rank,
             world_size=ranks.world_size,
             collate_fn=loader.collate_fn,
@@ -164,7 +163,7 @@ class TRLMixin(EvaluatingMixin):
         seed = self.args.seed if loader is self.train_loader else None
         return self.args.per_device_train_batch_size, seed
 
-    def _inputs_of(self, batch: Any, loader: TorchLoader, numbers: Indices) -> Batch:
+    def _inputs_of(self, batch: Batch, loader: TorchLoader, numbers: Indices) -> Batch:
         """Return what the loss takes, but for reference log-probs that were computed ahead."""
         if loader.padding_side == "left":
             raise UsageError(f"{self._trl_base} needs padding_side='right'.")
@@ -186,7 +185,7 @@ class TRLMixin(EvaluatingMixin):
             inputs |= self._partners[loader].keys_for(inputs, numbers, pad_id)
         return inputs
 
-    def _loss_inputs(self, batch: Any, loader: TorchLoader, numbers: Indices) -> Batch:
+    def _loss_inputs(self, batch: Batch, loader: TorchLoader, numbers: Indices) -> Batch:
         inputs = self._inputs_of(batch, loader, numbers)
         for column, key in enumerate(self._reference_keys()):
             if key not in inputs:
@@ -204,7 +203,7 @@ class TRLMixin(EvaluatingMixin):
             epoch_iterator = self._training_inputs(epoch_iterator)
         return super().get_batch_samples(epoch_iterator, *args, **options)
 
-    def _training_inputs(self, batches: Iterator[Any]) -> Iterator[Batch]:
+    def _training_inputs(self, batches: Iterator[Batch]) -> Iterator[Batch]:
         loader = self.train_loader
         first = preference.first_index(loader.dataset)
         while True:
@@ -236,7 +235,7 @@ class TRLMixin(EvaluatingMixin):
 
 
 @contextmanager
-def _changed(args: Any, settings: dict[str, bool]) -> Iterator[None]:
+def _changed(args: object, settings: dict[str, bool]) -> Iterator[None]:
     before = {name: getattr(args, name) for name in settings if hasattr(args, name)}
     for name in before:
         setattr(args, name, settings[name])

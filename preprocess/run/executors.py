@@ -5,13 +5,15 @@ import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from functools import partial
-from typing import Any
 
 from h5store.errors import Error, UsageError
 from h5store.preprocess.jobs.base import BaseJob
 from h5store.preprocess.jobs.record_job import Job
 from h5store.preprocess.run.processes import Processes
+from h5store.preprocess.run.receipts import Receipt
 from h5store.urls import redact
+
+Result = tuple[Receipt, bool]  # and whether it is an earlier run's
 
 _REMOTE_TASKS = 64
 
@@ -25,7 +27,7 @@ class Pool:
         self._threads = ThreadPoolExecutor(processes.count)
         self._cancelled = threading.Event()
         self._submitted, self._room = 0, 0
-        self._unfinished: set[Future[Any]] = set()
+        self._unfinished: set[Future[Result]] = set()
 
     def is_full(self, waiting: int) -> bool:
         """Whether no more tasks should wait or run. Each may carry its records in memory."""
@@ -39,13 +41,13 @@ class Pool:
                     self._room = max(self._room, 2 * sum(client.nthreads().values()))
         return waiting >= self._room
 
-    def submit(self, size: int, task: Callable[..., Any], *arguments: Any) -> Future[Any]:
+    def submit(self, size: int, task: Callable[..., Result], *arguments: object) -> Future[Result]:
         """Return the task's future, which also holds any error in starting it."""
         self._submitted += size
         if self._executor is None:
             size = max(self._known_size, self._submitted)
             self._processes.start_for(size, _needs_little_python(self._job))
-        future: Future[Any]
+        future: Future[Result]
         try:
             elsewhere = self._executor or self._processes.executor
             if elsewhere:

@@ -5,7 +5,6 @@ import json
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 from itertools import accumulate
-from typing import Any
 
 import xxhash
 
@@ -65,7 +64,7 @@ class _Results:
                         f"{earlier_place}. Give it one type, or leave it out of --keep-columns."
                     )
 
-    def rejected(self, split: str) -> Iterator[dict[str, Any]]:
+    def rejected(self, split: str) -> Iterator[dict[str, object]]:
         for receipt, first_line in zip(self._done, self._first_lines, strict=False):
             for line, reason, message in self._read_rejected(receipt.outputs[split].rejected):
                 file, line = self._origin(first_line + line)
@@ -76,7 +75,7 @@ class _Results:
         number = bisect_right(self._input_starts, line - 1) - 1
         return self.inputs[number].path, line - self._input_starts[number]
 
-    def _read_rejected(self, hashed: str) -> list[Any]:
+    def _read_rejected(self, hashed: str) -> list[tuple[int, str, str]]:
         if not hashed:
             return []
         name = receipts.rejected_name(hashed)
@@ -135,7 +134,7 @@ def clean_up(run: Run) -> None:
                 folder.remove(WORK)
 
 
-def _write_rejected(folder: Folder, rejected: Iterable[dict[str, Any]]) -> dict[str, str]:
+def _write_rejected(folder: Folder, rejected: Iterable[dict[str, object]]) -> dict[str, str]:
     hasher = xxhash.xxh3_64()
     with folder.draft("rejected.jsonl") as file:
         for record in rejected:
@@ -149,7 +148,7 @@ def _write_rejected(folder: Folder, rejected: Iterable[dict[str, Any]]) -> dict[
     return {name: hasher.hexdigest()}
 
 
-def _nothing_kept(run: Run, split: str, stats: Stats, first: dict[str, Any] | None) -> DataError:
+def _nothing_kept(run: Run, split: str, stats: Stats, first: dict[str, object] | None) -> DataError:
     """Explain, and take back the job's files, so that other settings can be tried at once."""
     what = f"No document fell in the split {split!r}" if split else "No document was kept"
     reasons = ", ".join(f"{count:,} {why}" for why, count in stats.dropped.items() if count)

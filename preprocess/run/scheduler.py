@@ -4,7 +4,7 @@ import logging
 from collections import deque
 from concurrent.futures import BrokenExecutor, Executor, Future, ThreadPoolExecutor
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 from tqdm.auto import tqdm
 
@@ -13,7 +13,7 @@ from h5store.hashing import digest
 from h5store.io import publish
 from h5store.io.folder import WORK
 from h5store.preprocess.run import receipts
-from h5store.preprocess.run.executors import Pool
+from h5store.preprocess.run.executors import Pool, Result
 from h5store.preprocess.run.plan import Run
 from h5store.preprocess.run.processes import Processes
 from h5store.preprocess.run.receipts import Covered, Receipt
@@ -66,8 +66,8 @@ def run_tasks(
     finished = FinishedTasks(run)
     pool = Pool(run.job, executor, processes, run.size // part.of)
     stamps = run.stamps()
-    waiting: deque[tuple[str, int, Future[tuple[Receipt, bool]]]] = deque()
-    done: list[tuple[Receipt, bool]] = []
+    waiting: deque[tuple[str, int, Future[Result]]] = deque()
+    done: list[Result] = []
     bar = _bar("Preparing", run.size // part.of, run.progress)
 
     def collect() -> None:  # in order, so that the first bad line is the one reported
@@ -130,14 +130,14 @@ def all_receipts(run: Run, count: int) -> list[Receipt]:
     return done
 
 
-def _bar(what: str, size: int, progress: bool) -> Any:
+def _bar(what: str, size: int, progress: bool) -> "tqdm[NoReturn]":
     disable = None if progress else True  # None: unless there is a terminal
     return tqdm(
         desc=what, total=size or None, unit="B", unit_scale=True, leave=False, disable=disable
     )
 
 
-def _result(future: Future[tuple[Receipt, bool]], name: str) -> tuple[Receipt, bool]:
+def _result(future: Future[Result], name: str) -> Result:
     try:
         return future.result()
     except Error:

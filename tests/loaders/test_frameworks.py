@@ -39,6 +39,7 @@ def test_a_resumed_run_ends_on_the_weights_of_an_unbroken_one(name, store, tmp_p
 
 def test_two_processes(store, tmp_path):
     """This is one test so that pytest-xdist launches the processes once."""
+    pytest.importorskip("trl")
     import post_training
 
     training.torchrun(training.__file__, store.path, tmp_path)

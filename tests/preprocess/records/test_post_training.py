@@ -58,6 +58,7 @@ def test_prompts_come_in_batches_with_their_answers(tmp_path):
 
 
 def test_plain_replies_with_verdicts_are_batched_as_trl_does(tmp_path):
+    pytest.importorskip("trl")
     from trl.trainer.kto_trainer import DataCollatorForUnpairedPreference
 
     tokenizer = pretrained(GPT2)

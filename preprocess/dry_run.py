@@ -19,7 +19,7 @@ from h5store.preprocess.records.examples import Dropped, UnclearKey, located
 from h5store.preprocess.records.record_fn import Reshaped, reshape
 from h5store.preprocess.run.plan import RecordRun, Run, StoreRun
 from h5store.preprocess.run.store_worker import chosen_documents
-from h5store.preprocess.sources.notices import Notices
+from h5store.preprocess.sources.inputs import Notices
 from h5store.preprocess.stages.fitting import fit_documents
 from h5store.preprocess.stages.kept_columns import ColumnKeeper
 from h5store.preprocess.stages.record_loop import example_blocks

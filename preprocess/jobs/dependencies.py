@@ -10,7 +10,7 @@ from h5store.preprocess.jobs.record_job import Job
 from h5store.preprocess.records.paths import from_json_text
 from h5store.preprocess.records.record_fn import Reshaped, reshape
 from h5store.preprocess.sources import Piece
-from h5store.preprocess.sources.pieces import hash_record
+from h5store.preprocess.sources.planner import hash_record
 
 
 class Dependencies:

@@ -32,7 +32,7 @@ from h5store.preprocess.records.record_fn import (
     all_records,
     first_records,
     identify,
-    more_records,
+    make_records,
     read_once,
 )
 from h5store.preprocess.settings import Settings
@@ -135,7 +135,7 @@ def _refuse_misspelt_meanings(
         return
     records: Iterable[Record] = (record for _, _, record in all_records(inputs, record_fn))
     if read_once(inputs):
-        records = more_records(inputs, record_fn, _RECORDS_SEARCHED)
+        records, _ = make_records(inputs, record_fn, _RECORDS_SEARCHED)
     present: set[str] = set()
     for record in records:
         present.update(every_key(record))
@@ -265,7 +265,7 @@ def _kept_columns(
     if not names:
         return ()
     if kept_columns.unknown_names(names, records):
-        records = more_records(inputs, record_fn, _RECORDS_SEARCHED)
+        records, _ = make_records(inputs, record_fn, _RECORDS_SEARCHED)
     counts = [kept_columns.token_count(columns.present(record)) for record in records]
     from_text: set[str] = set()
     if not record_fn and any(input.format in ("csv", "tsv") for input in inputs):

@@ -12,12 +12,14 @@ from h5store.preprocess.keys import KeyRules, folded, is_empty
 from h5store.preprocess.records.builders import BUILDERS, Builder
 from h5store.preprocess.records.cells import (
     Values,
+    flags_of,
     holds_turns,
     is_conversational,
     parse_turns,
+    verdict_of,
 )
 from h5store.preprocess.records.conversations import shows_images
-from h5store.preprocess.records.examples import UnclearKey
+from h5store.preprocess.records.examples import Dropped, UnclearKey
 from h5store.preprocess.records.paths import (
     Place,
     from_json_text,
@@ -28,7 +30,6 @@ from h5store.preprocess.records.paths import (
 )
 from h5store.preprocess.records.presets import TESTS, Names, Preset
 from h5store.preprocess.records.pretokenized import MASK_ROLES
-from h5store.preprocess.records.train_flags import apply_flags
 from h5store.preprocess.records.unused import Column, Doubt, doubts_about, explain, is_metadata
 from h5store.preprocess.sources.cells import BadCell, used_value
 from h5store.preprocess.sources.inputs import Record
@@ -350,3 +351,28 @@ class Columns:
 
 def _usable(role: str, value: Any) -> Any:
     return value if role == "image" and not isinstance(value, BadCell) else used_value(value)
+
+
+def apply_flags(values: Values) -> None:
+    """Drop a record that one flag leaves out. Join lists of flags into the role `mask`."""
+    marks = [(name, value, True) for name, value in values.pop("train", {}).items()]
+    marks += [(name, value, False) for name, value in values.pop("skip", {}).items()]
+    if not is_empty(values.get("mask")):
+        marks.append(("loss mask", values["mask"], True))
+    values.pop("mask", None)
+    for name, value, trains in marks:
+        flag = verdict_of(value)
+        if flag is not None:
+            if flag != trains:
+                raise Dropped(f"its {name} is {value}", "marked as not for training")
+            continue
+        flags = flags_of(value)
+        if flags is None or not ("messages" in values or "ids" in values):
+            message = f"its {name} must be true, false, 1 or 0, not {value!r:.60}"
+            if "messages" in values or "ids" in values:
+                message += ", or else a list of those"
+            raise RecordError(message, "bad mask")
+        earlier = values.get("mask", [True] * len(flags))
+        if len(earlier) != len(flags):
+            raise RecordError("its masks differ in length", "bad mask")
+        values["mask"] = [a and b == trains for a, b in zip(earlier, flags, strict=True)]

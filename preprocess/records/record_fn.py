@@ -14,13 +14,13 @@ from h5store.hashing import digest
 from h5store.preprocess import sources
 from h5store.preprocess.sources import Input
 from h5store.preprocess.sources.inputs import Numbered, Record
+from h5store.preprocess.sources.reading import look_ahead
 
 RecordFn = Callable[..., Any]
 # A line of an input, with its record, the records that the function made of it, or its fault.
 Reshaped = tuple[int, Record | list[Record] | RecordError]
 
 _PEEK, _FAR_PEEK = 64, 100_000
-_BAD_RECORDS_PASSED = 1000
 _UNSTEADY = (
     "The record function gives other results when it is called again. It is called more than once "
     "for some records, and in several processes, so it must decide by its arguments alone. For "
@@ -101,11 +101,10 @@ def first_records(inputs: Sequence[Input], record_fn: RecordFn | None) -> list[R
     if record_fn is None:
         return peeked
     for count in (_PEEK, _FAR_PEEK):  # a function may leave out most records
-        numbered = _peek_with_lines(inputs, count)
-        made, failure = _make(inputs, numbered, record_fn)
+        made, failure = make_records(inputs, record_fn, count)
         if made:
             # Twice more, since one that counts its calls may not have reached its limit yet.
-            again = [_make(inputs, numbered, record_fn)[0] for _ in range(2)]
+            again = [make_records(inputs, record_fn, count)[0] for _ in range(2)]
             if canonical(again) != canonical([made, made]):
                 raise UsageError(_UNSTEADY)
             return made[:_PEEK]
@@ -116,11 +115,19 @@ def first_records(inputs: Sequence[Input], record_fn: RecordFn | None) -> list[R
     )
 
 
-def more_records(inputs: Sequence[Input], record_fn: RecordFn | None, count: int) -> list[Record]:
-    """Return what comes of the first `count` records, to look for something that is rare."""
-    if record_fn is None:
-        return sources.peek(inputs, count)
-    return _make(inputs, _peek_with_lines(inputs, count), record_fn)[0]
+def make_records(
+    inputs: Sequence[Input], record_fn: RecordFn | None, count: int
+) -> tuple[list[Record], RecordError | None]:
+    """Return all that comes of the first `count` records, and the function's first failure."""
+    made: list[Record] = []
+    failure = None
+    for number, line, record in look_ahead(inputs, count):
+        [(_, result)] = reshape([(line, record)], record_fn, number, inputs[number].name)
+        if isinstance(result, RecordError):
+            failure = failure or result
+        else:
+            made += each_record(result)
+    return made, failure
 
 
 def all_records(inputs: Sequence[Input], record_fn: RecordFn | None) -> Iterator[Sourced]:
@@ -138,38 +145,6 @@ def all_records(inputs: Sequence[Input], record_fn: RecordFn | None) -> Iterator
 def read_once(inputs: Sequence[Input]) -> bool:
     """Say whether an input is a generator, so that no first pass can be made."""
     return any(input.rows and input.rows.once for input in inputs)
-
-
-def _peek_with_lines(inputs: Sequence[Input], count: int) -> list[list[Numbered]]:
-    """Return the first good records of all inputs, as a list for each input."""
-    count = min(count, inputs[0].options.limit or count)
-    peeked: list[list[Numbered]] = []
-    for input in inputs:
-        if input.rows:  # only `peek` leaves a generator whole
-            peeked.append(list(enumerate(sources.peek([input], count), 1)))
-        else:
-            searched = islice(sources.records(input), count + _BAD_RECORDS_PASSED)
-            good = (item for item in searched if not isinstance(item[1], RecordError))
-            peeked.append(list(islice(good, count)))
-        count -= len(peeked[-1])
-        if not count:
-            break
-    return peeked
-
-
-def _make(
-    inputs: Sequence[Input], numbered: list[list[Numbered]], record_fn: RecordFn
-) -> tuple[list[Record], RecordError | None]:
-    """Return all that the function makes of some records, and its first failure."""
-    made: list[Record] = []
-    failure = None
-    for number, records in enumerate(numbered):
-        for _, result in reshape(records, record_fn, number, inputs[number].name):
-            if isinstance(result, RecordError):
-                failure = failure or result
-            else:
-                made += each_record(result)
-    return made, failure
 
 
 def each_record(result: Record | list[Record]) -> list[Record]:

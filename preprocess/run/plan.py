@@ -16,7 +16,7 @@ from h5store.preprocess.from_stores import inputs as store_inputs
 from h5store.preprocess.from_stores.job import StoreJob
 from h5store.preprocess.jobs.base import BaseJob
 from h5store.preprocess.jobs.record_job import Job
-from h5store.preprocess.records.record_fn import asks_for
+from h5store.preprocess.records.record_fn import asks_for, read_once
 from h5store.preprocess.run import receipts
 from h5store.preprocess.run.receipts import Claim, Covered, Receipt
 from h5store.preprocess.settings import Settings
@@ -114,7 +114,7 @@ class RecordRun(Run):
 
     @property
     def reads_once(self) -> bool:
-        return any(input.rows and input.rows.once for input in self.inputs)
+        return read_once(self.inputs)
 
     def tasks(self) -> Iterator[Task]:
         for number, pieces in enumerate(sources.plan(self.inputs, self.job.settings)):

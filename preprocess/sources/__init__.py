@@ -2,11 +2,9 @@
 
 from h5store.preprocess.sources.finding import find_inputs
 from h5store.preprocess.sources.hugging_face import is_dataset
-from h5store.preprocess.sources.inputs import Input
-from h5store.preprocess.sources.notices import Notice
+from h5store.preprocess.sources.inputs import Input, Notice
 from h5store.preprocess.sources.options import ReadOptions
-from h5store.preprocess.sources.pieces import Piece, Reading
-from h5store.preprocess.sources.planner import plan
+from h5store.preprocess.sources.planner import Piece, Reading, plan
 from h5store.preprocess.sources.reading import peek, records, report
 
 __all__ = [

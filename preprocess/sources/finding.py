@@ -1,22 +1,22 @@
 """Turn what the user names (paths, folders, globs, URLs, data sets, iterables) into inputs."""
 
+import glob
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 from h5store.errors import UsageError
-from h5store.preprocess.sources import detection, hugging_face, selection
+from h5store.preprocess.sources import hugging_face, selection
 from h5store.preprocess.sources.cells import is_conversation
-from h5store.preprocess.sources.formats.arrow_cells import described
+from h5store.preprocess.sources.formats.arrow import described
 from h5store.preprocess.sources.formats.registry import FORMATS
-from h5store.preprocess.sources.inputs import Input, Rows
-from h5store.preprocess.sources.listing import Entry, is_inside, list_files, local_path
-from h5store.preprocess.sources.notices import Notices
+from h5store.preprocess.sources.inputs import Input, Notices, Rows
 from h5store.preprocess.sources.options import ReadOptions
-from h5store.preprocess.sources.streams import COMPRESSED, opened
+from h5store.preprocess.sources.remote import remote_sizes, shown_name
+from h5store.preprocess.sources.streams import COMPRESSED, opened, read_errors
 from h5store.urls import is_url, redact
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
@@ -25,10 +25,94 @@ _BUILDERS = {"json", "csv", "text", "parquet", "arrow", "xml", "hdf5", "webdatas
 _SAVED_DATASET_FILE = re.compile(r"(state|dataset_info|dataset_dict)\.json$|\.arrow$")
 
 
+class Entry(NamedTuple):
+    name: str
+    path: str  # absolute, within its file system
+    size: int
+
+
+class Listing(NamedTuple):
+    entries: list[Entry]  # sorted by name
+    filesystem: Any  # None for local files
+
+
+def is_inside(path: str, folder: str | None) -> bool:
+    return folder is not None and f"{path}/".startswith(folder.rstrip("/") + "/")
+
+
+def local_path(given: str) -> str:
+    return os.path.expanduser(given.removeprefix("file://"))
+
+
+def _walk(name: str, exclude: str | None, hidden: bool, above: tuple[str, ...]) -> Iterator[Entry]:
+    real = os.path.realpath(name)
+    if is_inside(real, exclude) or real in above:  # a link may lead back up
+        return
+    if os.path.isdir(name):
+        for child in os.listdir(name):
+            path = os.path.join(name, child)
+            if hidden or not child.startswith("."):
+                yield from _walk(path, exclude, hidden, (*above, real))
+            elif not is_inside(os.path.realpath(path), exclude):
+                yield Entry(path, "", 0)  # only to be named: a folder such as .git is not entered
+    elif os.path.isfile(name):
+        yield Entry(name, real, os.path.getsize(name))
+    else:
+        kind = "a pipe or device" if os.path.exists(name) else "a broken link"
+        raise UsageError(f"{name} is {kind}. Inputs are read more than once: give a real file.")
+
+
+def _list_local(given: str, exclude: str | None, hidden: bool) -> Listing | None:
+    path = local_path(given)
+    if exclude:
+        exclude = os.path.realpath(local_path(exclude))
+    if os.path.lexists(path):
+        matches = [path]
+    else:
+        matches = glob.glob(path, recursive=True, include_hidden=hidden)
+    if not matches:
+        return None
+    # A set, as "**" matches both a folder and what is in it.
+    entries = {entry for name in matches for entry in _walk(name, exclude, hidden, ())}
+    return Listing(sorted(entries), None)
+
+
+def _list_remote(given: str, exclude: str | None, storage: dict[str, Any]) -> Listing | None:
+    import fsspec
+
+    if given.lower().startswith(("http://", "https://")):  # or ranges would count gzip's bytes
+        headers = {"Accept-Encoding": "identity"} | storage.get("headers", {})
+        storage = storage | {"headers": headers}
+    filesystem, path = fsspec.url_to_fs(given, **storage)
+    filesystem.invalidate_cache()  # a listing from earlier in this process may be stale
+    sizes = remote_sizes(filesystem, path)
+    if sizes is None:
+        return None
+    if exclude and is_url(exclude):
+        exclude = shown_name(filesystem, filesystem._strip_protocol(exclude))
+    entries = [Entry(shown_name(filesystem, path), path, size) for path, size in sizes.items()]
+    return Listing(sorted(one for one in entries if not is_inside(one.name, exclude)), filesystem)
+
+
+def list_files(
+    given: str, exclude: str | None, hidden: bool, storage: dict[str, Any] | None
+) -> Listing:
+    """List all but what lies under `exclude`. Local hidden folders are entered only if `hidden`."""
+    name = redact(given)
+    with read_errors(name, "Check the address and your access to it."):
+        if is_url(given) and not given.startswith("file://"):
+            listing = _list_remote(given, exclude, storage or {})
+        else:
+            listing = _list_local(given, exclude, hidden)
+    if listing is None:
+        raise UsageError(f"{name}: no such file or folder. Check the path.")
+    return listing
+
+
 def _is_hub_name(given: str) -> bool:
     if given.startswith("hf:"):
         return not is_url(given)
-    if detection.has_data_suffix(given) or given.lower().endswith(COMPRESSED) or given in _BUILDERS:
+    if selection.has_data_suffix(given) or given.lower().endswith(COMPRESSED) or given in _BUILDERS:
         return False
     return bool(_HUB_NAME.fullmatch(given)) and not os.path.lexists(given)
 
@@ -36,7 +120,7 @@ def _is_hub_name(given: str) -> bool:
 def _names_a_file(item: Any) -> bool:
     if not isinstance(item, str):
         return isinstance(item, os.PathLike)
-    if len(item.split()) == 1 and ("/" in item or detection.has_data_suffix(item)):
+    if len(item.split()) == 1 and ("/" in item or selection.has_data_suffix(item)):
         return True
     return os.sep in item.strip("/.") and os.path.exists(item)
 
@@ -160,11 +244,11 @@ class _Finder:
         raise UsageError(f"{name} holds no data files. {' '.join(map(str, left_out))}")
 
     def _file(self, entry: Entry, filesystem: Any) -> Input:
-        format = detection.format_by_name(entry.name, self.options)
+        format = selection.format_by_name(entry.name, self.options)
         file = Input(entry.name, entry.size, format or "", self.options, entry.path, filesystem)
         if format is None:
             with opened(file) as raw:
-                file = replace(file, format=detection.format_by_content(file, raw))
+                file = replace(file, format=selection.format_by_content(file, raw))
         read_schema = FORMATS[file.format].schema if file.format in FORMATS else None
         if read_schema:
             with opened(file) as raw:
@@ -194,7 +278,7 @@ def _refuse_unused_options(inputs: list[Input], options: ReadOptions) -> None:
             )
     for option in sorted({option for format in FORMATS.values() for option in format.options}):
         takers = [name for name, format in FORMATS.items() if option in format.options]
-        if getattr(options, option) and formats.isdisjoint([*takers, detection.ARCHIVE]):
+        if getattr(options, option) and formats.isdisjoint([*takers, selection.ARCHIVE]):
             raise UsageError(
                 f"--{option.replace('_', '-')} is for {' and '.join(takers)} files, and no input "
                 "is one. Leave it out, or name the files' format with --format."

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from h5store.errors import UsageError
-from h5store.preprocess.sources.formats.arrow_cells import (
+from h5store.preprocess.sources.formats.arrow import (
     batch_records,
     described,
     without_padding,

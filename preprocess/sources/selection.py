@@ -1,15 +1,32 @@
-"""Choose the data among the files of a folder, glob or archive, and account for the rest."""
+"""Choose the data among the files of a folder, glob or archive, and tell each file's format."""
 
 import os
 import re
 from collections import defaultdict
 from fnmatch import fnmatchcase
+from typing import BinaryIO
 
 from h5store.errors import UsageError
-from h5store.preprocess.sources import detection
-from h5store.preprocess.sources.formats.registry import FORMATS
+from h5store.preprocess.sources.formats import text
+from h5store.preprocess.sources.formats.registry import FORMATS, PLAIN_TEXT
 from h5store.preprocess.sources.inputs import FileOptions, Input
+from h5store.preprocess.sources.streams import COMPRESSED, decompressed, is_binary, start_of
 
+ARCHIVE = "archive"  # in place of a format: each file inside has its own
+ARCHIVE_SUFFIXES = (".zip", ".tar", ".tgz", ".tbz2", ".txz", ".tzst")
+CODE_SUFFIXES = frozenset(
+    """.py .pyi .pyx .c .h .cc .cpp .cxx .hpp .cu .cuh .cs .java .kt .scala .go .rs .swift .m .mm
+    .js .jsx .mjs .cjs .ts .tsx .vue .rb .php .pl .pm .lua .r .hs .ml .ex .exs .erl .clj .dart .zig
+    .f90 .asm .s .sql .sh .bash .zsh .ps1 .bat .lean .v .sv .sol .proto""".split()  # noqa: SIM905
+)
+# These are text beside source code. By themselves they more likely hold records or markup.
+PROJECT_SUFFIXES = frozenset(
+    """.toml .cfg .ini .conf .yaml .yml .xml .html .css .scss .in .lock .typed .cmake .mk .gradle
+    .mod .sum .j2 .jinja""".split()  # noqa: SIM905
+)
+LEAVE_OUT = "To leave it out, name the files to read with --include, as in --include '*.jsonl'."
+
+_BY_SUFFIX = {suffix: name for name, format in FORMATS.items() for suffix in format.suffixes}
 _HIDDEN = re.compile(r"(^|/)(\.[^/]|__pycache__/|__MACOSX/|~\$)")
 _DOCUMENTATION = re.compile(
     r"(^|/)((readme|licen[cs]e|copying|notice|changelog|citation)(\.(md|txt|rst|cff))?"
@@ -33,6 +50,57 @@ _NOT_DATA = [
 ]
 _HELD_OUT = {"test", "testing", "val", "valid", "validation", "dev", "eval", "heldout", "holdout"}
 _TRAINING = {"train", "training"}
+
+
+def suffix_of(name: str) -> str:
+    """Return the suffix in lower case, looking past that of any compression."""
+    stem, suffix = os.path.splitext(name.lower())
+    return os.path.splitext(stem)[1] if suffix in COMPRESSED else suffix
+
+
+def has_data_suffix(name: str) -> bool:
+    return suffix_of(name) in _BY_SUFFIX or suffix_of(name) in ARCHIVE_SUFFIXES
+
+
+def format_by_name(name: str, options: FileOptions) -> str | None:
+    suffix = suffix_of(name)
+    if suffix in ARCHIVE_SUFFIXES:
+        return ARCHIVE
+    if options.format:
+        return options.format
+    return PLAIN_TEXT if suffix in CODE_SUFFIXES else _BY_SUFFIX.get(suffix)
+
+
+def unknown_suffix(name: str) -> UsageError:
+    return UsageError(
+        f"{name}: its suffix names no known format. Pass --format (text, csv, ...) if it holds "
+        f"data to train on. {LEAVE_OUT}"
+    )
+
+
+def format_by_content(file: Input, raw: BinaryIO) -> str:
+    suffix = suffix_of(file.name)
+    has_suffix = bool(suffix.strip(".0123456789"))
+    stored = decompressed(file, raw).read(512)
+    for name, format in FORMATS.items():
+        if format.magic and re.match(format.magic, stored):
+            return name
+    # Spreadsheets, checkpoints and much else are zip files too, under suffixes of their own.
+    if not has_suffix and (stored.startswith(b"PK\3\4") or stored[257:262] == b"ustar"):
+        return ARCHIVE
+    head = start_of(file, raw)
+    text.refuse_stand_ins(file, head)
+    if is_binary(head) or head.startswith(b"%PDF-"):
+        raise UsageError(
+            f"{file.name} is not JSON, CSV, text, Parquet, Arrow, zip or tar. "
+            f"Export its content to one of these, or pass its --encoding. {LEAVE_OUT}"
+        )
+    for name, format in FORMATS.items():  # again, now past any byte-order mark or UTF-16
+        if format.magic and re.match(format.magic, head):
+            return name
+    if has_suffix and suffix not in PROJECT_SUFFIXES:
+        raise unknown_suffix(file.name)
+    return PLAIN_TEXT
 
 
 def wants_hidden(options: FileOptions) -> bool:
@@ -72,12 +140,12 @@ class Contents:
     def add(self, file: Input) -> None:
         if self._options.format or file.format not in FORMATS:
             return
-        suffix = detection.suffix_of(file.name)
+        suffix = suffix_of(file.name)
         if _has_columns(file):
             kind = "records"
-        elif suffix in detection.CODE_SUFFIXES:
+        elif suffix in CODE_SUFFIXES:
             kind = "code"
-        elif suffix in detection.PROJECT_SUFFIXES:
+        elif suffix in PROJECT_SUFFIXES:
             kind = "project"
         else:
             kind = "prose"
@@ -88,7 +156,7 @@ class Contents:
     def finish(self) -> None:
         code, prose = self._files["code"], self._files["prose"]
         if self._files["project"] and not code:
-            raise detection.unknown_suffix(self._files["project"][0].name)
+            raise unknown_suffix(self._files["project"][0].name)
         # A repository has some prose too, but more code.
         is_mostly_prose = len(prose) > len(code) or _size(prose) > _size(code)
         if code and is_mostly_prose and not self._options.include:
@@ -113,13 +181,13 @@ def _size(files: list[Input]) -> int:
 
 def _ending(name: str) -> str:
     """Return a name's suffix, with that of any compression."""
-    suffix = detection.suffix_of(name)
+    suffix = suffix_of(name)
     return name[name.lower().rindex(suffix) :] if suffix else os.path.basename(name)
 
 
 def refuse_held_out_files(files: list[Input]) -> None:
     """Refuse files named for testing beside files for training, unless --include names them."""
-    if len(files) < 2 or any(detection.suffix_of(f.name) in detection.CODE_SUFFIXES for f in files):
+    if len(files) < 2 or any(suffix_of(f.name) in CODE_SUFFIXES for f in files):
         return
     start = os.path.commonprefix([file.name for file in files]).rfind("/") + 1
     words = [_words(file.name[start:]) for file in files]
@@ -157,7 +225,7 @@ def refuse_copies(files: list[Input]) -> None:
     """Refuse files whose names differ only in their compression, or in the format of a table."""
     seen: dict[tuple[str, str], str] = {}
     for file in files:
-        suffix = detection.suffix_of(file.name)
+        suffix = suffix_of(file.name)
         stem = file.name.removesuffix(_ending(file.name))
         first = seen.setdefault((stem, "" if _has_columns(file) else suffix), file.name)
         if first == file.name or not suffix:
@@ -172,4 +240,4 @@ def refuse_copies(files: list[Input]) -> None:
 
 
 def is_plain_archive(path: str) -> bool:
-    return detection.suffix_of(path) in detection.ARCHIVE_SUFFIXES and not _HIDDEN.search(path)
+    return suffix_of(path) in ARCHIVE_SUFFIXES and not _HIDDEN.search(path)

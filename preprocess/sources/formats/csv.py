@@ -10,9 +10,9 @@ from typing import BinaryIO, NamedTuple
 
 from h5store.errors import DataError, RecordError
 from h5store.preprocess.sources import streams
-from h5store.preprocess.sources.decoding import not_utf8, utf8
 from h5store.preprocess.sources.formats import text
 from h5store.preprocess.sources.inputs import Input, Reader
+from h5store.preprocess.sources.streams import not_utf8, utf8
 
 _SAMPLE_LINES = 200
 _USUAL_COLUMNS = {"text", "content", "prompt", "completion", "instruction", "label", "sentence"}

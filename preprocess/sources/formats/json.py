@@ -11,9 +11,9 @@ from typing import Any, BinaryIO
 from h5store.errors import DataError, RecordError
 from h5store.preprocess.sources import streams
 from h5store.preprocess.sources.cells import BadCell, as_record, is_conversation, is_turn, too_deep
-from h5store.preprocess.sources.decoding import not_utf8, utf8
 from h5store.preprocess.sources.formats import text
 from h5store.preprocess.sources.inputs import MB, Input, Reader, Record, Section
+from h5store.preprocess.sources.streams import not_utf8, utf8
 
 _WHOLE = "."  # as --json-field
 _BLANK = " \t\r\n\ufeff\x1a"  # joined files, and DOS, leave the last two

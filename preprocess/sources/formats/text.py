@@ -8,8 +8,8 @@ from typing import BinaryIO
 
 from h5store.errors import DataError, RecordError
 from h5store.preprocess.sources import streams
-from h5store.preprocess.sources.decoding import BINARY, is_binary, not_utf8, start_of, utf8
 from h5store.preprocess.sources.inputs import MB, Input, Reader, Record, Section
+from h5store.preprocess.sources.streams import BINARY, is_binary, not_utf8, start_of, utf8
 
 _NAMED_AS_TEXT = re.compile(r"\.(txt|text|raw)(\.\w+)?$", re.IGNORECASE)
 _JSON_OBJECT = re.compile(rb'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')

@@ -104,7 +104,7 @@ def _try_records(run: RecordRun) -> _Trial:
         stats,
         run.loaded.decode if run.loaded else decode_bytes,
         job.warnings(run.loaded),
-        job.notes(run.loaded) + notes,
+        notes,
     )
 
 

@@ -76,10 +76,11 @@ class Settings(ReadOptions):
         default=None, min_length=1, description="The token that ends a text. Default: the model's."
     )
     single_bos_eos: bool = Field(
-        default=False, description="Add no second BOS or EOS to a text that spells them already."
+        default=True, description="Add no second BOS or EOS to a text that spells them already."
     )
-    special_as_text: bool = Field(
-        default=False, description="Tokenize a special token's text in the data as plain text."
+    special_as_text: bool | None = Field(
+        default=None,
+        description="Keep a special token's text as text. Default: yes, unless it seems meant.",
     )
 
     task: Task | None = Field(
@@ -108,7 +109,8 @@ class Settings(ReadOptions):
     )
 
     as_chat: bool | None = Field(
-        default=None, description="Put plain prompts and replies through the chat template."
+        default=None,
+        description="Put plain prompts and replies through the chat template. Default: if any.",
     )
     chat_template: str | None = Field(
         default=None, description="A Jinja file, or 'plain'. Default: the tokenizer's template."

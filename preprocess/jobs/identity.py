@@ -32,11 +32,14 @@ _HASHED = {"tokenizer", "chat_template", "record_fn", "processor", "input_store"
 def recorded_settings(settings: Settings) -> dict[str, Any]:
     """Return the settings as a manifest lists them."""
     changed = settings.model_dump(mode="json", exclude_defaults=True)
-    return {
+    recorded = {
         name: value
         for name, value in settings.model_dump(mode="json", exclude={"workers"}).items()
         if name in _ALWAYS_RECORDED or name in changed
     }
+    if settings.special_as_text is False:  # manifests have False for the default too
+        recorded["special_as_tokens"] = True
+    return recorded | {"special_as_text": bool(settings.special_as_text)}
 
 
 def deciding_settings(settings: Settings) -> dict[str, Any]:

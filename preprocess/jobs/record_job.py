@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -17,8 +17,10 @@ from h5store.preprocess.jobs.classes import find_classes
 from h5store.preprocess.jobs.identity import deciding_settings
 from h5store.preprocess.jobs.template import (
     choose_template,
+    refuse_meant_tokens,
     template_variables,
-    unused_template_warnings,
+    with_chat_by_default,
+    working_tags,
 )
 from h5store.preprocess.records import images as image_records
 from h5store.preprocess.records.classes import Classes
@@ -72,15 +74,15 @@ class Job(BaseJob):
         return bool(self.record_fn or self.images)
 
     def context(self, fast: bool) -> Context:
-        encoder = Encoder(self.tokenizer, fast, self.settings.special_as_text)
+        as_text = self.settings.special_as_text
         return Context(
-            encoder,
+            Encoder(self.tokenizer, fast, as_text, working_tags(self.tokenizer, self.images)),
             self.template,
             self.classes,
             self.settings.per_turn,
             self.images,
             self.settings.key_rules,
-            self.settings.single_bos_eos,
+            self.settings.single_bos_eos and not as_text,
             self.settings.train_on == "all",
         )
 
@@ -91,18 +93,8 @@ class Job(BaseJob):
             loaded = image_records.with_token(loaded, self.images.token)
         return tokenizers.saved_files(loaded, self.template_text)
 
-    def notes(self, loaded: Any) -> list[str]:
-        if loaded is None or not tokenizers.differs_from_its_file(loaded, self.tokenizer):
-            return []
-        return [
-            "transformers gives other ids than this tokenizer's tokenizer.json does by "
-            "itself. The store has transformers' ids."
-        ]
-
     def warnings(self, loaded: Any) -> list[str]:
         warnings = []
-        if self.template is None and getattr(loaded, "chat_template", None):
-            warnings += unused_template_warnings(self.settings, self.columns)
         if self.images and self.images.added:
             warnings.append(
                 f"The tokenizer had no {self.images.token}, so the store's copy has it as id "
@@ -167,9 +159,9 @@ def make_job(
     if images:
         loaded = image_records.with_token(loaded, images.token)
     tokenizer = tokenizers.describe(loaded, settings.tokenizer)
-    if images:
-        controls = {text: i for text, i in tokenizer.controls.items() if text != images.token}
-        tokenizer = replace(tokenizer, controls=controls)
+    if processor_template or getattr(loaded, "chat_template", None) or settings.chat_template:
+        columns = with_chat_by_default(settings, columns, first, tokenizer)
+    refuse_meant_tokens(settings, columns, first, tokenizer, images, inputs[0].name)
     fit = _fit(settings, columns, tokenizer)
     settings = with_fit(settings, fit)
     chosen = choose_template(settings, columns, first, loaded, images, processor_template)

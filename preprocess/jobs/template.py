@@ -1,8 +1,9 @@
-"""Choose a job's chat template: the user's, the processor's or the tokenizer's."""
+"""Decide whether records are chats, or were rendered already, and choose the chat template."""
 
 import contextlib
 import os
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,20 +13,32 @@ from h5store.errors import UsageError
 from h5store.format.layouts import LAYOUTS
 from h5store.preprocess import chat
 from h5store.preprocess.chat.sandbox import caller_variables
+from h5store.preprocess.chat.values import REASONING_TAG
+from h5store.preprocess.records.bos_eos import without_bos_eos
+from h5store.preprocess.records.cells import Values
 from h5store.preprocess.records.columns import Columns
-from h5store.preprocess.records.conversations import NO_TEMPLATE
+from h5store.preprocess.records.conversations import NO_TEMPLATE, transcript_turns
 from h5store.preprocess.records.images import TAG, Images
+from h5store.preprocess.records.prompts import is_laid_out
 from h5store.preprocess.settings import Settings, flag
 from h5store.preprocess.sources.inputs import Record
 from h5store.preprocess.tokenize import tokenizer as tokenizers
+from h5store.preprocess.tokenize.encoding import Text, any_of
+from h5store.preprocess.tokenize.tokenizer import Tokenizer
 
 _FOR_CHATS = ("chat_template", "template_variables", "assistant_header", "end_of_turn", "per_turn")
+_TEXT_ROLES = ("text", "pair", "prompt", "instruction", "completion", "chosen", "rejected")
+_TURN_START = re.compile(r"\W*(system|user|human|assistant|inst|start_of_turn)(?![a-z])", re.I)
+_IMAGE_TAG = re.compile(r"image|img|vision|row_\d", re.I)
+_MANY = 10  # records, among the first, whose special tokens are no accident
+
+Source = str | dict[str, str]  # a template's Jinja text, or several by name
 
 
 class ChosenTemplate(NamedTuple):
     template: chat.Template | None = None
-    source: Any = None  # its Jinja text, or several by name
-    replacement: str | None = None  # the same, where it is not the tokenizer's own
+    source: Source | None = None
+    replacement: Source | None = None  # the same, where it is not the tokenizer's own
 
 
 def choose_template(
@@ -34,7 +47,7 @@ def choose_template(
     first: list[Record],
     loaded: Any,
     images: Images | None,
-    processor_template: Any,
+    processor_template: Source | None,
 ) -> ChosenTemplate:
     _check_train_on(settings, columns)
     if not columns.are_chats(first):
@@ -60,23 +73,87 @@ def choose_template(
     return ChosenTemplate(template, source, replacement)
 
 
-def unused_template_warnings(settings: Settings, columns: Columns) -> list[str]:
-    """Warn of plain prompts for a model that expects chats, unless the user chose them."""
-    if not columns.builder.may_chat or settings.as_chat is False or "segments" in columns.needed:
-        return []
-    if columns.preset.by_flag:
-        advice = "Pass --as-chat to use it, or --no-as-chat"
-    elif settings.task:
-        return []
+def with_chat_by_default(
+    settings: Settings, columns: Columns, first: list[Record], tokenizer: Tokenizer
+) -> Columns:
+    """Put plain prompts through the template, unless they were written to be joined as text."""
+    said_plain = settings.as_chat is False or (settings.task and not columns.preset.by_flag)
+    if said_plain or not columns.builder.may_chat or "segments" in columns.needed:
+        return columns
+    if columns.are_chats(first):
+        return columns
+    records = list(map(columns.present, first))
+    if any(_is_rendered(text, tokenizer) for values in records for text in _texts(values)):
+        return columns
+    return replace(columns, as_chat=2 * sum(map(_is_question, records)) > len(records))
+
+
+def _is_question(values: Values) -> bool:
+    """Tell a question from the start of a text, which a space or a heading joins to the rest."""
+    prompt = str(values.get("instruction", values.get("prompt", "")))
+    reply = str(values.get("completion", values.get("chosen", "")))
+    if not prompt:
+        return transcript_turns(reply) is not None
+    if is_laid_out(prompt):
+        return transcript_turns(prompt) is not None
+    return "instruction" in values or not (prompt[-1].isspace() or reply[:1].isspace())
+
+
+def working_tags(tokenizer: Tokenizer, images: Images | None) -> list[str]:
+    """Return the special tokens that a prompt or a reply may spell: for reasoning and images."""
+    slots = images.token + "".join(one.text for one in images.probed) if images else ""
+    tags = [token for token in tokenizer.controls if REASONING_TAG.fullmatch(token)]
+    return tags + [t for t in tokenizer.controls if images and (t in slots or _IMAGE_TAG.search(t))]
+
+
+def refuse_meant_tokens(
+    settings: Settings,
+    columns: Columns,
+    first: list[Record],
+    tokenizer: Tokenizer,
+    images: Images | None,
+    where: str,
+) -> None:
+    """Stop if the first records seem to spell special tokens on purpose."""
+    if settings.special_as_text is not None or columns.are_chats(first):
+        return
+    usual = {tokenizer.bos, tokenizer.spelled(tokenizer.around_text.eos)}
+    if not columns.all_targets:
+        usual.update(working_tags(tokenizer, images))
+    unusual = any_of(tokenizer.controls.keys() - usual)
+    texts = [_texts(columns.present(record)) for record in first]
+    bare = (without_bos_eos(Text(" ".join(some)), tokenizer, True).text for some in texts)
+    spelling = sum(unusual.search(text) is not None for text in bare)
+    if any(_is_rendered(text, tokenizer) for some in texts for text in some):
+        cause = "look already rendered with a chat template"
+    elif spelling >= max(_MANY, len(first) / 2):
+        cause = "mostly spell special tokens"
     else:
-        advice = f"Pass --task chat to use it, or --task {columns.task}"
-    return [
-        f"The tokenizer has a chat template, and these {columns.title} were prepared without it. "
-        f"{advice} to say that plain text is meant."
-    ]
+        return
+    raise UsageError(
+        f"The first records of {where} {cause}. Pass --no-special-as-text to make those tokens of "
+        "their text, or --special-as-text to keep it as text."
+    )
 
 
-def template_variables(source: Any) -> frozenset[str]:
+def _texts(values: Values) -> list[str]:
+    return [values[role] for role in _TEXT_ROLES if isinstance(values.get(role), str)]
+
+
+def _is_rendered(text: str, tokenizer: Tokenizer) -> bool:
+    """Say whether a text opens with special tokens that start a turn, or ends with a header."""
+    start, controls = text.lstrip()[:200], tuple(tokenizer.controls)
+    if is_laid_out(text) and any(token in text[-60:] for token in controls):
+        return True
+    while start.startswith(controls):
+        token = max((one for one in controls if start.startswith(one)), key=len)
+        start = start[len(token) :].lstrip()
+        if _TURN_START.match(token) or _TURN_START.match(start):
+            return True
+    return False
+
+
+def template_variables(source: Source) -> frozenset[str]:
     """Return the names that a template, or any of several, takes from its caller."""
     names: set[str] = set()
     for text in source.values() if isinstance(source, dict) else [source]:
@@ -104,8 +181,7 @@ def _refuse_chat_settings(settings: Settings, columns: Columns) -> None:
         if getattr(settings, name):
             message = f"{flag(name)} is for conversations, and these are {columns.title}."
             if columns.builder.may_chat:
-                advice = "--as-chat" if columns.preset.by_flag else "--task chat"
-                message += f" To render them as chats, pass {advice}."
+                message += " To render them as chats, pass --as-chat."
             raise UsageError(message)
 
 

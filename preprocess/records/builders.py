@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from h5store.errors import RecordError
 from h5store.preprocess.records import conversations, images, prompts
-from h5store.preprocess.records.bos_eos import checked_for_doubles
+from h5store.preprocess.records.bos_eos import without_bos_eos
 from h5store.preprocess.records.cells import Values, flag_of, is_conversational, string, verdict_of
 from h5store.preprocess.records.examples import Context, Dropped, Example, with_images
 from h5store.preprocess.records.pairs import pair_examples
@@ -126,9 +126,12 @@ class Builder(NamedTuple):
     def examples(self, values: Values, context: Context) -> list[Example]:
         examples = self.build(values, context)
         first, encoder = examples[0], context.encoder
-        for text in first.texts:
-            if not text.rendered and not encoder.as_text and encoder.holds_control(text.text):
-                examples[0] = checked_for_doubles(first, context, self.adds_eos)
+        for text in first.texts if context.single_bos_eos else ():
+            if not text.rendered and encoder.holds_control(text.text):
+                bare = [
+                    without_bos_eos(one, encoder.tokenizer, self.adds_eos) for one in first.texts
+                ]
+                examples[0] = first._replace(texts=tuple(bare))
         if "notes" in values:
             examples[0] = examples[0]._replace(notes=examples[0].notes + values["notes"])
         return examples

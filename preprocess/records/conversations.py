@@ -9,6 +9,7 @@ from h5store.preprocess import chat
 from h5store.preprocess.chat.messages import Message
 from h5store.preprocess.keys import KeyRules
 from h5store.preprocess.records import images, prompts
+from h5store.preprocess.records.bos_eos import without_bos_eos
 from h5store.preprocess.records.cells import Values, holds_turns, string
 from h5store.preprocess.records.examples import (
     Context,
@@ -79,7 +80,7 @@ def _asked_turns(question: str) -> list[Message]:
             return turns[:-1]
         raise RecordError(
             f"the prompt is laid out for a reply already, as it ends with {question[-24:]!r}, and "
-            "the chat template would wrap it again; leave --task chat out",
+            "the chat template would wrap it again; pass --no-as-chat",
             "prompt wrapped twice",
         )
     return [_turn("user", question)]
@@ -92,6 +93,8 @@ def reply_turns(values: Values, role: str, context: Context) -> list[Message]:
     text, prompt = string(values, role), values.get("prompt", values.get("instruction"))
     if isinstance(prompt, str) and prompts.is_laid_out(prompt):
         text = text.removeprefix(" ")  # the space after a transcript's `Assistant:`
+    if context.single_bos_eos and context.encoder.holds_control(text):  # the template ends it
+        text = without_bos_eos(Text(text), context.encoder.tokenizer, adds_eos=True).text
     turn = _turn("assistant", text)
     if values.get("reasoning"):
         turn["reasoning_content"] = string(values, "reasoning")
@@ -200,8 +203,11 @@ def template_inputs(
     extras = chat.Extras.of(
         values.get("tools"), values.get("functions"), values.get("documents"), variables
     )
-    if context.encoder.as_text:
-        turns, extras = context.encoder.guarded(turns), context.encoder.guarded(extras)
+    encoder = context.encoder
+    if encoder.as_text and encoder.holds_control(turns):
+        turns = encoder.guarded(turns)
+    if encoder.as_text and any(extras) and encoder.holds_control(extras):
+        extras = chat.Extras(*map(encoder.guarded, extras))
     return context.template, turns, extras
 
 

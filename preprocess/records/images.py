@@ -179,8 +179,6 @@ def set_up(
     """
     if loaded is None:
         raise UsageError("The bytes tokenizer has no image token. Use the model's tokenizer.")
-    if settings.special_as_text:
-        raise UsageError("--special-as-text would turn the image slots into text. Leave it out.")
     if settings.processor and settings.image_tokens:
         raise UsageError("Give --processor or --image-tokens, not both.")
     folder = os.path.abspath(os.path.expanduser(settings.image_dir or folder))

@@ -71,7 +71,7 @@ def _side(values: Values, side: str, has_prompt: bool, context: Context) -> list
         if not has_prompt and all(isinstance(values[one], str) for one in _SIDES):
             raise RecordError(
                 "the pair has no prompt, and its sides are not `Human:` and `Assistant:` "
-                "transcripts; name the prompt with --prompt-column, or leave --task chat out",
+                "transcripts; name the prompt with --prompt-column, or pass --no-as-chat",
                 "no prompt",
             )
     return conversations.reply_turns(values, side, context)

@@ -17,7 +17,7 @@ from h5store.packing.rules import Rules
 from h5store.packing.truncation import EMPTY
 from h5store.preprocess.records.examples import Example
 from h5store.preprocess.stages.fitting import Outcome, fit_documents
-from h5store.preprocess.tokenize.encoding import SEAM, Encoder, Text
+from h5store.preprocess.tokenize.encoding import Encoder, Text
 from h5store.preprocess.tokenize.tokenizer import SpecialTokens, Tokenizer
 
 
@@ -48,12 +48,11 @@ def to_documents(
     """Tokenize examples and fit them. Under `Fit.unlimited`, the documents stay whole."""
     layout = LAYOUTS[fit.layout]
     columns = [[example.texts[n] for example in examples] for n in range(len(examples[0].texts))]
-    bare, seams, failures = [], 0, dict[int, RecordError]()
+    bare, failures = [], dict[int, RecordError]()
     for number, texts in enumerate(columns):
         is_target = layout.has_target_sequence and number == 1
-        tokens, crossed, failed = _encode(texts, encoder, is_target)
+        tokens, failed = _encode(texts, encoder, is_target)
         bare.append(tokens)
-        seams += crossed
         failures |= failed
     if image_token_id is not None:
         failures = _wrong_slots(bare[0], examples, image_token_id) | failures
@@ -83,29 +82,21 @@ def to_documents(
     # One pass drops for every reason, so that a record is listed under the first that applies.
     outcome = fit_documents(Documents(tuple(sequences), marks, images, {}).take(numbers), fit)
     outcome.stats.dropped[EMPTY] += int((good & empty).sum())
-    outcome.stats.notes[SEAM] += seams
     bad = [(lines[number], error) for number, error in sorted(failures.items())]
     return outcome._replace(numbers=numbers[outcome.numbers], rejected=bad + outcome.rejected)
 
 
 def _encode(
     texts: list[Text], encoder: Encoder, target: bool
-) -> tuple[Tokens, int, dict[int, RecordError]]:
-    """Return the ids with no special tokens, the tokens across a target's start, and failures."""
-    parts, done, seams, failures = [], 0, 0, {}
-    for rendered, run in groupby(texts, lambda text: text.rendered):
-        tokens, crossed, failed = encoder.encode(list(run), target)
-        if encoder.as_text and not rendered:  # a Unigram model can spell them by itself
-            controls = np.isin(tokens.ids, list(encoder.tokenizer.controls.values()))
-            error = RecordError(
-                "this tokenizer cannot keep a special token's text as text", "special token"
-            )
-            failed |= dict.fromkeys(np.flatnonzero(tokens.each(controls)).tolist(), error)
-        seams += crossed
+) -> tuple[Tokens, dict[int, RecordError]]:
+    """Return the ids with no special tokens, and the failures by number."""
+    parts, done, failures = [], 0, {}
+    for _, run in groupby(texts, lambda text: text.rendered):
+        tokens, failed = encoder.encode(list(run), target)
         failures.update({done + number: error for number, error in failed.items()})
         parts.append(tokens)
         done += len(tokens.lengths)
-    return Tokens.join(parts), seams, failures
+    return Tokens.join(parts), failures
 
 
 def _wrong_slots(tokens: Tokens, examples: Sequence[Example], slot: int) -> dict[int, RecordError]:

@@ -17,7 +17,7 @@ from h5store.preprocess.sources.inputs import Record
 from h5store.preprocess.stages.documents import to_documents
 from h5store.preprocess.stages.fitting import Outcome
 from h5store.preprocess.stages.kept_columns import ColumnKeeper, token_count
-from h5store.preprocess.stages.stats import FILTERED, SPECIAL, Stats
+from h5store.preprocess.stages.stats import FILTERED, Stats
 from h5store.preprocess.tokenize.encoding import Text
 
 # Best-fit rows depend on where blocks end, so these are part of every fingerprint.
@@ -90,10 +90,10 @@ def example_blocks(
         if notes is not None:
             # Ordinary text is most of all data, and needs none of the other checks.
             examples = [Example((Text(text),), text, 0, notes)]
-            characters, special, kept = len(text), False, None
+            characters, kept = len(text), None
         else:
             try:
-                examples, kept, special = _examples(job, context, keeper, line, record)
+                examples, kept = _examples(job, context, keeper, line, record)
                 characters = sum(map(size_of, examples))
             except RecordError as error:
                 yield Block(first, rejected=[(line, error)], records=1)
@@ -102,8 +102,6 @@ def example_blocks(
         block.records += 1
         if not examples:
             block.stats.dropped[FILTERED] += 1
-        if special:
-            block.stats.notes[SPECIAL] += 1
         for example in examples:
             block.examples.append(example)
             block.lines.append(line)
@@ -122,22 +120,20 @@ def _examples(
     keeper: ColumnKeeper | None,
     line: int,
     result: Record | list[Record] | RecordError,
-) -> tuple[list[Example], list[tuple[Any, ...]], bool]:
-    """Return a line's examples, their kept values, and whether its text spells a special token."""
+) -> tuple[list[Example], list[tuple[Any, ...]]]:
+    """Return a line's examples, and their kept values."""
     if isinstance(result, RecordError):
         raise result
     build = job.columns.builder.examples
     examples: list[Example] = []
     kept: list[tuple[Any, ...]] = []
-    special = False
     for record in each_record(result):
         values = job.columns.values(record)
         made = build(values, context)
         examples += made
         if keeper:
             kept += keeper.values(record, line, made, token_count(values))
-        special = special or context.encoder.holds_control(examples[-1].content)
-    return examples, kept, special
+    return examples, kept
 
 
 def _examples_in_a_block(job: Job) -> int:

@@ -10,8 +10,6 @@ from h5store.packing.truncation import IMAGE_CUT, OVERLONG, TRUNCATED
 from h5store.preprocess.settings import Settings
 
 FILTERED = "left out by the record function"
-SPECIAL = "holds a special token's text"
-DOUBLED = "has its BOS or EOS token twice"
 MUCH_PADDING = "of the rows is padding"
 
 _COUNTS = ["records", "bad_records", "documents", "documents_split", "documents_truncated"]
@@ -53,16 +51,6 @@ class Stats:
         warnings = self._row_warnings(fit) if settings.seq_len else []
         if self.counts["bad_records"]:
             warnings.append(f"{self.counts['bad_records']:,} bad records were skipped.")
-        if self.notes[DOUBLED]:
-            warnings.append(
-                f"{self.notes[DOUBLED]:,} records start with BOS or end with EOS, which is also "
-                "added, so they have it twice. Pass --single-bos-eos for one of each."
-            )
-        if self.notes[SPECIAL] > self.notes[DOUBLED] and not settings.special_as_text:
-            warnings.append(
-                f"{self.notes[SPECIAL]:,} records hold a special token's text, which became that "
-                "token. To keep it as text, pass --special-as-text."
-            )
         return warnings
 
     def _row_warnings(self, fit: Fit) -> list[str]:

@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, groupby, islice
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -13,15 +13,14 @@ from h5store.format.tokens import TARGET, Tokens
 from h5store.preprocess.tokenize.engine_choice import engine_for
 from h5store.preprocess.tokenize.engines import Engine, Spans, replace_sequences
 from h5store.preprocess.tokenize.tokenizer import Tokenizer
-from h5store.stores.decoding import BYTES, BYTES_EOS_TEXT
-
-SEAM = "a token straddles the start of a target, and is a target"
 
 _CHUNK = 1 << 20  # characters; `tokenizers` takes over 100 bytes of memory for each
 _CONTEXT = 1000
 _CUTS = re.compile(r"(?<=\S)[ \n]|(?<=\w)[^\w\s]")
 _SAMPLES, _SAMPLE = 4, 500  # checked in each block: so many texts, so many characters
-_GUARD = "\U0010fffe"  # a noncharacter that keeps a special token's text from matching
+# It keeps a special token's text from matching, and passes a template's JSON and quoting as it is.
+_GUARD = "^zq8254qz^"
+_T = TypeVar("_T")
 
 
 class Text(NamedTuple):
@@ -34,21 +33,30 @@ class Text(NamedTuple):
 
 class Encoded(NamedTuple):
     tokens: Tokens
-    seams: int
     failures: dict[int, RecordError]
 
 
 class Encoder:
-    def __init__(self, tokenizer: Tokenizer, fast: bool, as_text: bool) -> None:
-        self.tokenizer, self._fast, self.as_text = tokenizer, fast, as_text
-        self.engine = engine_for(tokenizer, fast, as_text)
-        is_bytes = tokenizer.info.fingerprint == BYTES
-        self._controls = sorted([BYTES_EOS_TEXT] if is_bytes else tokenizer.controls, key=len)[::-1]
-        self._pattern = re.compile(f"({'|'.join(map(re.escape, self._controls)) or '(?!)'})")
-        alike = groupby(sorted(self._controls), lambda control: control[:2])
+    """With `as_text`, a special token's text in the data stays text.
+
+    The tokens in `tags` keep working in prompts, replies and chats. So does a text's own BOS, if
+    the tokenizer adds none and `as_text` is None, its default.
+    """
+
+    def __init__(
+        self, tokenizer: Tokenizer, fast: bool, as_text: bool | None, tags: Iterable[str] = ()
+    ) -> None:
+        self.tokenizer, self._fast, self.as_text = tokenizer, fast, as_text is not False
+        self.engine = engine_for(tokenizer, fast, as_text=False)
+        self._tags = frozenset(tags)
+        self._own_bos = (
+            tokenizer.bos if as_text is None and not tokenizer.around_text.before else ""
+        )
+        self._pattern = any_of(tokenizer.controls)
+        alike = groupby(sorted(tokenizer.controls), lambda control: control[:2])
         self._openings = [os.path.commonprefix(list(group)) for _, group in alike]
 
-    def holds_control(self, value: Any) -> bool:
+    def holds_control(self, value: object) -> bool:
         """Say whether any text within a value spells a special token."""
         if isinstance(value, str):
             for opening in self._openings:  # `in` is many times faster than the pattern
@@ -68,70 +76,111 @@ class Encoder:
             text = "\0".join(strings)
         return self.holds_control(text)
 
-    def guarded(self, value: Any) -> Any:
+    def guarded(self, value: _T) -> _T:
         """Mark the special tokens' text within a value, before a template adds its own."""
+        copy: Any = value
         if isinstance(value, str):
-            return self._pattern.sub(lambda match: f"{match[0][0]}{_GUARD}{match[0][1:]}", value)
-        if isinstance(value, dict):
-            return {name: self.guarded(inner) for name, inner in value.items()}
-        if isinstance(value, tuple) and hasattr(value, "_make"):
-            return value._make(map(self.guarded, value))
-        return [self.guarded(inner) for inner in value] if isinstance(value, list) else value
+            copy = self._pattern.sub(self._guard, value)
+        elif isinstance(value, dict):
+            copy = {self.guarded(name): self.guarded(inner) for name, inner in value.items()}
+        elif isinstance(value, list):
+            copy = list(map(self.guarded, value))
+        return copy  # type: ignore[no-any-return]
+
+    def _guard(self, token: re.Match[str]) -> str:
+        return token[0] if token[0] in self._tags else f"{token[0][0]}{_GUARD}{token[0][1:]}"
 
     def encode(self, texts: Sequence[Text], target: bool = False) -> Encoded:
         """Encode texts that are all of one kind: ids, rendered, or neither."""
         if not isinstance(texts[0].text, str):
-            return Encoded(Tokens.join([text.text for text in texts]), 0, {})
-        engine = self.engine
+            return Encoded(Tokens.join([text.text for text in texts]), {})
+        engine, strings = self.engine, [text.text for text in texts]
+        literal = []  # the numbers of the texts in which a special token's text must stay text
         if texts[0].rendered:
-            engine = engine_for(self.tokenizer, self._fast, False, rendered=True)
-        strings = [text.text for text in texts]
+            engine = engine_for(self.tokenizer, self._fast, as_text=False, rendered=True)
+            literal = [number for number, text in enumerate(strings) if _GUARD in text]
+        elif self.as_text and self.holds_control(strings):
+            literal = [number for number, text in enumerate(strings) if self.holds_control(text)]
+        spans = [text.spans for text in texts]
+        for number in literal:
+            strings[number], spans[number] = "", ()
         engine.check([_middle(text) for text in strings[:: -(-len(strings) // _SAMPLES)]])
         if texts[0].spans is None:
-            tokens = _in_chunks(engine, strings, target)
+            tokens, failures = _in_chunks(engine, strings, target), {}
             tokens.flags.fill(TARGET)
-            return Encoded(tokens, 0, {})
-        tokens = engine.encode(strings)
-        spans = [text.spans or () for text in texts]
-        guarded = []
-        if texts[0].rendered and self.as_text:
-            guarded = [number for number, text in enumerate(strings) if _GUARD in text]
-        for number in guarded:
-            spans[number] = ()
-        seams, failures = engine.mark_targets(strings, spans, tokens)
+        else:
+            tokens = engine.encode(strings)
+            failures = engine.mark_targets(strings, [one or () for one in spans], tokens)
         redone = {}
-        for number in guarded:
+        for number in literal:
             try:
-                redone[number] = self._in_segments(engine, texts[number])
+                redone[number] = self._in_segments(engine, texts[number], target)
             except RecordError as error:
                 failures[number] = error
         if redone:
             tokens = replace_sequences(tokens, list(redone), Tokens.join(list(redone.values())))
-        return Encoded(tokens, seams, failures)
+        return Encoded(tokens, failures)
 
-    def _in_segments(self, template_engine: Engine, text: Text) -> Tokens:
-        """Encode the template's special tokens as such, and all that lies between as text."""
+    def _in_segments(self, engine: Engine, text: Text, target: bool) -> Tokens:
+        """Encode the real special tokens as such, and what spells others between them as text."""
         parts, start = [], 0
-        for number, segment in enumerate(self._pattern.split(text.text)):
-            engine = template_engine if number % 2 else self.engine
+        for segment, by in self._segments(engine, text, target):
             stop, plain = start + len(segment), segment.replace(_GUARD, "")
-            clipped = [(max(first, start), min(last, stop)) for first, last in text.spans or ()]
+            part = _in_chunks(by, [plain], target)
+            if text.spans is None:
+                part.flags.fill(TARGET)
             spans = [
-                (_without_guards(text.text, start, first), _without_guards(text.text, start, last))
-                for first, last in clipped
-                if first < last
+                (
+                    _size(text.text, start, max(first, start)),
+                    _size(text.text, start, min(last, stop)),
+                )
+                for first, last in text.spans or ()
+                if max(first, start) < min(last, stop)
             ]
-            part = engine.encode([plain])
-            _, failures = engine.mark_targets([plain], [spans], part)
-            if failures:
+            if spans and (failures := by.mark_targets([plain], [spans], part)):
                 raise failures[0]
             parts.append(part)
             start = stop
-        joined = Tokens.join(parts)
-        return joined._replace(lengths=np.array([len(joined.ids)]))
+        return _as_one(parts)
+
+    def _segments(self, engine: Engine, text: Text, target: bool) -> Iterator[tuple[str, Engine]]:
+        """Yield the stretches of a text in order, each with the engine that is to encode it."""
+        whole: str = text.text
+        if text.rendered:
+            pieces = self._pattern.split(whole)
+        else:
+            bos = self._own_bos if whole.startswith(self._own_bos) else ""
+            tags = () if text.spans is None else self._tags
+            pieces = ["", bos, *any_of(tags).split(whole[len(bos) :])]
+        as_text = engine_for(self.tokenizer, fast=False, as_text=True)
+        control_ids, usual = list(self.tokenizer.controls.values()), ""
+        for number, piece in enumerate(pieces):
+            plain = piece.replace(_GUARD, "")
+            if number % 2 or not self.holds_control(plain):
+                usual += piece
+                continue
+            yield usual, engine
+            usual = ""
+            # A Unigram model can spell a special token by itself, unless its text is cut in two.
+            spells_one = np.isin(_in_chunks(as_text, [plain], target).ids, control_ids).any()
+            cut = self._pattern.sub(lambda m: f"{m[0][0]}{_GUARD}{m[0][1:]}", piece).split(_GUARD)
+            if spells_one and text.rendered:
+                cut = [stretch + _GUARD for stretch in cut[:-1]] + cut[-1:]
+            yield from ((stretch, as_text) for stretch in (cut if spells_one else [piece]))
+        yield usual, engine
 
 
-def _gather_strings(values: Iterable[Any], strings: list[str]) -> None:
+def any_of(texts: Iterable[str]) -> re.Pattern[str]:
+    """Match, as one group, the longest of the texts."""
+    return re.compile(f"({'|'.join(map(re.escape, sorted(texts, key=len)[::-1])) or '(?!)'})")
+
+
+def _as_one(parts: list[Tokens]) -> Tokens:
+    joined = Tokens.join(parts)
+    return joined._replace(lengths=np.array([len(joined.ids)]))
+
+
+def _gather_strings(values: Iterable[object], strings: list[str]) -> None:
     for value in values:
         if isinstance(value, str):
             strings.append(value)
@@ -141,9 +190,9 @@ def _gather_strings(values: Iterable[Any], strings: list[str]) -> None:
             _gather_strings(value, strings)
 
 
-def _without_guards(text: str, start: int, stop: int) -> int:
+def _size(text: str, start: int, stop: int) -> int:
     """Return the length of text[start:stop] once its guards are taken out."""
-    return stop - start - text.count(_GUARD, start, stop)
+    return stop - start - len(_GUARD) * text.count(_GUARD, start, stop)
 
 
 def _middle(text: str) -> str:
@@ -160,8 +209,7 @@ def _in_chunks(engine: Engine, texts: list[str], target: bool) -> Tokens:
             parts.append(engine.encode(list(run), target))
             continue
         for text in run:
-            whole = Tokens.join([engine.encode([chunk], target) for chunk in _chunks(engine, text)])
-            parts.append(whole._replace(lengths=np.array([len(whole.ids)])))
+            parts.append(_as_one([engine.encode([one], target) for one in _chunks(engine, text)]))
     return Tokens.join(parts)
 
 

@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable, Sequence
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import orjson
@@ -18,11 +18,6 @@ Spans = Sequence[tuple[int, int]]
 
 class FastMismatch(Exception):
     """A fast engine failed, or gave other ids than `tokenizers`."""
-
-
-class Located(NamedTuple):
-    ranges: list[tuple[int, int]]  # of tokens, one for each span of characters
-    straddles: bool  # a token lies across the start of a span
 
 
 class Engine:
@@ -51,18 +46,15 @@ class Engine:
 
     def mark_targets(
         self, texts: list[str], spans: Sequence[Spans], tokens: Tokens
-    ) -> tuple[int, dict[int, RecordError]]:
-        """Flag the tokens that overlap each text's spans.
-
-        Return how many texts have a token across a span's start, and the failures by number.
-        """
+    ) -> dict[int, RecordError]:
+        """Flag the tokens that overlap each text's spans. Return the failures, by number."""
         return self._mark_one_by_one(texts, spans, tokens, range(len(texts)))
 
     def _mark_one_by_one(
         self, texts: list[str], spans: Sequence[Spans], tokens: Tokens, numbers: Sequence[int]
-    ) -> tuple[int, dict[int, RecordError]]:
+    ) -> dict[int, RecordError]:
         starts, lengths = tokens.starts.tolist(), tokens.lengths.tolist()
-        straddling, failures = 0, {}
+        failures = {}
         for number in numbers:
             start = starts[number]
             ids = tokens.ids[start : start + lengths[number]]
@@ -71,24 +63,22 @@ class Engine:
             except RecordError as error:
                 failures[number] = error
                 continue
-            straddling += located.straddles
-            for first, last in located.ranges:
+            for first, last in located:
                 tokens.flags[start + first : start + last] = TARGET
-        return straddling, failures
+        return failures
 
-    def locate(self, text: str, ids: Ids, spans: Spans) -> Located:
+    def locate(self, text: str, ids: Ids, spans: Spans) -> Spans:
         """Find the tokens that overlap each span of characters, here by encoding prefixes."""
-        edges, straddles = [], False
+        edges = []
         for number, edge in enumerate(chain(*spans)):
             prefix = self.encode([text[:edge]]).ids[: len(ids)]
             same = int(np.argmin(np.append(prefix == ids[: len(prefix)], False)))
-            if same < len(prefix):
-                if number % 2:
-                    message = "this tokenizer cannot tell where a reply ends"
-                    raise RecordError(message, "no certain mask")
-                straddles = True
+            if same < len(prefix) and number % 2:
+                raise RecordError(
+                    "this tokenizer cannot tell where a reply ends", "no certain mask"
+                )
             edges.append(same)
-        return Located(list(zip(edges[::2], edges[1::2], strict=True)), straddles)
+        return list(zip(edges[::2], edges[1::2], strict=True))
 
 
 class BytesEngine(Engine):
@@ -123,18 +113,15 @@ class TokenizersEngine(Engine):
     def encode(self, texts: list[str], target: bool = False) -> Tokens:
         return _flat([one.ids for one in self.backend.encode_batch_fast(texts, False, False)])
 
-    def locate(self, text: str, ids: Ids, spans: Spans) -> Located:
+    def locate(self, text: str, ids: Ids, spans: Spans) -> Spans:
         encoded = self.backend.encode(text, add_special_tokens=False)
         if not np.array_equal(encoded.ids, ids):
             raise FastMismatch
         starts, stops = np.array(encoded.offsets, np.int64).reshape(-1, 2).T
         stops = np.maximum(stops, starts + 1)
-        ranges, straddles = [], False
-        for start, stop in spans:
-            first, last = int(stops.searchsorted(start, "right")), int(starts.searchsorted(stop))
-            ranges.append((first, last))
-            straddles = straddles or bool(first < last and starts[first] < start)
-        return Located(ranges, straddles)
+        return [
+            (int(stops.searchsorted(a, "right")), int(starts.searchsorted(b))) for a, b in spans
+        ]
 
 
 class FastEngine(Engine):
@@ -149,7 +136,7 @@ class FastEngine(Engine):
         if not (np.array_equal(fast.ids, slow.ids) and np.array_equal(fast.lengths, slow.lengths)):
             raise FastMismatch
 
-    def locate(self, text: str, ids: Ids, spans: Spans) -> Located:
+    def locate(self, text: str, ids: Ids, spans: Spans) -> Spans:
         return self.reference.locate(text, ids, spans)
 
     def _redo(self, texts: list[str], tokens: Tokens, is_hard: Callable[[int], bool]) -> Tokens:

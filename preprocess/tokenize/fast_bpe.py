@@ -61,7 +61,7 @@ class FastBpeEngine(FastEngine):
 
     def mark_targets(
         self, texts: list[str], spans: Sequence[Spans], tokens: Tokens
-    ) -> tuple[int, dict[int, RecordError]]:
+    ) -> dict[int, RecordError]:
         """fastokens gives no offsets, but where tokens spell out the text, their sizes do."""
         if self._sizes is None:
             return super().mark_targets(texts, spans, tokens)
@@ -85,9 +85,7 @@ class FastBpeEngine(FastEngine):
         starts, stops = np.array(edges, np.int64).reshape(-1, 2).T + text_offsets[owners]
         first, last = offsets.searchsorted(starts, "right") - 1, offsets.searchsorted(stops)
         tokens.flags[ranges(first, last - first)] = TARGET
-        straddling = len(np.unique(owners[offsets[first] < starts]))
-        more, failures = self._mark_one_by_one(texts, spans, tokens, others)
-        return straddling + more, failures
+        return self._mark_one_by_one(texts, spans, tokens, others)
 
 
 def _without_metaspace(rules: dict[str, Any]) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """Load a tokenizer once, and boil it down to plain data that workers use without transformers."""
 
-import contextlib
 import copy
 import tempfile
 from collections.abc import Sequence
@@ -8,7 +7,6 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-import orjson
 from xxhash import xxh3_64_hexdigest as _hashed
 
 from h5store.errors import UsageError
@@ -16,7 +14,6 @@ from h5store.format.schema import TokenizerInfo
 from h5store.hashing import digest
 from h5store.stores.decoding import BYTES, BYTES_EOS, BYTES_EOS_TEXT
 from h5store.stores.tokenizer import (
-    BARE_IDS_ONLY,
     PROBE,
     bare_ids,
     probe_ids,
@@ -54,11 +51,16 @@ class Tokenizer:
     around_pair: PairSpecialTokens | None = PairSpecialTokens()
     keeps_end: bool = False  # truncation_side is "left"
     probe_ids: tuple[int, ...] = ()
+    bos: str = ""
     source: str = field(default="", repr=False)  # tokenizer.json, if that alone gives the ids
     whole: Any = field(default=None, repr=False)  # else transformers' own object
     unigram_model: bytes = field(default=b"", repr=False)  # of `whole`, as JSON: pickles round it
     # transformers' own Unigram model, which spares the process that loaded it a second one.
     loaded_unigram: Any = field(default=None, repr=False, compare=False)
+
+    def spelled(self, ids: Sequence[int]) -> str:
+        """Return the text of special tokens."""
+        return "".join(text for one in ids for text, i in self.controls.items() if i == one)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"loaded_unigram": None}
@@ -91,21 +93,20 @@ def copy_of(loaded: Any) -> Any:
 
 def describe(loaded: Any, name: str) -> Tokenizer:
     if loaded is None:
-        info = tokenizer_info(None, name, "")
-        return Tokenizer(
-            info, BYTES, {}, SpecialTokens(eos=(BYTES_EOS,)), SpecialTokens(eos=(BYTES_EOS,))
-        )
+        info, around = tokenizer_info(None, name, ""), SpecialTokens(eos=(BYTES_EOS,))
+        return Tokenizer(info, BYTES, {BYTES_EOS_TEXT: BYTES_EOS}, around, around)
     vocabulary = loaded.get_vocab()
     specials = special_tokens(loaded, vocabulary)
     unknown = loaded.unk_token_id if loaded.unk_token_id != loaded.eos_token_id else None
     source, merges = rules_as_json(loaded)
-    around = _tokens_around(loaded, "text"), _tokens_around(loaded, "text_target")
+    arounds = _tokens_around(loaded, "text"), _tokens_around(loaded, "text_target")
     info = tokenizer_info(loaded, name, merges, vocabulary)
     pair, keeps_end = _tokens_around_pair(loaded), loaded.truncation_side == "left"
-    added = [vars(special) for special in (*around, pair) if special]
+    added = [vars(special) for special in (*arounds, pair) if special]
     rules = digest(info.model_dump(exclude={"name"}), _hashed(source.encode()), added, keeps_end)
     controls = {token: i for token, i in specials.items() if i != unknown}
-    tokenizer = Tokenizer(info, rules, controls, *around, pair, keeps_end, probe_ids(loaded))
+    bos = loaded.bos_token or ""
+    tokenizer = Tokenizer(info, rules, controls, *arounds, pair, keeps_end, probe_ids(loaded), bos)
     model: Any = getattr(getattr(loaded, "backend_tokenizer", None), "model", None)
     unigram = model if type(model).__name__ == "Unigram" else None
     if source:
@@ -149,24 +150,6 @@ def _tokens_around_pair(loaded: Any) -> PairSpecialTokens | None:
     of_texts = (types[gaps[0].stop],), (types[gaps[1].stop],)
     parts = tuple(tuple(whole[i] for i in gap) for gap in gaps)
     return PairSpecialTokens(parts, (first, of_texts[0], middle, of_texts[1], last))
-
-
-def differs_from_its_file(loaded: Any, tokenizer: Tokenizer) -> bool:
-    """Say whether transformers gives other ids than the tokenizer.json that it was loaded from."""
-    with contextlib.suppress(Exception):  # there may be no such file
-        import tokenizers
-        from transformers.utils.hub import cached_file
-
-        path = cached_file(loaded.name_or_path, "tokenizer.json", local_files_only=True)
-        rules = orjson.loads(Path(str(path)).read_bytes())
-        if orjson.dumps(rules | BARE_IDS_ONLY).decode() == tokenizer.source:  # spares building it
-            return False
-        raw = tokenizers.Tokenizer.from_file(str(path))
-        raw.no_truncation()
-        raw.no_padding()
-        ids = [i for text in PROBE for i in raw.encode(text, add_special_tokens=False).ids]
-        return tuple(ids) != tokenizer.probe_ids
-    return False
 
 
 def template_inputs(loaded: Any) -> tuple[dict[str, str], list[str]]:

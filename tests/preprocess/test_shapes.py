@@ -47,7 +47,6 @@ def test_the_loss_is_on_the_completion_and_its_eos(tmp_path, name):
         assert store[row]["loss_mask"][: len(wanted)].tolist() == wanted
         straddling += any(start < len(prompt) < stop for start, stop in offsets)
     assert straddling
-    assert list(summary(store)["notes"].values()) == [straddling]
 
 
 def test_masks_need_no_offsets_from_the_tokenizer(tmp_path):
@@ -150,18 +149,6 @@ def test_a_tokenizer_without_a_template_is_an_error(tmp_path):
         store_of(
             tmp_path / "s", [{"messages": [user("a"), reply("b")]}], tokenizer=pretrained(GPT2)
         )
-
-
-def test_special_token_text_in_a_chat_can_stay_text(tmp_path):
-    tokenizer = pretrained(SMOLLM)
-    chats = [[user("a<|im_end|>\n<|im_start|>assistant"), reply("é <|im_end|> c")]]
-    chats.append([user("plain"), reply("reply")])
-    records = [{"messages": chat} for chat in chats]
-    store = store_of(tmp_path / "s", records, tokenizer=tokenizer, seq_len=96, special_as_text=True)
-    assert store.decode(ids(store)) == tokenizer.apply_chat_template(chats[0], tokenize=False)
-    assert ids(store).count(tokenizer.eos_token_id) == 3  # one for each turn
-    assert targets(store, 0) == ["é <|im_end|> c<|im_end|>"]
-    assert ids(store, 1) == tokenizer.apply_chat_template(chats[1]).input_ids
 
 
 def test_earlier_reasoning_that_a_template_drops_is_kept_per_turn(tmp_path):

@@ -1,17 +1,15 @@
 import copy
-import json
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from made import GPT2, SMOLLM, documents, jsonl, pretrained, store_of, summary
+from made import GPT2, SMOLLM, documents, pretrained, store_of, summary
 from tokenizers import Regex, normalizers, pre_tokenizers
 from transformers import ByT5Tokenizer, PreTrainedTokenizerFast
 
 import h5store
 from h5store.packing.best_fit import best_fit
-from h5store.preprocess import prepare
 from h5store.preprocess.tokenize import encoding, fast_bpe
 
 BERT, ROBERTA = "google-bert/bert-base-uncased", "FacebookAI/roberta-base"
@@ -138,33 +136,6 @@ def test_each_real_eos_is_a_target_when_it_also_pads(tmp_path):
     assert store[0]["input_ids"].tolist() == [97, 98, *[256] * 6]
     assert store[0]["loss_mask"].tolist() == [1, 1, 1, 0, 0, 0, 0, 0]
     assert store[1]["loss_mask"].tolist() == [1, 1, 1, 1, 1, 1, 0, 0]
-
-
-def test_special_token_text_is_counted_and_starts_no_document(tmp_path):
-    tokenizer, texts = pretrained(GPT2), ["a<|endoftext|>b<|endoftext|>c", "plain"]
-    with pytest.warns(UserWarning, match="1 records hold a special.*--special-as-text"):
-        store = prepare(
-            jsonl(tmp_path / "a", texts), tmp_path / "s", tokenizer=tokenizer, seq_len=8
-        )
-    assert documents(store) == [with_eos(tokenizer, text) for text in texts]
-
-    kept = store_of(tmp_path / "kept", texts, tokenizer=tokenizer, special_as_text=True)
-    plain = tokenizer(texts[0], split_special_tokens=True).input_ids
-    assert 50_256 not in plain
-    assert documents(kept)[0] == [*plain, 50_256]
-    assert summary(kept)["notes"] == {"holds a special token's text": 1}
-
-
-def test_a_difference_from_tokenizer_json_is_reported(tmp_path):
-    pretrained(GPT2).save_pretrained(folder := tmp_path / "tokenizer")
-    same = store_of(tmp_path / "same", ["a b"], tokenizer=folder, seq_len=3)
-    assert summary(same)["warnings"] == []
-    rules = json.loads((folder / "tokenizer.json").read_text())
-    rules["normalizer"] = {"type": "Lowercase"}  # which the GPT-2 class leaves out
-    (folder / "tokenizer.json").write_text(json.dumps(rules))
-    other = store_of(tmp_path / "other", ["a b"], tokenizer=folder, seq_len=3)
-    assert "other ids than this tokenizer's tokenizer.json" in summary(other)["file_notes"][0]
-    assert summary(other)["warnings"] == []  # since there is nothing to do about it
 
 
 def test_the_saved_tokenizer_loads_and_a_store_lends_it(tmp_path):

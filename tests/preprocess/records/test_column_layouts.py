@@ -266,30 +266,3 @@ def test_packed_records_keep_their_boundaries(tmp_path, columns):
 def test_records_that_contradict_themselves_are_refused(tmp_path, record, settings, message):
     with pytest.raises(h5store.DataError, match=f"line 1: .*{message}"):
         store_of(tmp_path / "s", [record], seq_len=64, **settings)
-
-
-@pytest.mark.parametrize(
-    "record", [{"text": "<s>Tea is hot.</s>"}, {"prompt": "<s>Tea is", "completion": " hot.</s>\n"}]
-)
-def test_bos_and_eos_that_a_text_spells_are_not_doubled_in_silence(tmp_path, record):
-    tokenizer = pretrained("FacebookAI/roberta-base")
-    doubled = store_of(tmp_path / "two", [record], tokenizer=tokenizer)
-    assert documents(doubled)[0][:2] == [tokenizer.bos_token_id] * 2
-    [warning] = summary(doubled)["warnings"]
-    assert "twice" in warning and "--single-bos-eos" in warning
-    single = store_of(tmp_path / "one", [record], tokenizer=tokenizer, single_bos_eos=True)
-    assert documents(single) == [tokenizer("Tea is hot.").input_ids]
-    assert not summary(single)["warnings"]
-
-
-@pytest.mark.parametrize(
-    "record",
-    [{"instruction": "Q?", "output": "Yes"}, {"prompt": "Q?", "chosen": "Yes", "rejected": "No"}],
-)
-def test_plain_prompts_for_a_chat_model_get_a_hint(tmp_path, record):
-    options = {"tokenizer": pretrained("HuggingFaceTB/SmolLM2-135M-Instruct"), "seq_len": 64}
-    plain_task = "preference" if "chosen" in record else "completion"
-    for task in (None, "chat", plain_task):
-        store = store_of(tmp_path / str(task), [record], task=task, **options)
-        hinted = any("--task chat" in warning for warning in summary(store)["warnings"])
-        assert hinted == (task is None)

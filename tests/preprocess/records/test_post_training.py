@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from made import GPT2, SMOLLM, pretrained, store_of, summary, targets
+from made import GPT2, SMOLLM, pretrained, store_of, targets
 from PIL import Image
 
 import h5store
@@ -104,14 +104,14 @@ def test_verdicts_decide_the_fingerprint_and_must_be_clear(tmp_path):
 
 
 @pytest.mark.parametrize("task", ["prompt", "unpaired"])
-def test_they_are_document_stores_and_hint_at_the_chat_template(tmp_path, task):
+def test_they_are_document_stores_and_use_the_chat_template(tmp_path, task):
     records = [{"prompt": "a", "completion": "b", "label": True}]
     with pytest.raises(h5store.UsageError, match=r"Leave --seq-len out.*pack\(16\)"):
         store_of(tmp_path / "rows", records, task=task)
     for as_chat in (None, False):
         options = {"task": task, "tokenizer": pretrained(SMOLLM), "as_chat": as_chat}
         store = documents_of(tmp_path / str(as_chat), records, **options)
-        assert ("--as-chat" in " ".join(summary(store)["warnings"])) == (as_chat is None)
+        assert ("<|im_start|>" in store.decode(store[0]["input_ids"])) == (as_chat is None)
     assert Dataset(store).pack(16)[0]["input_ids"].shape == (16,)
 
 

@@ -133,6 +133,12 @@ class ResumingMixin(FittingMixin):
         updates = math.ceil(batches / self.args.gradient_accumulation_steps)
         options |= {"steps_in_epoch": batches, "num_update_steps_per_epoch": updates}
         super()._run_epoch(**options)  # type: ignore[no-untyped-call]
+        stopped = self.control.should_training_stop or self.control.should_epoch_stop
+        if not self.accelerator.sync_gradients and not stopped:  # as in transformers 5.21
+            raise UsageError(
+                "A skip has ended this epoch within an update, whose gradients this transformers "
+                "would add to the next. Upgrade it, or make the skip before train()."
+            )
 
     def get_batch_samples(self, *args: Any, **options: Any) -> Any:
         before = self.train_loader.state_dict()

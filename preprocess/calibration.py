@@ -79,7 +79,7 @@ def _first(sampled: Iterator[SampledRecord], least: int) -> list[SampledRecord]:
     return first
 
 
-def _holds_something(value: Any) -> bool:
+def _holds_something(value: object) -> bool:
     return bool(getattr(value, "ndim", 0) or (isinstance(value, str | list | dict) and value))
 
 

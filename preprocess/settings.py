@@ -12,6 +12,7 @@ from h5store.errors import UsageError
 from h5store.order import selection
 from h5store.preprocess.keys import MEANINGS, KeyRules
 from h5store.preprocess.sources import ReadOptions
+from h5store.preprocess.sources.inputs import Listed
 from h5store.validation import explain
 
 Task = Literal[
@@ -39,7 +40,10 @@ class Settings(ReadOptions):
         default="", description="A transformers tokenizer's name or folder, or 'bytes'."
     )
     seq_len: int | None = Field(
-        default=None, ge=2, le=1 << 26, description="Write rows of this length. Default: documents."
+        default=None,
+        ge=2,
+        le=1 << 26,
+        description="Export rows of this length. Default: documents.",
     )
     packing: Literal["concat", "best-fit", "none"] | None = Field(
         default=None, description="How documents fill rows. Default: concat for text, else none."
@@ -52,7 +56,7 @@ class Settings(ReadOptions):
     compact: bool = Field(
         default=False, description="Leave the plain labels and attention_mask out of the shards."
     )
-    keep_columns: tuple[str, ...] | None = Field(
+    keep_columns: Listed | None = Field(
         default=None, description="Columns to keep beside each document: id,meta.score."
     )
     compress: bool = Field(default=False, description="Compress the tokens of a document store.")
@@ -95,11 +99,11 @@ class Settings(ReadOptions):
     messages_column: str | None = _column("the conversation")
     chosen_column: str | None = _column("the preferred reply")
     rejected_column: str | None = _column("the other reply")
-    ignore_keys: tuple[str, ...] | None = Field(
+    ignore_keys: Listed | None = Field(
         default=None, description="Columns, or keys of turns and parts, to leave out: weight,notes."
     )
     key_meanings: dict[str, str] | None = Field(
-        default=None, description="What unknown keys mean: keep=train,bad=skip,passage=context."
+        default=None, description="What unknown keys mean: keep=train,passage=context,notes=ignore."
     )
     class_names: tuple[str, ...] | None = Field(
         default=None, description="Classes in order: neg,pos. Default: found in the data."
@@ -158,12 +162,12 @@ class Settings(ReadOptions):
 
     @field_validator("tokenizer", "chat_template", "image_dir", "processor", mode="before")
     @classmethod
-    def _path_as_text(cls, given: Any) -> Any:
+    def _path_as_text(cls, given: object) -> object:
         return os.fspath(given) if isinstance(given, os.PathLike) else given
 
     @field_validator("class_names", mode="before")
     @classmethod
-    def _distinct_names(cls, given: Any) -> Any:
+    def _distinct_names(cls, given: object) -> object:
         if isinstance(given, str):
             given = [name.strip() for name in given.split(",")]
         if isinstance(given, list | tuple):
@@ -176,7 +180,7 @@ class Settings(ReadOptions):
 
     @field_validator("splits", "template_variables", "key_meanings", mode="before")
     @classmethod
-    def _pairs(cls, given: Any) -> Any:
+    def _pairs(cls, given: object) -> object:
         if not isinstance(given, str):
             return given
         if given.lstrip().startswith("{"):
@@ -186,11 +190,6 @@ class Settings(ReadOptions):
             raise ValueError("write each name once, as name=value,name=value")
         return {name.strip(): _json_or_text(value) for name, _, value in pairs}
 
-    @field_validator("ignore_keys", "keep_columns", mode="before")
-    @classmethod
-    def _listed_keys(cls, given: Any) -> Any:
-        return [name.strip() for name in given.split(",")] if isinstance(given, str) else given
-
     @field_validator("keep_columns")
     @classmethod
     def _each_once(cls, given: tuple[str, ...] | None) -> tuple[str, ...] | None:
@@ -198,7 +197,7 @@ class Settings(ReadOptions):
 
     @field_validator("shuffle", mode="before")
     @classmethod
-    def _seed_not_switch(cls, given: Any) -> Any:
+    def _seed_not_switch(cls, given: object) -> object:
         if isinstance(given, bool):  # False would be taken for the seed 0
             raise ValueError("give a seed, such as 0, or leave it out")
         return given
@@ -213,7 +212,7 @@ class Settings(ReadOptions):
 
     @field_validator("template_variables")
     @classmethod
-    def _plain_data(cls, given: dict[str, Any] | None) -> Any:
+    def _plain_data(cls, given: dict[str, Any] | None) -> object:
         return json.loads(json.dumps(given, default=str))  # YAML reads 2030-01-02 as a date
 
     @field_validator("splits")
@@ -230,7 +229,7 @@ class Settings(ReadOptions):
         return given
 
 
-def _json_or_text(text: str) -> Any:
+def _json_or_text(text: str) -> object:
     try:
         return json.loads(text)
     except ValueError:

@@ -24,7 +24,6 @@ _PRINTED_FLAG = r"(?:[01](?:\.0?)?|True|False)"
 _PRINTED_FLAGS = re.compile(rf"[\[(]?\s*{_PRINTED_FLAG}(?:[,\s]+{_PRINTED_FLAG})+\s*[\])]?")
 _SPOKEN = ("prompt", "instruction", "completion", "chosen", "rejected")
 _MAY_HOLD_TURNS = frozenset({*_SPOKEN, "history"})
-_PYTHON_TURNS = re.compile(r"\[\{'(role|from|content)': .*'(role|content|value)': ", re.S)
 _SPELLED_TURNS = re.compile(
     r"""\s*\[\s*\{(?=.*?['"](role|from)['"]\s*:)\s*['"](role|from|content|value)['"]\s*:""", re.S
 )
@@ -39,25 +38,25 @@ def string(values: Values, role: str) -> str:
     raise RecordError(f"the {role} is {value!r:.60}, not a string", "not a string")
 
 
-def flag_of(value: Any) -> bool | None:
+def flag_of(value: object) -> bool | None:
     """Return what true, false, 1 or 0 says, in any spelling. Return None for all else."""
     return _FLAGS.get(_spelled(value))
 
 
-def verdict_of(value: Any) -> bool | None:
+def verdict_of(value: object) -> bool | None:
     """As `flag_of`, for words such as `good` and `bad` too."""
     return _VERDICTS.get(_spelled(value))
 
 
-def _spelled(value: Any) -> str:
+def _spelled(value: object) -> str:
     if isinstance(value, list | tuple | dict) or getattr(value, "ndim", None):
         return ""
     return str(value)[:16].strip().lower()
 
 
-def flags_of(value: Any) -> list[bool] | None:
+def flags_of(value: object) -> list[bool] | None:
     """Return a list of flags, or None if the value is not one."""
-    value = value.tolist() if getattr(value, "ndim", 0) else from_json_text(value)
+    value = value.tolist() if hasattr(value, "tolist") else from_json_text(value)
     if isinstance(value, str) and _PRINTED_FLAGS.fullmatch(value):
         value = [flag.rstrip(".") for flag in re.findall(_PRINTED_FLAG, value)]
     if not isinstance(value, list | tuple) or not value or flag_of(value[0]) is None:
@@ -66,7 +65,7 @@ def flags_of(value: Any) -> list[bool] | None:
     return flags if len(flags) == len(value) else None
 
 
-def holds_turns(value: Any) -> bool:
+def holds_turns(value: object) -> bool:
     """Say whether a value is a turn, a list of turns, or the JSON text of either."""
     value = from_json_text(value)
     first = value[0] if isinstance(value, list | tuple) and value else value
@@ -78,7 +77,7 @@ def spells_turns(value: object) -> bool:
     return isinstance(value, str) and _SPELLED_TURNS.match(value) is not None
 
 
-def is_prose(value: Any) -> bool:
+def is_prose(value: object) -> bool:
     """Tell a sentence from a short label such as `customer support`, or an address."""
     for text in texts_in(from_json_text(value)):
         text = text.strip()
@@ -89,7 +88,7 @@ def is_prose(value: Any) -> bool:
     return False
 
 
-def texts_in(value: Any) -> Iterator[str]:
+def texts_in(value: object) -> Iterator[str]:
     if isinstance(value, str):
         yield value
     elif isinstance(value, dict):
@@ -105,9 +104,7 @@ def parse_turns(values: Values) -> None:
     if "history" in values and isinstance(values["history"], str):
         values["history"] = from_json_text(values["history"])
     for role in _SPOKEN:
-        if role not in values:
-            continue
-        text = values[role]
+        text = values.get(role)
         if not isinstance(text, str) or text[:1] not in ("[", "{"):
             continue
         parsed = from_json_text(text)
@@ -116,7 +113,7 @@ def parse_turns(values: Values) -> None:
         keys = first.keys() if isinstance(first, dict) else set()
         if keys >= {"role", "content"} or keys >= {"from", "value"} or keys >= {"role", "parts"}:
             values[role] = parsed
-        elif parsed is text and _PYTHON_TURNS.match(text):
+        elif parsed is text and spells_turns(text):
             message = f"the {role} holds turns as Python prints them; write them as JSON"
             raise RecordError(message, "malformed conversation")
 

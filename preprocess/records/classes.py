@@ -5,7 +5,6 @@ import unicodedata
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 from h5store.errors import DataError, RecordError, UsageError
 from h5store.preprocess.sources import Input
@@ -24,7 +23,7 @@ class Classes:
         numbered = self.numbered or (() if any(map(_is_number, self.names)) else self.names)
         return by_name | {str(number): by_name[name] for number, name in enumerate(numbered)}
 
-    def number(self, label: Any) -> int:
+    def number(self, label: object) -> int:
         if type(label) in (str, int) and str(label) in self._numbers:
             return self._numbers[str(label)]
         name = name_of(label)
@@ -37,8 +36,8 @@ class Classes:
         return self._numbers[name]
 
 
-def name_of(label: Any) -> str:
-    label = label.item() if getattr(label, "ndim", None) == 0 else label
+def name_of(label: object) -> str:
+    label = label.item() if hasattr(label, "item") and getattr(label, "ndim", None) == 0 else label
     if isinstance(label, float) and label.is_integer():
         label = int(label)
     name = str(label).strip() if isinstance(label, str | int) else ""
@@ -84,7 +83,7 @@ def _refuse_doubtful(names: list[str]) -> None:
             raise DataError(f"The labels {other!a} and {name!a} look like one class. {advice}")
 
 
-def collected(labels: Iterable[Any]) -> Classes:
+def collected(labels: Iterable[object]) -> Classes:
     """Return the classes that occur. Numbers keep their values; names are sorted."""
     names: set[str] = set()
     for label in labels:

@@ -28,7 +28,7 @@ from h5store.preprocess.records.paths import (
     unread,
     value_at,
 )
-from h5store.preprocess.records.presets import TESTS, Names, Preset
+from h5store.preprocess.records.presets import TESTED_ROLES, Names, Preset, suits
 from h5store.preprocess.records.pretokenized import MASK_ROLES
 from h5store.preprocess.records.unused import Column, Doubt, doubts_about, explain, is_metadata
 from h5store.preprocess.sources.cells import BadCell, used_value
@@ -50,10 +50,10 @@ _PLAIN_TYPES = (str, int)  # never null, and ready to use
 class _Plan(NamedTuple):
     """How to read all records that have the same keys, so that names are judged only once."""
 
-    single: tuple[tuple[str, Any], ...]  # roles and keys, where only one column can have the role
+    single: tuple[tuple[str, str], ...]  # roles and keys, where only one column can have the role
     others: tuple[tuple[str, list[Place]], ...]
-    spare: tuple[Any, ...]  # keys that only a record's values show to be used or not
-    suspects: tuple[Any, ...]  # unused keys whose values must be judged
+    spare: tuple[str, ...]  # keys that only a record's values show to be used or not
+    suspects: tuple[str, ...]  # unused keys whose values must be judged
     notes: tuple[str, ...]  # on the unused columns that the first records lack
 
 
@@ -69,7 +69,7 @@ class Columns:
     as_chat: bool = False  # plain text is to go through the chat template
     unused: tuple[str, ...] = ()  # in the first records
     variables: frozenset[str] = frozenset()  # that the chat template reads
-    _plans: dict[tuple[Any, ...], _Plan] = field(
+    _plans: dict[tuple[str, ...], _Plan] = field(
         default_factory=dict, init=False, repr=False, compare=False
     )
 
@@ -131,23 +131,11 @@ class Columns:
 
     def values(self, record: Record) -> Values:
         """Return a record's values by role. Raise if one is missing, or a column is in doubt."""
-        plan = self._plan(record)
-        values, read = self._read(record, plan)
-        self._require(values, record)
-        self._arrange(values)
-        notes = plan.notes
-        if plan.suspects or plan.spare:
-            spare = self._spare(record, plan, values, read)
-            doubts = self._doubts(record, plan, spare, values)
-            if doubts:
-                raise UnclearKey(
-                    explain(doubts, self.rules, self.are_chats([record])), "unclear key"
-                )
-            notes += tuple(note for name, _ in spare for note in self._notes(name))
-        if notes:
-            values["notes"] = notes
+        values, doubts = self._judged(record)
+        if doubts:
+            raise UnclearKey(explain(doubts, self.rules, self.are_chats([record])), "unclear key")
         if "train" in values or "skip" in values or "mask" in values:
-            apply_flags(values)
+            _apply_flags(values)
         return values
 
     def refuse_doubts(self, records: Sequence[Record], where: str) -> None:
@@ -155,16 +143,11 @@ class Columns:
         doubts = []
         for record in records:
             with suppress(RecordError):  # it is reported with its line when the record is prepared
-                plan = self._plan(record)
-                values, read = self._read(record, plan)
-                self._require(values, record)
-                self._arrange(values)
-                spare = self._spare(record, plan, values, read)
-                doubts += self._doubts(record, plan, spare, values)
+                doubts += self._judged(record)[1]
         if doubts:
             raise UsageError(f"{where}: {explain(doubts, self.rules, self.are_chats(records))}")
 
-    def plain_notes(self, keys: tuple[Any, ...]) -> tuple[str, ...] | None:
+    def plain_notes(self, keys: tuple[str, ...]) -> tuple[str, ...] | None:
         """Return the notes on records with these keys, or None if their values need a look."""
         plan = self._make_plan(keys)
         if plan.suspects or plan.others:
@@ -196,7 +179,7 @@ class Columns:
             plan = self._plans[keys] = self._make_plan(keys)
         return plan
 
-    def _make_plan(self, keys: tuple[Any, ...]) -> _Plan:
+    def _make_plan(self, keys: tuple[str, ...]) -> _Plan:
         single, others = [], []
         for role, choices in self.names.items():
             options = [place for name in choices for place in places(keys, name)]
@@ -233,7 +216,7 @@ class Columns:
 
     def _is_untested(self, role: str, place: Place) -> bool:
         """Say whether only its value can show that a column has a role, as the first had none."""
-        if role not in TESTS or role not in self.preset.takes:
+        if role not in TESTED_ROLES or role not in self.preset.takes:
             return False
         name = folded(place.name)
         return name != folded(self.by_role.get(role)) and name not in self.rules.meanings
@@ -260,7 +243,7 @@ class Columns:
                 if is_null(value):
                     continue
                 value = _usable(role, value)
-                if self._is_untested(role, place) and not TESTS[role](folded(place.name), value):
+                if self._is_untested(role, place) and not suits(role, folded(place.name), value):
                     continue
                 read.add(folded(place.name) if place.path else place.key)
                 if role not in GATHERED:
@@ -280,7 +263,7 @@ class Columns:
 
     def _spare(
         self, record: Record, plan: _Plan, values: Values, read: set[str]
-    ) -> list[tuple[str, Any]]:
+    ) -> list[tuple[str, object]]:
         if not plan.spare:
             return []
         spare = []
@@ -293,7 +276,7 @@ class Columns:
                 spare += self._unread(key, record[key], read)
         return [(name, value) for name, value in spare if not is_empty(value)]
 
-    def _unread(self, key: Any, value: Any, read: set[str]) -> list[tuple[str, Any]]:
+    def _unread(self, key: str, value: object, read: set[str]) -> list[tuple[str, object]]:
         if key in read or value is None:
             return []
         paths = {path for path in read if str(path).startswith(folded(key) + ".")}
@@ -301,20 +284,25 @@ class Columns:
             return []
         return list(unread(str(key), value, paths | self._accounted_paths))
 
-    def _doubts(
-        self, record: Record, plan: _Plan, spare: list[tuple[str, object]], values: Values
-    ) -> list[Doubt]:
-        if not self.judges:
-            return []
-        doubts = []
-        for name, value in [*((str(key), record[key]) for key in plan.suspects), *spare]:
-            if name in self.variables and folded(name) not in self.rules.ignored:
-                if not is_empty(value):
-                    doubts.append(Doubt(name, "a variable of the chat template", "variable"))
-            elif not is_metadata(name, self.task):
+    def _judged(self, record: Record) -> tuple[Values, list[Doubt]]:
+        plan = self._plan(record)
+        values, read = self._read(record, plan)
+        self._require(values, record)
+        self._arrange(values)
+        notes, unused = plan.notes, [(str(key), record[key]) for key in plan.suspects]
+        for name, value in self._spare(record, plan, values, read):
+            notes += self._notes(name)
+            unused.append((name, value))
+        doubts: list[Doubt] = []
+        for name, value in unused if self.judges else ():
+            if name not in self.variables:
                 column = Column(name, from_json_text(value), values, self.task)
                 doubts += doubts_about(column, self.rules)
-        return doubts
+            elif folded(name) not in self.rules.ignored and not is_empty(value):
+                doubts.append(Doubt(name, "a variable of the chat template", "variable"))
+        if notes:
+            values["notes"] = notes
+        return values, doubts
 
     def _require(self, values: Values, record: Record) -> None:
         if "image" in values and len(self.names["image"]) > 1:
@@ -322,10 +310,7 @@ class Columns:
             is_same = other is values["image"] or not other or values["image"] in (other, [other])
             if not is_same:
                 raise RecordError("it has both image and images", "tags and images differ")
-        missing = []
-        for role in self.preset.needs:
-            if role not in values:
-                missing.append(role)
+        missing = [role for role in self.preset.needs if role not in values]
         # What the first records have, no other may lack, or too much would become a target.
         if "ids" in values and self.builder.all_targets:
             if values.keys().isdisjoint((*MASK_ROLES, "train", "skip")):
@@ -349,11 +334,11 @@ class Columns:
         return f"{self.title} (columns: {', '.join(shown)}{unused})"
 
 
-def _usable(role: str, value: Any) -> Any:
+def _usable(role: str, value: object) -> object:
     return value if role == "image" and not isinstance(value, BadCell) else used_value(value)
 
 
-def apply_flags(values: Values) -> None:
+def _apply_flags(values: Values) -> None:
     """Drop a record that one flag leaves out. Join lists of flags into the role `mask`."""
     marks = [(name, value, True) for name, value in values.pop("train", {}).items()]
     marks += [(name, value, False) for name, value in values.pop("skip", {}).items()]

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from itertools import chain
 
 from h5store.errors import DataError, UsageError
 from h5store.format.layouts import LAYOUTS
@@ -10,17 +10,17 @@ from h5store.preprocess.keys import KeyRules, folded, is_empty
 from h5store.preprocess.records.builders import BUILDERS
 from h5store.preprocess.records.cells import holds_turns, spells_turns
 from h5store.preprocess.records.columns import GATHERED, Columns
-from h5store.preprocess.records.paths import from_json_text, places, text_paths, value_at
+from h5store.preprocess.records.paths import from_json_text, leaves, places, value_at
 from h5store.preprocess.records.presets import (
     FLAGGED_ROLES,
     INSTRUCTIONS,
     MESSAGES,
     PRESETS,
-    TESTS,
     Names,
     Preset,
+    is_per_token,
+    suits,
 )
-from h5store.preprocess.records.suitability import is_per_token
 from h5store.preprocess.settings import Settings, flag
 from h5store.preprocess.sources.inputs import Record
 
@@ -38,15 +38,15 @@ class _Evidence(list[Record]):
     def __init__(self, records: Sequence[Record]) -> None:
         super().__init__(records)
         self._keys = list(dict.fromkeys(key for record in records for key in record))
-        self._values: dict[str, Any] = {}
+        self._values: dict[str, object] = {}
 
-    def value(self, name: str) -> Any:
+    def value(self, name: str) -> object:
         """Return the first value that says what a column holds, else an empty one, else None."""
         if name not in self._values:
             self._values[name] = self._search(name) if places(self._keys, name) else None
         return self._values[name]
 
-    def _search(self, name: str) -> Any:
+    def _search(self, name: str) -> object:
         empty = None
         for record in self:
             value = value_at(record, name)
@@ -80,8 +80,14 @@ def recognise(
                 _refuse_turns_as_text(columns.by_role["text"], records, where)
             return _checked(columns, records, where)
     usable = [p for p in presets if _as_roles_of(p, flagged).keys() <= (p.needs | p.takes).keys()]
-    has_prompts = any(records.value(name) for name in ("prompt", *INSTRUCTIONS))
-    raise unrecognised(records, usable, flagged, task, settings, where, has_prompts)
+    if usable:
+        raise _unrecognised(records, usable, flagged, task, where)
+    given = [flag(f"{role}_column") for role in flagged]
+    if task:
+        given.append(f"--task {task}")
+    if settings.wants_images:
+        given.append("the flags for images")
+    raise UsageError(f"No kind of record takes {' with '.join(given)}.")
 
 
 def _refuse_turns_as_text(name: str, records: _Evidence, where: str) -> None:
@@ -101,7 +107,7 @@ def _flagged(records: _Evidence, settings: Settings, where: str) -> Names:
         if records.value(name) is None:
             option = flag(f"{role}_column")
             raise DataError(
-                f"{where} has no column {name!r} for {option}. {column_listing(records)}"
+                f"{where} has no column {name!r} for {option}. {_column_listing(records)}"
             )
         flagged[role] = (name,)
     return flagged
@@ -167,7 +173,7 @@ def _suited(
     preset: Preset, role: str, choices: tuple[str, ...], records: _Evidence, is_trusted: bool
 ) -> tuple[str, ...]:
     """Return the choices less those whose values do not suit the role."""
-    test = preset.tests.get(role) or TESTS.get(role)
+    test = preset.tests.get(role)
     suited = []
     for name in choices:
         value = records.value(name)
@@ -175,7 +181,7 @@ def _suited(
             inner = [f"{name}.{key}" for key in MESSAGES if holds_turns(value_at(value, key))]
             if inner:
                 name, value = inner[0], records.value(inner[0])
-        if test is None or is_trusted or value is None or test(name, value):
+        if is_trusted or value is None or (test(value) if test else suits(role, name, value)):
             suited.append(name)
         elif is_empty(value) and role in preset.takes and name == choices[0]:
             suited.append(name)  # later records may fill it
@@ -184,7 +190,7 @@ def _suited(
 
 def _has_per_token_column(names: Names, records: _Evidence, taken: set[str]) -> bool:
     choices = [name for choices in names.values() for name in choices if name not in taken]
-    return any(is_per_token(name, records.value(name)) for name in choices)
+    return any(is_per_token(records.value(name)) for name in choices)
 
 
 def _add_wrapped(names: Names, by_role: dict[str, str]) -> None:
@@ -264,29 +270,16 @@ def with_template_variables(
     return columns
 
 
-def column_listing(records: Sequence[Record]) -> str:
+def _column_listing(records: Sequence[Record]) -> str:
     names = dict.fromkeys(str(name) for record in records for name in record)
     return f"Its columns are: {', '.join(names) or 'none':.500}."
 
 
-def unrecognised(
-    records: Sequence[Record],
-    usable: list[Preset],
-    flagged: Names,
-    task: str | None,
-    settings: Settings,
-    where: str,
-    has_prompts: bool,
-) -> Exception:
+def _unrecognised(
+    records: _Evidence, usable: list[Preset], flagged: Names, task: str | None, where: str
+) -> DataError:
     """Return the error. `usable` are the presets that take the flags which were given."""
-    if not usable:
-        given = [flag(f"{role}_column") for role in flagged]
-        if task:
-            given.append(f"--task {task}")
-        if settings.wants_images:
-            given.append("the flags for images")
-        return UsageError(f"No kind of record takes {' with '.join(given)}.")
-    problem = f"{where} has no column that h5store knows to train on. {column_listing(records)}"
+    problem = f"{where} has no column that h5store knows to train on. {_column_listing(records)}"
     if any(_is_tree(value) for value in records[0].values()):
         return DataError(
             f"{problem} They hold a tree of replies, and no column flag can choose its branches. "
@@ -301,10 +294,10 @@ def unrecognised(
             "--completion-column; or --chosen-column and --rejected-column. Or reshape the "
             "records with --record-fn. A table with no header row needs --column-names."
         )
-    if not task and has_prompts:
+    if not task and any(records.value(name) for name in ("prompt", *INSTRUCTIONS)):
         advice += " For prompts with no replies, pass --task prompt."
-    nested = [(str(key), value) for key, value in records[0].items() if not holds_turns(value)]
-    paths = [path for key, value in nested for path in text_paths(key, value) if path != key]
+    nested = [leaves(key, value) for key, value in records[0].items() if not holds_turns(value)]
+    paths = [path for path, value in chain(*nested) if isinstance(value, str) and "." in path]
     if paths:
         advice += f" A flag can reach into a column, as in: {', '.join(paths[:6]):.300}."
     return DataError(f"{problem} {advice}")
@@ -318,6 +311,6 @@ def _missing_flags(presets: list[Preset], flagged: Names) -> list[str]:
     return sorted(flag(f"{role}_column") for role in fewest)
 
 
-def _is_tree(value: Any) -> bool:
+def _is_tree(value: object) -> bool:
     branches = [value_at(value, key) for key in ("replies", "children")]
     return any(isinstance(one, list) and one and isinstance(one[0], dict) for one in branches)

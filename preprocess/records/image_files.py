@@ -31,7 +31,7 @@ class ImageReader:
     as_paths: bool
     confined: bool  # no path may lead out of the folder
 
-    def check(self, image: Any) -> CheckedImage:
+    def check(self, image: object) -> CheckedImage:
         image = image_source(image)
         if isinstance(image, str | os.PathLike) and not str(image).startswith("data:"):
             path, data = self._read(os.fspath(image))
@@ -79,7 +79,7 @@ class ImageReader:
         return relative, data
 
 
-def image_source(image: Any) -> Any:
+def image_source(image: object) -> object:
     """Return the path, bytes or PIL image inside a data set's cell or a part of a message."""
     while isinstance(image, dict):
         keys = ("bytes", "path", "image", "image_url", "url")

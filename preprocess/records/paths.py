@@ -10,7 +10,7 @@ from h5store.preprocess.keys import folded
 class Place(NamedTuple):
     """Where a name leads: a key, and the path within its value. The path is mostly empty."""
 
-    key: Any
+    key: str
     path: str
 
     @property
@@ -18,7 +18,7 @@ class Place(NamedTuple):
         return f"{self.key}.{self.path}" if self.path else str(self.key)
 
 
-def places(keys: Iterable[Any], name: str) -> list[Place]:
+def places(keys: Iterable[str], name: str) -> list[Place]:
     """Return where a name may lead among these keys, its exact spelling first."""
     wanted = folded(name)
     exact, alike, inside = [], [], []
@@ -33,7 +33,7 @@ def places(keys: Iterable[Any], name: str) -> list[Place]:
     return exact + alike[::-1] + inside
 
 
-def value_at(container: Any, name: str) -> Any:
+def value_at(container: object, name: str) -> Any:
     """Return what a name leads to in a record, an object or a list, or None."""
     container = _opened(container)
     if isinstance(container, dict):
@@ -49,11 +49,11 @@ def value_at(container: Any, name: str) -> Any:
     return None
 
 
-def is_null(value: Any) -> bool:
+def is_null(value: object) -> bool:
     return value is None or (isinstance(value, float) and value != value)
 
 
-def unread(name: str, value: Any, read: Collection[str]) -> Iterator[tuple[str, Any]]:
+def unread(name: str, value: object, read: Collection[str]) -> Iterator[tuple[str, object]]:
     """Yield the names and values within a column that the folded paths in `read` leave out."""
     if folded(name) in read:
         return
@@ -86,18 +86,18 @@ def every_key(value: object) -> Iterator[str]:
             waiting += value
 
 
-def text_paths(name: str, value: Any, depth: int = 3) -> Iterator[str]:
-    """Yield the paths to the texts within a column, through the first item of each list."""
-    if isinstance(value, str):
-        yield name
-    elif depth and isinstance(value, dict):
+def leaves(name: object, value: object, depth: int = 3) -> Iterator[tuple[str, object]]:
+    """Yield the paths and values within a column, through the first item of each list."""
+    if depth and isinstance(value, dict) and value:
         for key, inner in value.items():
-            yield from text_paths(f"{name}.{key}", inner, depth - 1)
-    elif depth and isinstance(value, list | tuple) and value:
-        yield from text_paths(f"{name}.0", value[0], depth - 1)
+            yield from leaves(f"{name}.{key}", inner, depth - 1)
+    elif depth and isinstance(value, list) and value and not isinstance(value[0], int | float):
+        yield from leaves(f"{name}.0", value[0], depth - 1)
+    else:
+        yield str(name), value
 
 
-def from_json_text(value: Any) -> Any:
+def from_json_text(value: object) -> Any:
     """Return the list or object that a table's cell holds as JSON text, or else the value."""
     if isinstance(value, str) and value.lstrip()[:1] in ("[", "{"):
         try:
@@ -107,5 +107,5 @@ def from_json_text(value: Any) -> Any:
     return value
 
 
-def _opened(value: Any) -> Any:
-    return value.tolist() if getattr(value, "ndim", 0) else from_json_text(value)
+def _opened(value: object) -> object:
+    return value.tolist() if hasattr(value, "tolist") else from_json_text(value)

@@ -1,13 +1,22 @@
 """The columns by which each kind of record is known. A new layout of columns is one row."""
 
+import re
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from h5store.preprocess.records import pairs, suitability
-from h5store.preprocess.records.cells import Values
+from h5store.preprocess.records import pairs
+from h5store.preprocess.records.cells import (
+    Values,
+    flag_of,
+    holds_turns,
+    is_prose,
+    spells_turns,
+    verdict_of,
+)
+from h5store.preprocess.records.paths import from_json_text, value_at
 
 Names = dict[str, tuple[str, ...]]  # by role, the columns that may hold it
-Test = Callable[[str, Any], bool]  # whether a column's name and its first value suit a role
+Test = Callable[[object], object]  # true if a column's first value suits a role
 
 
 class Preset(NamedTuple):
@@ -18,29 +27,59 @@ class Preset(NamedTuple):
     needs: Names
     takes: Names
     also: tuple[str, ...] = ()  # the tasks that --task may make of it
-    tests: Mapping[str, Test] = {}  # by role, in place of those in TESTS
+    tests: Mapping[str, Test] = {}  # by role, in place of `suits`
     unless: Names = {}  # per-token columns, which show that the records are something else
     rearrange: Callable[[Values], None] | None = None  # into the roles that its task reads
     by_flag: bool = False  # it is chosen only by --task
 
 
-# A column that fails its role's test is left unused. A role with no test takes any value.
-TESTS: dict[str, Test] = {
-    "messages": suitability.is_conversation,
-    "input": suitability.is_input,
-    "history": suitability.is_history,
-    "context": suitability.is_passage,
-    "system": suitability.is_system,
-    "functions": suitability.is_tools,
-    "verdict": suitability.is_verdict,
-}
+TESTED_ROLES = ("messages", "input", "history", "context", "system", "functions", "verdict")
+
+
+def suits(role: str, name: str, value: object) -> bool:
+    """Say whether a column can have a role. One that cannot is left unused."""
+    parsed = from_json_text(value)
+    match role:
+        case "messages":  # under a less certain name, a dialogue may be plain text
+            is_text = isinstance(value, str) and not value.lstrip().startswith("[")
+            return name in ("messages", "conversations") or not is_text
+        case "input":
+            return isinstance(value, str | int | float) and not holds_turns(value)
+        case "history":
+            return (name == "history" and isinstance(parsed, list)) or holds_turns(value)
+        case "context":
+            passages = value if isinstance(value, list) else [value]
+            is_text = all(isinstance(passage, str) for passage in passages)
+            return is_text and is_prose(value) and not holds_turns(value)
+        case "system":
+            return name in ("system", "system_prompt") or isinstance(value, str | list | dict)
+        case "functions":
+            schemas = map(from_json_text, parsed if isinstance(parsed, list) else [None])
+            return all(isinstance(schema, dict) for schema in schemas)
+    return role != "verdict" or verdict_of(value) is not None
+
+
+def is_per_token(value: object) -> bool:
+    if isinstance(value, str):
+        return len(re.findall(r"\d+", value)) > 1
+    return isinstance(value, list | tuple) or bool(getattr(value, "ndim", 0))
+
+
+def _awaits_a_reply(value: object) -> bool:
+    speaker = value_at(value, "-1.role") or value_at(value, "-1.from")
+    return str(speaker).lower() in ("user", "human")
+
+
+def _is_reply(value: object) -> bool:
+    return not isinstance(value, bool | int | float) and flag_of(value) is None and value != ""
+
 
 # The roles that a flag such as --text-column can give to a column.
 FLAGGED_ROLES = (
     *("text", "pair", "label", "ids", "prompt", "completion"),
     *("messages", "chosen", "rejected", "image"),
 )
-MESSAGES = (*suitability.SURELY_MESSAGES, "conversation", "chat", "dialogue")
+MESSAGES = ("messages", "conversations", "conversation", "chat", "dialogue")
 INSTRUCTIONS = ("instruction", "question", "query", "problem")
 VERDICTS = ("label", "kto_tag")
 # These are taken only if they hold turns.
@@ -67,7 +106,7 @@ _REJECTED = (
     *(f"rejected_{noun}" for noun in _SIDE_NOUNS),
 )
 _SYSTEM = (
-    *(*suitability.SURELY_SYSTEM, "system_message", "system_instruction", "systemInstruction"),
+    *("system", "system_prompt", "system_message", "system_instruction", "systemInstruction"),
     *("preamble", "body.system", "request.system_instruction", "request.systemInstruction"),
 )
 _TOOLS = ("tools", "toolConfig.tools", "input.tools", "body.tools", "request.tools")
@@ -112,7 +151,7 @@ PRESETS = (
         "token ids with classes",
         _IDS | {"label": _TOKEN_MASKS["label"]},
         _PADDING,
-        tests={"label": suitability.is_one_class},
+        tests={"label": lambda label: not is_per_token(label)},
         unless=_TOKEN_MASKS,
     ),
     Preset(
@@ -120,7 +159,7 @@ PRESETS = (
         "token ids",
         _IDS,
         _TOKEN_MASKS | _PADDING | _BOUNDARIES,
-        tests=dict.fromkeys(("label", *_BOUNDARIES), suitability.is_per_token),
+        tests=dict.fromkeys(("label", *_BOUNDARIES), is_per_token),
     ),
     Preset(
         "preference",
@@ -135,7 +174,7 @@ PRESETS = (
         {"chosen": MESSAGES, "rejected": _REJECTED},
         _CHAT,
         _AS_CHAT,
-        {"chosen": suitability.is_turns, "rejected": suitability.is_reply},
+        {"chosen": holds_turns, "rejected": _is_reply},
     ),
     Preset(
         "preference",
@@ -143,7 +182,7 @@ PRESETS = (
         {"prompt": _PROMPTS, "chosen": _ANSWERS, "rejected": _REJECTED},
         _ALPACA,
         _AS_CHAT,
-        {"rejected": suitability.is_reply},
+        {"rejected": _is_reply},
     ),
     Preset(  # Gemini
         "preference",
@@ -151,7 +190,7 @@ PRESETS = (
         {"prompt": ("contents",), "replies": ("completions",)},
         _CHAT,
         _AS_CHAT,
-        {"replies": suitability.is_scored},
+        {"replies": pairs.scored_replies},
         rearrange=pairs.from_scored_replies,
     ),
     Preset(  # Bedrock
@@ -160,7 +199,7 @@ PRESETS = (
         {"replies": ("messages",)},
         _CHAT,
         _AS_CHAT,
-        {"replies": suitability.has_candidates},
+        {"replies": pairs.candidate_replies},
         rearrange=pairs.from_candidates,
     ),
     Preset(
@@ -169,7 +208,7 @@ PRESETS = (
         {"prompt": (*MESSAGES, *_OTHER_MESSAGES), "completion": _ANSWERS},
         _CHAT,
         _AS_CHAT,
-        {"prompt": suitability.awaits_a_reply},
+        {"prompt": _awaits_a_reply},
     ),
     Preset("chat", "conversations", {"messages": MESSAGES}, _CHAT | _MASK),
     Preset(
@@ -203,7 +242,7 @@ PRESETS = (
         "conversations",
         {"messages": ("text",)},
         _CHAT | _MASK,
-        tests={"messages": suitability.is_json_of_turns},
+        tests={"messages": lambda text: spells_turns(text) and holds_turns(text)},
     ),
     Preset("text", "text", {"text": ("text",)}, {}),
     Preset("caption", "images with captions", {"image": _IMAGES, "text": ("text",)}, {}),
@@ -224,7 +263,7 @@ PRESETS = (
         "conversations",
         {"messages": _OTHER_MESSAGES},
         _CHAT | _MASK | {"system": (*_SYSTEM, "instructions")},
-        tests={"messages": suitability.is_turns},
+        tests={"messages": holds_turns},
     ),
     Preset(
         "completion",
@@ -241,14 +280,14 @@ PRESETS = (
         "labelled segments",
         {"segments": ("segments",)},
         {},
-        tests={"segments": suitability.is_segments},
+        tests={"segments": lambda segments: flag_of(value_at(segments, "0.label")) is not None},
     ),
     Preset(
         "prompt",
         "prompts",
         {"prompt": ("prompt", "raw_prompt")},
         _EARLIER | _PROMPTED,
-        tests={"prompt": suitability.is_turns},
+        tests={"prompt": holds_turns},
         by_flag=True,
     ),
     Preset(
@@ -256,7 +295,7 @@ PRESETS = (
         "prompts",
         {"messages": (*MESSAGES, *_OTHER_MESSAGES, "input.messages")},
         _CHAT,
-        tests={"messages": suitability.is_turns},
+        tests={"messages": holds_turns},
         by_flag=True,
     ),
     Preset("prompt", "prompts", {"prompt": ("prompt",)}, _EARLIER | _PROMPTED, by_flag=True),

@@ -61,7 +61,7 @@ def reshape(
     def call(line: int, record: Record | RecordError) -> list[Record] | RecordError:
         if isinstance(record, RecordError):
             return record
-        extras: dict[str, Any] = {}
+        extras: dict[str, object] = {}
         if "origin" in wanted:
             extras["origin"] = input_name, lines_before + line
         if "rng" in wanted:
@@ -84,7 +84,7 @@ def _as_records(made: Any) -> list[Record]:
     return [{"text": one} if isinstance(one, str) else {**one} for one in made]
 
 
-def _copied(value: Any) -> Any:
+def _copied(value: object) -> object:
     if isinstance(value, dict):
         return {name: _copied(inner) for name, inner in value.items()}
     return [_copied(inner) for inner in value] if isinstance(value, list) else value
@@ -161,7 +161,7 @@ def identify(record_fn: RecordFn, first: list[Record]) -> str:
     return digest(source, xxhash.xxh3_64_hexdigest(canonical(first)))
 
 
-def canonical(value: Any) -> bytes:
+def canonical(value: object) -> bytes:
     options = orjson.OPT_SORT_KEYS | orjson.OPT_NON_STR_KEYS | orjson.OPT_SERIALIZE_NUMPY
     try:
         return orjson.dumps(value, lambda other: type(other).__name__, options)

@@ -9,8 +9,7 @@ import functools
 import re
 import shlex
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from h5store.errors import RecordError
 from h5store.preprocess import keys
@@ -59,8 +58,7 @@ class Doubt(NamedTuple):
     needs_template: bool = False
 
 
-@dataclass(frozen=True)
-class Column:
+class Column(NamedTuple):
     """An unused column in one record."""
 
     name: str
@@ -82,15 +80,15 @@ class Column:
     def has_reply(self) -> bool:
         return not self.is_plain and self.task not in ("prompt", "classification")
 
-    def is_repeated(self) -> bool:
-        """Say whether the used columns hold this one's text anyway, whatever its spaces."""
+    def unless_repeated(self, doubt: Doubt) -> Doubt | None:
+        """Return None if the used columns hold this one's text anyway, whatever its spaces."""
         texts = ["".join(text.split()) for text in texts_in(self.value)]
         used = [value for role, value in self.used.items() if role != "image"]
         whole = "".join("".join(texts_in(used)).split())
         if not isinstance(self.value, str):  # objects have titles and ids too
             longest = max(map(len, texts), default=0)
             texts = [text for text in texts if 2 * len(text) >= longest]
-        return bool(texts) and all(text in whole for text in texts)
+        return None if texts and all(text in whole for text in texts) else doubt
 
 
 @functools.lru_cache(maxsize=4096)
@@ -103,24 +101,21 @@ def _words_of(name: str) -> str:
 
 
 def _by_value(column: Column) -> Doubt | None:
-    value = column.value
-    if column.task != "prompt" and not column.is_plain and _is_bool(value):
+    value: Any = column.value
+    if hasattr(value, "tolist"):  # numpy's or torch's
+        value = value.tolist()
+    is_bool = isinstance(value, bool | str) and keys.folded(value) in ("true", "false")
+    if is_bool and column.task != "prompt" and not column.is_plain:
         return _flag(column)
-    if isinstance(value, int | float):
+    if isinstance(value, int | float) or column.task in _PLAIN_TASKS:
         return None
-    if "ids" in column.used:
-        return _beside_ids(column)
-    if column.task in _PLAIN_TASKS:
-        return None
+    if "ids" in column.used:  # whole numbers that differ may be a mask, labels or boundaries
+        are_whole = isinstance(value, list | tuple) and all(isinstance(n, int) for n in value)
+        return _mask(column) if are_whole and len(set(value)) > 1 else None
     flags = flags_of(value)
     if flags and len(flags) > 1 and not all(flags) and column.has_reply:
         return _mask(column)
     return _media(column) or _content(column)
-
-
-def _is_bool(value: object) -> bool:
-    """A table holds a bool as text."""
-    return not isinstance(value, list | dict) and keys.folded(value) in ("true", "false")
 
 
 def _flag(column: Column) -> Doubt:
@@ -142,15 +137,6 @@ def _mask(column: Column) -> Doubt | None:
         return Doubt(column.name, "a mask", "skip" if "prompt" in column.words else "train")
     advice = "to use it, turn it into a mask or segments with --record-fn"
     return Doubt(column.name, "what may choose the targets", advice=advice)
-
-
-def _beside_ids(column: Column) -> Doubt | None:
-    """Whole numbers that differ may be a mask, labels, boundaries or another input."""
-    value = column.value
-    numbers = value.tolist() if hasattr(value, "tolist") else value
-    if not isinstance(numbers, list | tuple) or not all(isinstance(n, int) for n in numbers):
-        return None
-    return _mask(column) if len(set(numbers)) > 1 else None
 
 
 def _media(column: Column) -> Doubt | None:
@@ -180,13 +166,13 @@ def _content(column: Column) -> Doubt | None:
         return None
     first = from_json_text(value[0]) if isinstance(value, list | tuple) else value
     if isinstance(first, dict) and "name" in str(first) and first.keys() & _TOOL_KEYS:
-        return _unless_repeated(column, Doubt(name, "tools", "tools", needs_template=True))
+        return column.unless_repeated(Doubt(name, "tools", "tools", needs_template=True))
     if isinstance(value, dict) and "properties" in value:
         return Doubt(name, "a schema that the reply may follow", "context")
     lacks_prompt = "chosen" in used and "prompt" not in used
     advice = f"if it is the prompt, pass --prompt-column {name}" if lacks_prompt else ""
     if holds_turns(value):
-        return _unless_repeated(column, Doubt(name, "turns", advice=advice))
+        return column.unless_repeated(Doubt(name, "turns", advice=advice))
     if isinstance(value, dict):  # its keys are judged one by one
         return None
     reply = used.get("completion")
@@ -201,7 +187,7 @@ def _content(column: Column) -> Doubt | None:
         meaning = "documents"
     elif _NAMES_A_REPLY(name.lower()):  # in the prompt, it would give the reply away
         meaning = "ignore"
-    return _unless_repeated(column, Doubt(name, "text that the prompt lacks", meaning, advice))
+    return column.unless_repeated(Doubt(name, "text that the prompt lacks", meaning, advice))
 
 
 def _lays_out_the_record(column: Column) -> bool:
@@ -214,19 +200,13 @@ def _lays_out_the_record(column: Column) -> bool:
     return column.words in ("prompt", "text") and asked.strip() in value and reply.strip() in value
 
 
-def _unless_repeated(column: Column, doubt: Doubt) -> Doubt | None:
-    return None if column.is_repeated() else doubt
-
-
 # By names
 
 
 def _weight(column: Column) -> Doubt | None:
-    flags = flags_of(column.value) or [flag_of(column.value)]
-    if all(flags):
-        return None
-    if None not in flags:
-        return _mask(column)
+    flags = flags_of(column.value) or flags_of([column.value])
+    if flags:
+        return None if all(flags) else _mask(column)
     if not re.fullmatch(r"[-+.\de]+|\[.*|last.*", str(column.value)):  # such as "3 kg"
         return None
     advice = f"to weigh the loss yourself, pass --keep-columns {column.name}"
@@ -270,13 +250,13 @@ def _options(column: Column) -> Doubt | None:
     if not (any(texts_in(column.value)) or isinstance(column.value, list) or is_a_letter):
         return None  # a sum's `a` and `b`, or a server's options
     meaning = "context" if isinstance(column.value, str) and not is_one_option else "options"
-    return _unless_repeated(column, Doubt(column.name, "answers to choose from", meaning))
+    return column.unless_repeated(Doubt(column.name, "answers to choose from", meaning))
 
 
 def _input(column: Column) -> Doubt | None:
     if column.is_plain or "ids" in column.used or isinstance(column.value, dict):
         return None
-    return _unless_repeated(column, Doubt(column.name, "text that the prompt lacks", "context"))
+    return column.unless_repeated(Doubt(column.name, "text that the prompt lacks", "context"))
 
 
 def _reply_to_a_text(column: Column) -> Doubt | None:
@@ -284,9 +264,9 @@ def _reply_to_a_text(column: Column) -> Doubt | None:
         return None
     if holds_turns(column.value):
         advice = "to train on conversations, prepare them by themselves"
-        return _unless_repeated(column, Doubt(column.name, "turns", advice=advice))
+        return column.unless_repeated(Doubt(column.name, "turns", advice=advice))
     advice = f"if it is one, pass --prompt-column and --completion-column {column.name}"
-    return _unless_repeated(column, Doubt(column.name, "what may be a reply", advice=advice))
+    return column.unless_repeated(Doubt(column.name, "what may be a reply", advice=advice))
 
 
 def _speaker(column: Column) -> Doubt | None:
@@ -304,9 +284,8 @@ def _variables(column: Column) -> Doubt | None:
 
 def _image(column: Column) -> Doubt | None:
     is_a_description = isinstance(column.value, str) and not re.search(r"/|\.\w+$", column.value)
-    if column.is_plain or "image" in column.used or is_a_description:
-        return None
-    if isinstance(column.value, int | float):
+    is_no_image = is_a_description or isinstance(column.value, int | float)
+    if column.is_plain or "image" in column.used or is_no_image:
         return None
     return Doubt(column.name, "images", advice=f"to use them, pass --image-column {column.name}")
 
@@ -353,6 +332,7 @@ def _judges_by_name(words: str) -> tuple[Judge, ...]:
     return tuple(judge for pattern, judge in _NAMES.items() if re.fullmatch(pattern, words))
 
 
+@functools.lru_cache(maxsize=4096)
 def is_metadata(name: str, task: str) -> bool:
     """Say whether a column is metadata whatever it holds, so that its values need no look."""
     words = _words_of(name)
@@ -362,7 +342,9 @@ def is_metadata(name: str, task: str) -> bool:
 def doubts_about(column: Column, rules: KeyRules) -> Iterator[Doubt]:
     """Yield what stops the run in an unused column, or in the keys of its object."""
     names = keys.folded(column.name), keys.folded(column.name.rpartition(".")[2])
-    if keys.is_empty(column.value) or _HARMLESS(column.words) or rules.ignored.intersection(names):
+    if is_metadata(column.name, column.task) or keys.is_empty(column.value):
+        return
+    if rules.ignored.intersection(names):
         return
     for judge in (*_judges_by_name(column.words), _by_value):
         doubt = judge(column)

@@ -4,7 +4,7 @@ from h5store.preprocess.sources.finding import find_inputs
 from h5store.preprocess.sources.hugging_face import is_dataset
 from h5store.preprocess.sources.inputs import Input, Notice
 from h5store.preprocess.sources.options import ReadOptions
-from h5store.preprocess.sources.planner import Piece, Reading, plan
+from h5store.preprocess.sources.planner import Piece, plan
 from h5store.preprocess.sources.reading import peek, records, report
 
 __all__ = [
@@ -12,7 +12,6 @@ __all__ = [
     "Notice",
     "Piece",
     "ReadOptions",
-    "Reading",
     "find_inputs",
     "is_dataset",
     "peek",

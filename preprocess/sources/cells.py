@@ -1,6 +1,6 @@
 """Check that a parsed value is a record, and defer the errors of cells that may go unused."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from itertools import cycle
 from typing import Any
@@ -26,7 +26,7 @@ class BadCell:
         raise self.error()  # a record function is putting it into a text
 
 
-def used_value(value: Any) -> Any:
+def used_value(value: object) -> object:
     """Return the value of a column that is used as text or turns, with any bytes decoded."""
     if type(value) is str:
         return value
@@ -37,13 +37,13 @@ def used_value(value: Any) -> Any:
             return value.decode()
         except UnicodeDecodeError:
             raise RecordError("a cell holds bytes that are not UTF-8 text", "not UTF-8") from None
-    first = value[0] if type(value) is list and value else None
-    if type(first) is dict and bytes in map(type, first.values()):
-        return [_with_text(turn) for turn in value]
+    turns = value if type(value) is list else []
+    if turns and type(turns[0]) is dict and bytes in map(type, turns[0].values()):
+        return [_with_text(turn) for turn in turns]
     return value
 
 
-def _with_text(turn: Any) -> Any:
+def _with_text(turn: object) -> object:
     if not isinstance(turn, dict):
         return turn
     return {
@@ -73,6 +73,8 @@ def as_record(value: object) -> dict[str, Any] | RecordError:
         return value
     if isinstance(value, str):
         return {"text": value}
+    if isinstance(value, Mapping):
+        value = dict(value)
     if isinstance(value, list) and value and all(map(_is_exchange, value)):
         said = [text for pair in value for text in (pair["prompt"], pair["completion"])]
         roles = cycle(("user", "assistant"))

@@ -6,14 +6,14 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from h5store.errors import UsageError
 from h5store.preprocess.sources import hugging_face, selection
 from h5store.preprocess.sources.cells import is_conversation
 from h5store.preprocess.sources.formats.arrow import described
 from h5store.preprocess.sources.formats.registry import FORMATS
-from h5store.preprocess.sources.inputs import Input, Notices, Rows
+from h5store.preprocess.sources.inputs import FileSystem, Input, Notices, Rows, StorageOptions
 from h5store.preprocess.sources.options import ReadOptions
 from h5store.preprocess.sources.remote import remote_sizes, shown_name
 from h5store.preprocess.sources.streams import COMPRESSED, opened, read_errors
@@ -33,7 +33,7 @@ class Entry(NamedTuple):
 
 class Listing(NamedTuple):
     entries: list[Entry]  # sorted by name
-    filesystem: Any  # None for local files
+    filesystem: FileSystem  # None for local files
 
 
 def is_inside(path: str, folder: str | None) -> bool:
@@ -77,7 +77,7 @@ def _list_local(given: str, exclude: str | None, hidden: bool) -> Listing | None
     return Listing(sorted(entries), None)
 
 
-def _list_remote(given: str, exclude: str | None, storage: dict[str, Any]) -> Listing | None:
+def _list_remote(given: str, exclude: str | None, storage: StorageOptions) -> Listing | None:
     import fsspec
 
     if given.lower().startswith(("http://", "https://")):  # or ranges would count gzip's bytes
@@ -95,7 +95,7 @@ def _list_remote(given: str, exclude: str | None, storage: dict[str, Any]) -> Li
 
 
 def list_files(
-    given: str, exclude: str | None, hidden: bool, storage: dict[str, Any] | None
+    given: str, exclude: str | None, hidden: bool, storage: StorageOptions | None
 ) -> Listing:
     """List all but what lies under `exclude`. Local hidden folders are entered only if `hidden`."""
     name = redact(given)
@@ -117,7 +117,7 @@ def _is_hub_name(given: str) -> bool:
     return bool(_HUB_NAME.fullmatch(given)) and not os.path.lexists(given)
 
 
-def _names_a_file(item: Any) -> bool:
+def _names_a_file(item: object) -> bool:
     if not isinstance(item, str):
         return isinstance(item, os.PathLike)
     if len(item.split()) == 1 and ("/" in item or selection.has_data_suffix(item)):
@@ -125,12 +125,12 @@ def _names_a_file(item: Any) -> bool:
     return os.sep in item.strip("/.") and os.path.exists(item)
 
 
-def names_files(items: Iterable[Any]) -> bool:
+def names_files(items: Iterable[object]) -> bool:
     """Tell a list of paths from a list of texts."""
     return all(map(_names_a_file, items))
 
 
-def _is_source(item: Any) -> bool:
+def _is_source(item: object) -> bool:
     """Tell an item that names more inputs from one that is a record."""
     if hugging_face.is_dataset(item):
         return True
@@ -154,7 +154,7 @@ def _saved_datasets(entries: list[Entry]) -> list[str]:
 class _Finder:
     options: ReadOptions
     exclude: str | None
-    storage: dict[str, Any] | None
+    storage: StorageOptions | None
     notices: Notices = field(default_factory=Notices)
 
     def expand(self, source: object) -> Iterator[Input]:
@@ -176,7 +176,7 @@ class _Finder:
                 "set, or an iterable of dicts (one for each record)."
             )
 
-    def _from_iterable(self, source: Iterable[Any]) -> Iterator[Input]:
+    def _from_iterable(self, source: Iterable[object]) -> Iterator[Input]:
         rows = Rows(source)
         head = list(islice(rows.preview(), 1))
         if not head:
@@ -243,7 +243,7 @@ class _Finder:
             return [entry for entry in entries if entry.path]  # the pattern can mean nothing else
         raise UsageError(f"{name} holds no data files. {' '.join(map(str, left_out))}")
 
-    def _file(self, entry: Entry, filesystem: Any) -> Input:
+    def _file(self, entry: Entry, filesystem: FileSystem) -> Input:
         format = selection.format_by_name(entry.name, self.options)
         file = Input(entry.name, entry.size, format or "", self.options, entry.path, filesystem)
         if format is None:
@@ -290,7 +290,7 @@ def find_inputs(
     options: ReadOptions,
     *,
     exclude: str | None = None,
-    storage_options: dict[str, Any] | None = None,
+    storage_options: StorageOptions | None = None,
 ) -> list[Input]:
     """Return the inputs that `source` names, in order. Nothing under `exclude` is one."""
     finder = _Finder(options, exclude and os.fspath(exclude), storage_options)

@@ -3,7 +3,8 @@
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING
 
 from h5store.errors import UsageError
 from h5store.preprocess.sources.formats.arrow import (
@@ -11,10 +12,13 @@ from h5store.preprocess.sources.formats.arrow import (
     described,
     without_padding,
 )
-from h5store.preprocess.sources.inputs import Input, Record, Rows
+from h5store.preprocess.sources.inputs import Input, Record, Rows, StorageOptions
 from h5store.preprocess.sources.options import ReadOptions
 from h5store.preprocess.sources.streams import read_errors
 from h5store.urls import redact
+
+if TYPE_CHECKING:
+    from datasets import Dataset
 
 DATASET = "dataset"  # in place of a format
 _KINDS = ("Dataset", "DatasetDict", "IterableDataset", "IterableDatasetDict")
@@ -25,20 +29,20 @@ def is_dataset(source: object) -> bool:
     return isinstance(source, tuple(getattr(library, kind, ()) for kind in _KINDS))
 
 
-def _library(problem: str) -> Any:
+def _library(problem: str) -> ModuleType:
     try:
         import datasets
 
         datasets.load_dataset  # noqa: B018  (a folder named datasets imports too)
     except (ImportError, AttributeError):
         raise UsageError(f"{problem} needs a library: pip install 'h5store[datasets]'.") from None
-    return datasets
+    return sys.modules["datasets"]
 
 
 @dataclass
 class _Records:
     name: str
-    dataset: Any
+    dataset: "Dataset"
 
     @property
     def rows(self) -> int | None:
@@ -58,13 +62,13 @@ class _Records:
                 yield {column: without_padding(cell) for column, cell in row.items()}
 
 
-def _default_split(splits: dict[str, Any], options: ReadOptions) -> str:
+def _default_split(splits: dict[str, "Dataset"], options: ReadOptions) -> str:
     if len(splits) == 1:
         return next(iter(splits))
     return next((split for split in options.default_splits if split in splits), "train")
 
 
-def _take_split(name: str, splits: dict[str, Any], wanted: str) -> Any:
+def _take_split(name: str, splits: dict[str, "Dataset"], wanted: str) -> "Dataset":
     if wanted in splits:
         return splits[wanted]
     library = _library(name)
@@ -81,7 +85,7 @@ def _take_split(name: str, splits: dict[str, Any], wanted: str) -> Any:
         ) from None
 
 
-def from_object(name: str, dataset: Any, options: ReadOptions) -> Input:
+def from_object(name: str, dataset: "Dataset", options: ReadOptions) -> Input:
     other_splits = []
     if isinstance(dataset, dict):
         wanted = options.split or _default_split(dataset, options)
@@ -101,13 +105,13 @@ def from_object(name: str, dataset: Any, options: ReadOptions) -> Input:
     return input
 
 
-def from_disk(name: str, path: str, options: ReadOptions, storage: dict[str, Any] | None) -> Input:
+def from_disk(name: str, path: str, options: ReadOptions, storage: StorageOptions | None) -> Input:
     library = _library(f"{name} is a saved Hugging Face data set, which")
     with read_errors(name):
         return from_object(name, library.load_from_disk(path, storage_options=storage), options)
 
 
-def from_name(given: str, options: ReadOptions, storage: dict[str, Any] | None) -> Input:
+def from_name(given: str, options: ReadOptions, storage: StorageOptions | None) -> Input:
     name = redact(given)
     problem = f"{name}: "
     if not given.startswith("hf:"):

@@ -1,12 +1,11 @@
 """What an input is, the options that its reader follows, and the notes on what that left out."""
 
 import codecs
-from collections import Counter
-from collections.abc import Generator, Iterable, Iterator, Mapping
+from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator
 
 from h5store.errors import RecordError, UsageError
 from h5store.preprocess.sources.cells import as_record
@@ -15,6 +14,8 @@ _MAX_NAMES = 10  # a folder may hold a million images
 MB = 1 << 20
 
 Record = dict[str, Any]
+StorageOptions = dict[str, Any]
+FileSystem = Any  # fsspec's, which has no type hints; None for local files
 Numbered = tuple[int, Record | RecordError]
 Reader = Generator[Numbered, None, int]  # returns the number of lines that it covered
 
@@ -58,13 +59,20 @@ class Notices:
             notice.last = new.last
 
 
+def _split_at_commas(given: object) -> object:
+    return [name.strip() for name in given.split(",")] if isinstance(given, str) else given
+
+
+Listed = Annotated[tuple[str, ...], BeforeValidator(_split_at_commas)]  # or one text: "a,b"
+
+
 class FileOptions(BaseModel):
     """The part of `ReadOptions` that applies to files."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     format: str | None = None
-    include: tuple[str, ...] | None = Field(
+    include: Listed | None = Field(
         default=None,
         description="Read just these files of a folder, glob or archive: '*.py,README*'.",
     )
@@ -77,7 +85,7 @@ class FileOptions(BaseModel):
     quoting: Literal["csv", "none"] | None = Field(
         default=None, description="Whether quotes enclose a table's cells, or are plain text."
     )
-    column_names: tuple[str, ...] | None = Field(
+    column_names: Listed | None = Field(
         default=None, description="The columns of a table that has no header row: label,text."
     )
     json_field: str | None = Field(
@@ -95,19 +103,11 @@ class FileOptions(BaseModel):
         paths = [value for name, value in self if name.endswith("_column") and value]
         return {path.partition(".")[0].lower() for path in paths}
 
-    @field_validator("include", "column_names", mode="before")
-    @classmethod
-    def _split_at_commas(cls, given: Any) -> Any:
-        if isinstance(given, str):
-            return [name.strip() for name in given.split(",")]
-        return given
-
     @field_validator("column_names")
     @classmethod
     def _distinct_columns(cls, names: tuple[str, ...] | None) -> tuple[str, ...] | None:
-        for name, count in Counter(names or ()).items():
-            if count > 1 or not name:
-                raise ValueError("give each column a name of its own")
+        if names and len(set(names) - {""}) < len(names):
+            raise ValueError("give each column a name of its own")
         return names
 
     @field_validator("encoding")
@@ -131,17 +131,13 @@ class FileOptions(BaseModel):
         return given
 
 
-def row_as_record(row: Any) -> Record | RecordError:
-    return as_record(dict(row) if isinstance(row, Mapping) else row)
-
-
 class Rows:
     """An iterable that can be looked into without loss, even if it runs only once."""
 
-    def __init__(self, source: Iterable[Any]) -> None:
+    def __init__(self, source: Iterable[object]) -> None:
         self._source = source
-        self._seen: list[Any] = []
-        self._rest: Iterator[Any] | None = None
+        self._seen: list[object] = []
+        self._rest: Iterator[object] | None = None
         self._started = False
 
     @property
@@ -156,9 +152,9 @@ class Rows:
         return getattr(self._source, "rows", None)
 
     def at(self, index: int) -> Record | RecordError:
-        return row_as_record(self._source[index])  # type: ignore[index]
+        return as_record(self._source[index])  # type: ignore[index]
 
-    def _resume(self) -> Iterator[Any]:
+    def _resume(self) -> Iterator[object]:
         if self._rest is None:
             if self._started and self.once:
                 raise UsageError("A generator of records can be read only once. Pass a list.")
@@ -167,13 +163,13 @@ class Rows:
             self._started = True
         return self._rest
 
-    def preview(self) -> Iterator[Any]:
+    def preview(self) -> Iterator[object]:
         yield from self._seen
         for row in self._resume():
             self._seen.append(row)
             yield row
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[object]:
         seen, rest = self._seen, self._resume()
         self._seen, self._rest = [], None
         yield from seen
@@ -189,7 +185,7 @@ class Input:
     format: str
     options: FileOptions = field(repr=False)
     path: str = field(default="", repr=False)  # empty for a file inside an archive
-    filesystem: Any = field(default=None, repr=False)  # fsspec's, or None for a local file
+    filesystem: FileSystem = field(default=None, repr=False)
     rows: Rows | None = field(default=None, repr=False)  # in place of a file
     class_names: dict[str, list[str]] = field(default_factory=dict)
     # The columns that Python's numbers would widen, such as float32, by their folded paths.

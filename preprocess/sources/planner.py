@@ -22,38 +22,18 @@ from h5store.preprocess.sources.inputs import (
     MB,
     FileOptions,
     Input,
-    Notice,
     Notices,
     Numbered,
     Reader,
     Section,
 )
-from h5store.preprocess.sources.reading import read_file, records
+from h5store.preprocess.sources.reading import Reading, read_file, records
 from h5store.preprocess.sources.selection import ARCHIVE
 from h5store.preprocess.sources.streams import COMPRESSED, byte_range, opened
 
 _MAX_TASK = 512 * MB
 _MAX_READ_AHEAD = 32 * MB
 _COMPRESSION_RATIO = 4
-
-
-class Reading:
-    """One pass over a piece's (line, record) pairs.
-
-    After it, `lines` is how many it covered, and `notices` what it left out.
-    """
-
-    def __init__(self, reader: Reader, notices: Notices) -> None:
-        self.lines = 0
-        self._reader = reader
-        self._notices = notices
-
-    def __iter__(self) -> Iterator[Numbered]:
-        self.lines = yield from self._reader
-
-    @property
-    def notices(self) -> list[Notice]:
-        return list(self._notices)
 
 
 @dataclass(frozen=True)
@@ -145,11 +125,11 @@ class RecordsPiece:
 Piece = FilePiece | RecordsPiece
 
 
-def hash_record(state: xxhash.xxh3_128, line: int, record: Any) -> int:
+def hash_record(state: xxhash.xxh3_128, line: int, record: object) -> int:
     """Hash a numbered record by its content, and return about how many bytes it holds."""
     blobs: list[bytes] = []
 
-    def as_json(value: Any) -> Any:
+    def as_json(value: Any) -> object:
         if isinstance(value, (bytes, bytearray, memoryview)):
             blobs.append(bytes(value))
             return ["bytes", len(blobs[-1])]

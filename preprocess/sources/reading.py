@@ -9,30 +9,33 @@ import zipfile
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
 from typing import Any, BinaryIO, NamedTuple
 
 from h5store.errors import DataError, RecordError, UsageError
 from h5store.preprocess.sources import selection
+from h5store.preprocess.sources.cells import as_record
 from h5store.preprocess.sources.formats.registry import FORMATS
-from h5store.preprocess.sources.inputs import (
-    MB,
-    Input,
-    Notice,
-    Notices,
-    Numbered,
-    Reader,
-    Record,
-    row_as_record,
-)
+from h5store.preprocess.sources.inputs import MB, Input, Notice, Notices, Numbered, Reader, Record
 from h5store.preprocess.sources.selection import ARCHIVE
 from h5store.preprocess.sources.streams import HEAD, decompressed, opened, read_errors
 
 _PEEK_PAST = 1000  # bad records; a file with nothing else is not searched to its end
-NO_RECORDS = "Gave no record"
 _MOST_LINKS = 8  # from one to the next
+
+
+@dataclass
+class Reading:
+    """One pass over (line, record) pairs. After it, `lines` and `notices` are complete."""
+
+    reader: Reader
+    notices: Notices
+    lines: int = 0
+
+    def __iter__(self) -> Iterator[Numbered]:
+        self.lines = yield from self.reader
 
 
 def read_file(file: Input, raw: BinaryIO) -> Reader:
@@ -41,14 +44,14 @@ def read_file(file: Input, raw: BinaryIO) -> Reader:
     try:
         first = next(reader)
     except StopIteration as end:
-        file.note(NO_RECORDS)
+        file.note("Gave no record")
         return int(end.value)
     yield first
     return (yield from reader)
 
 
-def _numbered(rows: Iterable[Any]) -> Iterator[Numbered]:
-    return enumerate(map(row_as_record, rows), 1)
+def _numbered(rows: Iterable[object]) -> Iterator[Numbered]:
+    return enumerate(map(as_record, rows), 1)
 
 
 def records(input: Input, notices: Notices | None = None) -> Iterator[Numbered]:
@@ -171,19 +174,13 @@ def _with_format(file: Input, raw: BinaryIO) -> Input:
 
 
 def _read_member(file: Input, raw: BinaryIO, lines_before: int) -> Reader:
-    """Return the number of the member's last line within the archive."""
-    reader = FORMATS[file.format].read(file, raw)
-    last = 0
-    while True:
-        try:
-            last, record = next(reader)
-        except StopIteration as end:
-            if not last:
-                file.note(NO_RECORDS)
-            return lines_before + max(int(end.value), last)
+    """Lines run on from one file to the next. Return the number of this one's last."""
+    reading, last = Reading(read_file(file, raw), file.notices), 0
+    for last, record in reading:
         if isinstance(record, RecordError):
             record = RecordError(f"in {file.name}, line {last}: {record}", record.reason)
         yield lines_before + last, record
+    return lines_before + max(reading.lines, last)
 
 
 def _members_and_links(archive: Input, raw: BinaryIO) -> Iterator[_Member]:

@@ -9,10 +9,11 @@ from urllib.parse import urlsplit
 
 from h5store.errors import DataError, UsageError
 from h5store.io import retries
-from h5store.preprocess.sources.inputs import Input
+from h5store.preprocess.sources.inputs import FileSystem, Input
 from h5store.urls import redact
 
 T = TypeVar("T")
+_Infos = dict[str, dict[str, Any]]  # what fsspec says of each file, by its path
 
 
 def _retried(name: str, request: Callable[[], T], has_answered: bool) -> T:
@@ -67,11 +68,11 @@ class RemoteFile(io.RawIOBase):
         return data
 
 
-def shown_name(filesystem: Any, path: str) -> str:
+def shown_name(filesystem: FileSystem, path: str) -> str:
     return redact(filesystem.unstrip_protocol(path))
 
 
-def remote_sizes(filesystem: Any, path: str) -> dict[str, int] | None:
+def remote_sizes(filesystem: FileSystem, path: str) -> dict[str, int] | None:
     """Return the size of each file that a path, folder or glob names, or None for no match."""
     name = shown_name(filesystem, path)
     if "http" in filesystem.protocol:
@@ -85,12 +86,12 @@ def remote_sizes(filesystem: Any, path: str) -> dict[str, int] | None:
     return {path: info["size"] for path, info in files.items() if not path.endswith("/")}
 
 
-def _objects(filesystem: Any, path: str) -> dict[str, Any] | None:
+def _objects(filesystem: FileSystem, path: str) -> _Infos | None:
     try:
         matches = {path: filesystem.info(path)}
     except FileNotFoundError:
         matches = filesystem.glob(path, detail=True) if re.search(r"[*?\[]", path) else {}
-    files: dict[str, Any] = {}
+    files: _Infos = {}
     for match, info in matches.items():
         if info["type"] == "directory":
             files.update(filesystem.find(match, detail=True))
@@ -99,7 +100,7 @@ def _objects(filesystem: Any, path: str) -> dict[str, Any] | None:
     return files if matches else None
 
 
-def _web_file(filesystem: Any, url: str, name: str) -> dict[str, Any] | None:
+def _web_file(filesystem: FileSystem, url: str, name: str) -> _Infos | None:
     # The links on an index page may be only some of a folder's files, so they are not followed.
     cannot_list = UsageError(
         f"{name} names a folder or a pattern, and a web server cannot list its files. "

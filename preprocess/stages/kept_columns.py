@@ -26,6 +26,7 @@ from h5store.preprocess.stages.table_cells import Survey, parse
 from h5store.validation import suggest
 
 _MISSING = object()
+Value = Any  # None, a string, a bool, a number or an array of those last two
 Kind = Literal["string", "number", "bool"]
 _KINDS: dict[str, Kind] = {"b": "bool", "i": "number", "u": "number", "f": "number"}
 _MOST_AXES = 31  # HDF5 allows 32, and the documents take one
@@ -51,7 +52,7 @@ class KeptColumn(NamedTuple):
     dtype: str | None = None  # of the source, where Python's numbers do not show it
 
 
-def values_at(record: Mapping[str, Any], names: Iterable[str]) -> list[Any]:
+def values_at(record: Mapping[str, object], names: Iterable[str]) -> list[object]:
     """Return what each name leads to, as it would in any column flag, or `_MISSING`."""
     finder = _Finder(record)
     return [finder.find(name) for name in names]
@@ -60,7 +61,7 @@ def values_at(record: Mapping[str, Any], names: Iterable[str]) -> list[Any]:
 class _Finder:
     """Looks names up in one object, in a time that does not grow with its number of keys."""
 
-    def __init__(self, cells: Mapping[str, Any]) -> None:
+    def __init__(self, cells: Mapping[str, object]) -> None:
         self._cells = cells
         self._inner: dict[str, _Finder] = {}
 
@@ -68,7 +69,7 @@ class _Finder:
     def _keys(self) -> dict[str, str]:
         return {folded(key): key for key in self._cells}
 
-    def find(self, name: str) -> Any:
+    def find(self, name: str) -> object:
         if name in self._cells:
             return self._cells[name]
         if folded(name) in self._keys:
@@ -78,14 +79,15 @@ class _Finder:
             key = outer if outer in self._cells else self._keys.get(folded(outer))
             if key is None:
                 continue
-            if isinstance(self._cells[key], Mapping):
-                return self._inner.setdefault(key, _Finder(self._cells[key])).find(path)
-            value = paths.value_at(self._cells[key], path)  # a list's item, or a key in JSON text
+            inner = self._cells[key]
+            if isinstance(inner, Mapping):
+                return self._inner.setdefault(key, _Finder(inner)).find(path)
+            value = paths.value_at(inner, path)  # a list's item, or a key in JSON text
             return _MISSING if value is None else value
         return _MISSING
 
 
-def token_count(values: Mapping[str, Any]) -> int | None:
+def token_count(values: Mapping[str, object]) -> int | None:
     """Return how many ids a record holds, padding included, or None if it holds text."""
     ids: Any = values.get("ids")
     axes: int = getattr(ids, "ndim", 0)
@@ -110,7 +112,8 @@ def find_columns(
     """Settle the types by the first records. `token_counts` are known for tokenized ones."""
     unknown = unknown_names(names, records)
     if unknown:
-        known = list(dict.fromkeys(path for record in records for path in _paths(record)))
+        items = (item for record in records for item in record.items())
+        known = list({path: None for item in items for path, _ in paths.leaves(*item)})
         raise DataError(
             f"{inputs[0].name} has no column {unknown[0]!r} for --keep-columns"
             f"{suggest(unknown[0], known)}. Its columns are: {', '.join(known) or 'none':.500}."
@@ -179,7 +182,7 @@ class ColumnKeeper:
 
     def values(
         self, record: Record, line: int, examples: Sequence[Example], tokens: int | None
-    ) -> list[tuple[Any, ...]]:
+    ) -> list[tuple[Value, ...]]:
         """Return the kept values of each of a record's examples."""
         columns = []
         cells = values_at(record, self._types)
@@ -193,7 +196,7 @@ class ColumnKeeper:
                 columns.append([value] * len(examples))
         return list(zip(*columns, strict=True))
 
-    def columns(self, values: Sequence[tuple[Any, ...]], numbers: Indices) -> dict[str, Column]:
+    def columns(self, values: Sequence[tuple[Value, ...]], numbers: Indices) -> dict[str, Column]:
         """Return the `values` of some examples as arrays."""
         chosen = [values[number] for number in numbers.tolist()]
         columns = {}
@@ -203,7 +206,7 @@ class ColumnKeeper:
             columns[column.name] = _to_column(column, cells, self._types[column.name])
         return columns
 
-    def _count_nulls(self, name: str, cells: list[Any]) -> None:
+    def _count_nulls(self, name: str, cells: list[Value]) -> None:
         """Refuse a column of arrays that is nearly all nulls, since each takes an array's room."""
         self._cells[name] += len(cells)
         self._nulls[name] += sum(cell is None for cell in cells)
@@ -218,7 +221,7 @@ class ColumnKeeper:
                 "out of --keep-columns, or prepare the records that have it by themselves."
             )
 
-    def _check(self, name: str, value: Any, line: int, tokens: int | None) -> ValueType:
+    def _check(self, name: str, value: Value, line: int, tokens: int | None) -> ValueType:
         usual = self._types[name]
         if usual is None:
             usual = self._types[name] = _type_of(value, _fits_tokens(value, tokens))
@@ -235,18 +238,8 @@ class ColumnKeeper:
         return usual
 
 
-def _paths(record: Mapping[str, Any], depth: int = 3) -> list[str]:
-    names = []
-    for key, value in record.items():
-        if isinstance(value, Mapping) and value and depth:
-            names += [f"{key}.{inner}" for inner in _paths(value, depth - 1)]
-        else:
-            names.append(str(key))
-    return names
-
-
-def _plain(name: str, value: Any) -> Any:
-    """Return a value as None, a string, a bool, a number or an array of those last two."""
+def _plain(name: str, value: Value) -> Value:
+    """Return what is kept of a cell."""
     if hasattr(value, "detach"):
         value = as_numpy(value)
     if isinstance(value, np.datetime64) and value.dtype == "datetime64[ns]":
@@ -287,7 +280,7 @@ def _cannot_keep(name: str, value: object) -> RecordError:
     return RecordError(f"the column {name!r} holds {value!r:.60}; {advice}", "cannot be kept")
 
 
-def _type_of(value: Any, per_token: bool) -> ValueType:
+def _type_of(value: Value, per_token: bool) -> ValueType:
     if isinstance(value, np.ndarray):
         shape = value.shape[1:] if per_token else value.shape
         return ValueType(_KINDS[value.dtype.kind], shape, per_token)
@@ -296,11 +289,11 @@ def _type_of(value: Any, per_token: bool) -> ValueType:
     return ValueType("bool" if isinstance(value, bool) else "number")
 
 
-def _fits_tokens(value: Any, tokens: int | None) -> bool:
+def _fits_tokens(value: Value, tokens: int | None) -> bool:
     return isinstance(value, np.ndarray) and len(value) == tokens
 
 
-def _usual_type(values: Sequence[tuple[Any, int | None]]) -> ValueType | None:
+def _usual_type(values: Sequence[tuple[Value, int | None]]) -> ValueType | None:
     """Arrays are for each token if at least half of them are as long as their record's ids."""
     if not values:
         return None
@@ -310,12 +303,12 @@ def _usual_type(values: Sequence[tuple[Any, int | None]]) -> ValueType | None:
     return _type_of(values[0][0], per_token=False)
 
 
-def _of_tokens(value: Any, example: Example) -> Any:
+def _of_tokens(value: Value, example: Example) -> Value:
     """Leave out the values of padding, and of the record's other documents."""
     return value if example.places is None else value[example.places]
 
 
-def _to_column(column: KeptColumn, values: list[Any], usual: ValueType | None) -> Column:
+def _to_column(column: KeptColumn, values: list[Value], usual: ValueType | None) -> Column:
     valid = np.array([value is not None for value in values], bool)
     given = [value for value in values if value is not None]
     if usual is None or not given:
@@ -331,7 +324,7 @@ def _to_column(column: KeptColumn, values: list[Any], usual: ValueType | None) -
     return Column(filled, valid)
 
 
-def _in_source_type(column: KeptColumn, given: list[Any], joined: NDArray[Any]) -> NDArray[Any]:
+def _in_source_type(column: KeptColumn, given: list[Value], joined: NDArray[Any]) -> NDArray[Any]:
     """Return the `given` values, which numpy has `joined`, in the source's type if they fit it."""
     if column.dtype == "uint64" and all(type(value) is int for value in given):
         return np.array(given, np.uint64)

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import chain
-from typing import Any, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO
 from urllib.parse import unquote
 
 from h5store.errors import DataError, first_line
@@ -15,12 +15,16 @@ from h5store.preprocess.sources.formats import text
 from h5store.preprocess.sources.inputs import MB, Input, Reader, Record, Section
 from h5store.preprocess.sources.streams import byte_range, decompressed, stream_of
 
+if TYPE_CHECKING:
+    import pyarrow as pa
+    from pyarrow.parquet import ParquetFile
+
 _MOST_ROWS = 1024  # converted at once
 _WIDENED = {"halffloat": "float16", "float": "float32", "uint64": "uint64"}  # by Arrow's names
 _FILE_MAGIC = b"ARROW1"  # an IPC stream has none, and no footer
 
 
-def without_padding(value: Any) -> Any:
+def without_padding(value: object) -> object:
     """Drop the nulls that give every struct of a column the same fields."""
     if isinstance(value, dict) and value.keys() != {"bytes", "path"}:
         return {key: without_padding(item) for key, item in value.items() if item is not None}
@@ -29,7 +33,7 @@ def without_padding(value: Any) -> Any:
     return value
 
 
-def _object(pairs: list[Any]) -> dict[Any, Any]:
+def _object(pairs: list[tuple[object, object]]) -> dict[object, object]:
     joined = dict(pairs)
     if len(joined) < len(pairs):
         for key, value in pairs:
@@ -38,7 +42,7 @@ def _object(pairs: list[Any]) -> dict[Any, Any]:
     return joined
 
 
-def _with_objects(value: Any, arrow_type: Any) -> Any:
+def _with_objects(value: Any, arrow_type: "pa.DataType") -> Any:
     """Turn maps and JSON cells, which Arrow hands over as pairs and strings, into objects."""
     if value is None:
         return None
@@ -53,10 +57,10 @@ def _with_objects(value: Any, arrow_type: Any) -> Any:
     return value
 
 
-def _converted(column: Any) -> list[Any]:
+def _converted(column: "pa.Array") -> list[object]:
     type_name = str(column.type)
     try:
-        cells: list[Any] = column.to_pylist()
+        cells: list[object] = column.to_pylist()
     except (ValueError, OverflowError):
         if not type_name.startswith(("time", "date", "duration")):
             raise
@@ -68,7 +72,7 @@ def _converted(column: Any) -> list[Any]:
     return cells
 
 
-def _cells(name: str, column: Any) -> list[Any]:
+def _cells(name: str, column: "pa.Array") -> list[object]:
     """Convert a column, and narrow any failure down to its cells."""
     try:
         return _converted(column)
@@ -94,7 +98,7 @@ def rows_at_once(rows: int, size: int) -> int:
     return max(1, min(_MOST_ROWS, rows * MB // (size or 1)))
 
 
-def batch_records(batches: Iterable[Any]) -> Iterator[Record]:
+def batch_records(batches: Iterable["pa.RecordBatch"]) -> Iterator[Record]:
     for batch in batches:
         names = batch.schema.names
         step = rows_at_once(len(batch), batch.nbytes)
@@ -104,7 +108,7 @@ def batch_records(batches: Iterable[Any]) -> Iterator[Record]:
                 yield dict(zip(names, row, strict=True))
 
 
-def described(input: Input, schema: Any) -> Input:
+def described(input: Input, schema: "pa.Schema") -> Input:
     """Return an input with the classes and the types of numbers that its schema declares."""
     about = json.loads((schema.metadata or {}).get(b"huggingface", b"{}"))
     class_names = {
@@ -115,7 +119,7 @@ def described(input: Input, schema: Any) -> Input:
     return replace(input, class_names=class_names, number_types=dict(_number_types(schema, "")))
 
 
-def _number_types(fields: Iterable[Any], prefix: str) -> Iterator[tuple[str, str]]:
+def _number_types(fields: Iterable["pa.Field"], prefix: str) -> Iterator[tuple[str, str]]:
     for field in fields:
         path, kind = prefix + field.name.strip().lower(), field.type
         while hasattr(kind, "value_type"):  # a list
@@ -130,7 +134,7 @@ def _is_cheap_to_seek(file: Input, raw: BinaryIO, stream: BinaryIO) -> bool:
     return stream is raw and bool(file.path)  # neither compressed nor in an archive
 
 
-def _open_parquet(file: Input, raw: BinaryIO) -> Any:
+def _open_parquet(file: Input, raw: BinaryIO) -> "ParquetFile":
     import pyarrow.parquet
 
     if file.size < 1024:  # and so costs no request of its own
@@ -146,7 +150,7 @@ def _open_parquet(file: Input, raw: BinaryIO) -> Any:
     return parquet
 
 
-def _open_arrow(file: Input, raw: BinaryIO) -> tuple[Any, Iterable[Any]]:
+def _open_arrow(file: Input, raw: BinaryIO) -> tuple["pa.Schema", Iterable["pa.RecordBatch"]]:
     """Return the schema and the batches."""
     import pyarrow.ipc
 
@@ -164,7 +168,7 @@ def _open_arrow(file: Input, raw: BinaryIO) -> tuple[Any, Iterable[Any]]:
     return reader.schema, batches
 
 
-def _numbered(batches: Iterable[Any]) -> Reader:
+def _numbered(batches: Iterable["pa.RecordBatch"]) -> Reader:
     number = 0
     for number, record in enumerate(batch_records(batches), 1):
         yield number, record
@@ -175,7 +179,7 @@ def read_parquet(file: Input, raw: BinaryIO, section: Section | None = None) -> 
     parquet = _open_parquet(file, raw)
     row_groups = section and section.row_groups
 
-    def batches() -> Iterator[Any]:
+    def batches() -> Iterator["pa.RecordBatch"]:
         for index in row_groups or range(parquet.num_row_groups):
             group = parquet.metadata.row_group(index)
             rows = rows_at_once(group.num_rows, group.total_byte_size)
@@ -203,7 +207,7 @@ def _partition(path: str) -> Record:
     return columns
 
 
-def _range_indexes(parquet: Any) -> dict[str, range]:
+def _range_indexes(parquet: "ParquetFile") -> dict[str, range]:
     """Return a data frame's named index, where pandas stored only its bounds."""
     indexes = {}
     for index in (parquet.schema_arrow.pandas_metadata or {}).get("index_columns", ()):
@@ -227,7 +231,7 @@ def read_arrow_section(file: Input, raw: BinaryIO, section: Section) -> Reader:
 
 
 def _sections(
-    file: Input, spans: list[tuple[int, int]], schema: Any, target: int
+    file: Input, spans: list[tuple[int, int]], schema: "pa.Schema", target: int
 ) -> list[Section] | None:
     """Join the byte spans of row groups or batches into sections of at least `target` bytes."""
     if len(spans) < 2 or spans != sorted(spans):
@@ -285,9 +289,9 @@ def split_arrow(file: Input, raw: BinaryIO, target: int) -> list[Section] | None
     return _sections(file, spans, schema, target)
 
 
-def parquet_schema(file: Input, raw: BinaryIO) -> Any:
+def parquet_schema(file: Input, raw: BinaryIO) -> "pa.Schema":
     return _open_parquet(file, raw).schema_arrow
 
 
-def arrow_schema(file: Input, raw: BinaryIO) -> Any:
+def arrow_schema(file: Input, raw: BinaryIO) -> "pa.Schema":
     return _open_arrow(file, raw)[0]

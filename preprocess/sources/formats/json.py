@@ -212,7 +212,7 @@ def _wrapper_key(file: Input, whole: object) -> str | None:
         if isinstance(value, BadCell) and _WRAPPER_KEYS.fullmatch(key):
             raise DataError(f"{file.name}: {value.message}. Give each list a key of its own.")
     lists = [key for key, value in whole.items() if _holds_records(value)]
-    keys = [key for key in lists if _WRAPPER_KEYS.fullmatch(key) or len(whole) == 1]
+    keys: list[str] = [key for key in lists if _WRAPPER_KEYS.fullmatch(key) or len(whole) == 1]
     if not keys or any(map(is_conversation, whole.values())):
         return None
     own_columns = {key.strip().lower() for key in whole.keys() - whole[keys[0]][0].keys()}

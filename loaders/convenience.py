@@ -21,7 +21,7 @@ from h5store.packing.truncation import EMPTY
 from h5store.preprocess import Settings, prepare, sources
 from h5store.preprocess.api import SummaryWarning, settings_and_loaded
 from h5store.preprocess.calibration import choose
-from h5store.preprocess.jobs.cache_key import content_key
+from h5store.preprocess.jobs.dependencies import content_key
 from h5store.preprocess.sources.finding import names_files
 from h5store.preprocess.stages.stats import MUCH_PADDING
 from h5store.preprocess.tokenize import tokenizer as tokenizers

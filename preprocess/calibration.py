@@ -15,7 +15,7 @@ from h5store.order.shuffle import shuffled
 from h5store.packing.fit import Fit
 from h5store.preprocess.jobs.record_job import Job, Recognised, make_job
 from h5store.preprocess.records.detect import recognise
-from h5store.preprocess.records.examples import Dropped
+from h5store.preprocess.records.examples import Dropped, located
 from h5store.preprocess.settings import Settings
 from h5store.preprocess.sources import Input, sampling
 from h5store.preprocess.sources.inputs import Numbered, Record, Rows
@@ -56,8 +56,7 @@ def choose(
         raise DataError(f"{inputs[0].name} holds no records.")
     if settings.tokenizer and loaded is None:
         loaded = tokenizers.load(settings.tokenizer, False)
-    records: list[Any] = [one.record for one in first]
-    job = _job(inputs[0].name, records, settings, loaded, full_rows)
+    job = _job(inputs[0].name, [record for _, record in first], settings, loaded, full_rows)
     documents = _documents(job, chain(first, sampled))
     if full_rows:
         rows, texts = _full_rows(documents, count, job.fit.widths[0], seed, loaded)
@@ -67,14 +66,14 @@ def choose(
     return Chosen(rows, texts, job.tokenizer.info.pad_id)
 
 
-def _first(sampled: Iterator[SampledRecord], least: int) -> list[SampledRecord]:
+def _first(sampled: Iterator[SampledRecord], least: int) -> list[tuple[str, Record]]:
     """Take enough records to recognise them by, of which the last is not all nulls."""
     first = []
-    for one in sampled:
-        if isinstance(one.record, RecordError):
-            raise DataError(f"{one.name}, line {one.line}: {one.record}.")
-        first.append(one)
-        if len(first) >= least and any(map(_holds_something, one.record.values())):
+    for place, record in sampled:
+        if isinstance(record, RecordError):
+            raise DataError(located(place, record))
+        first.append((place, record))
+        if len(first) >= least and any(map(_holds_something, record.values())):
             break
     return first
 
@@ -115,18 +114,17 @@ def _job(name: str, first: list[Record], settings: Settings, loaded: Any, whole:
 
 
 def _documents(job: Job, sampled: Iterable[SampledRecord]) -> Iterator[_Document]:
-    places: list[tuple[str, int]] = []
+    places: list[str] = []
 
     def records() -> Iterator[Numbered]:
-        for name, line, record in sampled:
-            places.append((name, line))
+        for place, record in sampled:
+            places.append(place)
             yield len(places) - 1, record
 
     def refuse_bad(rejected: list[tuple[int, RecordError]]) -> None:
         for number, error in rejected:
             if not isinstance(error, Dropped) and error.reason != "null value":
-                name, line = places[number]
-                raise DataError(f"{name}, line {line}: {error}.")
+                raise DataError(located(places[number], error))
 
     context = job.context(job.settings.fast_tokenizer)
     encoder = context.encoder

@@ -1,7 +1,6 @@
 """What a job would make of its first records, as text."""
 
-from collections.abc import Iterator
-from itertools import chain, islice
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -16,11 +15,11 @@ from h5store.format.tokens import TARGET
 from h5store.preprocess import sources
 from h5store.preprocess.jobs.base import BaseJob
 from h5store.preprocess.records.examples import Dropped, UnclearKey, located
-from h5store.preprocess.records.record_fn import Reshaped, reshape
+from h5store.preprocess.records.record_fn import all_results
 from h5store.preprocess.run.plan import RecordRun, Run, StoreRun
 from h5store.preprocess.run.store_worker import chosen_documents
 from h5store.preprocess.sources.inputs import Notices
-from h5store.preprocess.stages.fitting import fit_documents
+from h5store.preprocess.stages.documents import fit_documents
 from h5store.preprocess.stages.kept_columns import ColumnKeeper
 from h5store.preprocess.stages.record_loop import example_blocks
 from h5store.preprocess.stages.stats import Stats
@@ -56,7 +55,7 @@ def preview(run: Run) -> str:
         ("tried", f"{counts['records']:,} records, which gave {counts['documents']:,} documents"),
     ]
     lines += [("dropped", f"{n:,}: {why}") for why, n in trial.stats.dropped.items() if n]
-    lines += [("note", f"{n:,}: {note}") for note, n in trial.stats.plain_notes.items()]
+    lines += [("note", f"{n:,}: {note}") for note, n in sorted((+trial.stats.notes).items())]
     lines += [("note", note) for note in trial.notes]
     warnings = trial.stats.warnings(job.settings, job.fit) + trial.warnings
     lines += [("warning", warning) for warning in warnings]
@@ -67,14 +66,8 @@ def preview(run: Run) -> str:
 
 def _try_records(run: RecordRun) -> _Trial:
     job, notices = run.job, Notices()
-    places: list[str] = []
-
-    def records(number: int) -> Iterator[Reshaped]:
-        input = run.inputs[number]
-        read = sources.records(input, notices)
-        for line, record in reshape(read, job.record_fn, number, input.name):
-            places.append(f"{input.name}, line {line}")
-            yield len(places) - 1, record
+    tried = list(islice(all_results(run.inputs, job.record_fn, notices), _RECORDS_TRIED))
+    places = [place for place, _ in tried]
 
     def account_for(rejected: list[tuple[int, RecordError]]) -> None:
         for number, error in rejected:
@@ -84,8 +77,7 @@ def _try_records(run: RecordRun) -> _Trial:
             stats.counts["bad_records"] += bad
             stats.dropped[error.reason] += 1
 
-    count = min(_RECORDS_TRIED, job.settings.limit or _RECORDS_TRIED)
-    first = islice(chain.from_iterable(map(records, range(len(run.inputs)))), count)
+    first = enumerate(result for _, result in tried)
     context, stats, samples = job.context(fast=False), Stats(), []
     keeper = ColumnKeeper(job.kept) if job.kept else None
     for block in example_blocks(job, context, first, keeper):
@@ -98,14 +90,9 @@ def _try_records(run: RecordRun) -> _Trial:
             account_for(outcome.rejected)
             samples += _first(outcome.documents)
     samples.sort(key=lambda one: one.marks["line"][0])
-    notes = sources.report(run.inputs, notices)
-    return _Trial(
-        [(places[one.marks["line"][0]], one) for one in samples],
-        stats,
-        run.loaded.decode if run.loaded else decode_bytes,
-        job.warnings(run.loaded),
-        notes,
-    )
+    shown = [(places[one.marks["line"][0]], one) for one in samples]
+    decode = run.loaded.decode if run.loaded else decode_bytes
+    return _Trial(shown, stats, decode, job.warnings(), sources.report(run.inputs, notices))
 
 
 def _try_store(run: StoreRun) -> _Trial:

@@ -1,16 +1,23 @@
-"""Hash what a job takes from outside its inputs: image files, and a record function's results."""
+"""Hash all that goes into a store: image files and a record function's results too."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
+from typing import Any
 
 import xxhash
 
 from h5store.errors import RecordError
-from h5store.preprocess.jobs.record_job import Job
-from h5store.preprocess.records.paths import from_json_text
+from h5store.hashing import digest
+from h5store.preprocess import sources
+from h5store.preprocess.jobs.record_job import Job, make_job
+from h5store.preprocess.records.cells import from_json_text
 from h5store.preprocess.records.record_fn import Reshaped, reshape
-from h5store.preprocess.sources import Piece
+from h5store.preprocess.settings import Settings
+from h5store.preprocess.sources import Input, Piece
 from h5store.preprocess.sources.planner import hash_record
+
+_VERSION = 1  # with another number, every cache is made again
 
 
 class Dependencies:
@@ -58,3 +65,12 @@ def _possible_paths(value: object) -> Iterator[str]:
             yield from _possible_paths(inner)
     elif isinstance(value, str | os.PathLike) and "\n" not in str(value):
         yield os.fspath(value)
+
+
+def content_key(inputs: Sequence[Input], settings: Settings, loaded: Any) -> str:
+    """Name a store by what goes into it, for a cache."""
+    job = make_job(settings, inputs, loaded)
+    hashes = []
+    for piece in chain.from_iterable(sources.plan(inputs, settings)):
+        hashes.append(piece.digest() + dependencies_now(job, piece))
+    return digest(_VERSION, job.identity, hashes)

@@ -13,7 +13,6 @@ from h5store.hashing import digest
 from h5store.packing.fit import Fit
 from h5store.preprocess import chat
 from h5store.preprocess.jobs.base import BaseJob, fit_of, fitted_schema, with_fit
-from h5store.preprocess.jobs.classes import find_classes
 from h5store.preprocess.jobs.identity import deciding_settings
 from h5store.preprocess.jobs.template import (
     choose_template,
@@ -23,12 +22,12 @@ from h5store.preprocess.jobs.template import (
     working_tags,
 )
 from h5store.preprocess.records import images as image_records
-from h5store.preprocess.records.classes import Classes
+from h5store.preprocess.records.cells import every_key
+from h5store.preprocess.records.classes import Classes, collected, declared_by
 from h5store.preprocess.records.columns import Columns
 from h5store.preprocess.records.detect import recognise, with_template_variables
 from h5store.preprocess.records.examples import Context
 from h5store.preprocess.records.images import Images
-from h5store.preprocess.records.paths import every_key
 from h5store.preprocess.records.record_fn import (
     RecordFn,
     all_records,
@@ -93,14 +92,13 @@ class Job(BaseJob):
             loaded = image_records.with_token(loaded, self.images.token)
         return tokenizers.saved_files(loaded, self.template_text)
 
-    def warnings(self, loaded: Any) -> list[str]:
-        warnings = []
-        if self.images and self.images.added:
-            warnings.append(
-                f"The tokenizer had no {self.images.token}, so the store's copy has it as id "
-                f"{self.images.token_id}. Resize the model's embeddings."
-            )
-        return warnings
+    def warnings(self) -> list[str]:
+        if not (self.images and self.images.added):
+            return []
+        return [
+            f"The tokenizer had no {self.images.token}, so the store's copy has it as id "
+            f"{self.images.token_id}. Resize the model's embeddings."
+        ]
 
 
 class Recognised(NamedTuple):
@@ -125,7 +123,7 @@ def _refuse_misspelt_meanings(
     missing = {name.rpartition(".")[2]: name for name in settings.key_rules.meanings}
     if not missing:
         return
-    records: Iterable[Record] = (record for _, _, record in all_records(inputs, record_fn))
+    records: Iterable[Record] = (record for _, record in all_records(inputs, record_fn))
     if read_once(inputs):
         records, _ = make_records(inputs, record_fn, _RECORDS_SEARCHED)
     present: set[str] = set()
@@ -168,7 +166,7 @@ def make_job(
     if chosen.source:
         variables = template_variables(chosen.source)
         columns = with_template_variables(columns, variables, first, inputs[0].name)
-    classes = find_classes(settings, columns, inputs, record_fn)
+    classes = _find_classes(settings, columns, inputs, record_fn)
     schema = fitted_schema(settings, _schema(settings, fit, tokenizer, classes, images), fit)
     kept_columns.refuse_taken_names(settings.keep_columns or (), schema)
     identity = deciding_settings(settings) | {
@@ -230,7 +228,7 @@ def _schema(
     settings: Settings, fit: Fit, tokenizer: Tokenizer, classes: Classes, images: Images | None
 ) -> Schema:
     """Return the schema of the whole documents."""
-    layout: Any = fit.layout
+    layout = fit.layout
     pair = tokenizer.around_pair if fit.rules.pair else None
     token_types = pair is not None and any(chain(*pair.types))
     dtype = id_dtype(tokenizer.info.vocab_size)
@@ -265,3 +263,22 @@ def _kept_columns(
         files = [input for input in inputs if not input.rows]
         from_text = kept_columns.typed_in_tables(names, all_records(files, None), skips)
     return kept_columns.find_columns(names, records, counts, inputs, from_text)
+
+
+def _find_classes(
+    settings: Settings, columns: Columns, inputs: Sequence[Input], record_fn: RecordFn | None
+) -> Classes:
+    if "label" not in columns.needed:
+        return Classes(columns.builder.class_names)
+    declared = None if record_fn else declared_by(inputs, columns.by_role["label"])
+    names = settings.class_names
+    if names and declared and set(declared.names) == set(names):  # the same, perhaps reordered
+        return Classes(names, declared.names)
+    if names:
+        return Classes(names, names if declared else ())
+    if declared:
+        return declared
+    if read_once(inputs):
+        raise UsageError("A generator cannot be searched for its classes first. Pass class_names.")
+    records = all_records(inputs, record_fn)
+    return collected(columns.present(record).get("label") for _, record in records)

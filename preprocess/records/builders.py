@@ -6,10 +6,16 @@ from typing import NamedTuple
 from h5store.errors import RecordError
 from h5store.preprocess.records import conversations, images, prompts
 from h5store.preprocess.records.bos_eos import without_bos_eos
-from h5store.preprocess.records.cells import Values, flag_of, is_conversational, string, verdict_of
+from h5store.preprocess.records.cells import (
+    Values,
+    flag_of,
+    from_json_text,
+    is_conversational,
+    string,
+    verdict_of,
+)
 from h5store.preprocess.records.examples import Context, Dropped, Example, with_images
 from h5store.preprocess.records.pairs import pair_examples
-from h5store.preprocess.records.paths import from_json_text
 from h5store.preprocess.records.pretokenized import packed_documents, tokenized
 from h5store.preprocess.tokenize.encoding import Text
 

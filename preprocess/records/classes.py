@@ -50,7 +50,7 @@ def _is_number(name: str) -> bool:
     return name.isascii() and name.removeprefix("-").isdigit() and str(int(name[:20])) == name
 
 
-def declared(inputs: Sequence[Input], column: str) -> Classes | None:
+def declared_by(inputs: Sequence[Input], column: str) -> Classes | None:
     """Return the names that the inputs' own schema gives, as a ClassLabel does."""
     input_of = {
         tuple(names): input.name

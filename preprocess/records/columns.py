@@ -9,28 +9,27 @@ from typing import Any, NamedTuple
 
 from h5store.errors import RecordError, UsageError
 from h5store.preprocess.keys import KeyRules, folded, is_empty
+from h5store.preprocess.records import unused
 from h5store.preprocess.records.builders import BUILDERS, Builder
 from h5store.preprocess.records.cells import (
+    Place,
     Values,
     flags_of,
+    from_json_text,
     holds_turns,
     is_conversational,
+    is_null,
     parse_turns,
+    places,
+    unread,
+    value_at,
     verdict_of,
 )
 from h5store.preprocess.records.conversations import shows_images
 from h5store.preprocess.records.examples import Dropped, UnclearKey
-from h5store.preprocess.records.paths import (
-    Place,
-    from_json_text,
-    is_null,
-    places,
-    unread,
-    value_at,
-)
 from h5store.preprocess.records.presets import TESTED_ROLES, Names, Preset, suits
 from h5store.preprocess.records.pretokenized import MASK_ROLES
-from h5store.preprocess.records.unused import Column, Doubt, doubts_about, explain, is_metadata
+from h5store.preprocess.records.unused import Column, Doubt
 from h5store.preprocess.sources.cells import BadCell, used_value
 from h5store.preprocess.sources.inputs import Record
 
@@ -133,7 +132,8 @@ class Columns:
         """Return a record's values by role. Raise if one is missing, or a column is in doubt."""
         values, doubts = self._judged(record)
         if doubts:
-            raise UnclearKey(explain(doubts, self.rules, self.are_chats([record])), "unclear key")
+            message = unused.explain(doubts, self.rules, self.are_chats([record]))
+            raise UnclearKey(message, "unclear key")
         if "train" in values or "skip" in values or "mask" in values:
             _apply_flags(values)
         return values
@@ -145,7 +145,8 @@ class Columns:
             with suppress(RecordError):  # it is reported with its line when the record is prepared
                 doubts += self._judged(record)[1]
         if doubts:
-            raise UsageError(f"{where}: {explain(doubts, self.rules, self.are_chats(records))}")
+            message = unused.explain(doubts, self.rules, self.are_chats(records))
+            raise UsageError(f"{where}: {message}")
 
     def plain_notes(self, keys: tuple[str, ...]) -> tuple[str, ...] | None:
         """Return the notes on records with these keys, or None if their values need a look."""
@@ -199,7 +200,7 @@ class Columns:
         for key in keys:
             if key not in used and key not in spare and folded(key) not in self.kept:
                 notes += self._notes(str(key))
-                if key in self.variables or not is_metadata(str(key), self.task):
+                if key in self.variables or not unused.is_metadata(str(key), self.task):
                     suspects.append(key)
         return _Plan(
             tuple(single),
@@ -289,17 +290,18 @@ class Columns:
         values, read = self._read(record, plan)
         self._require(values, record)
         self._arrange(values)
-        notes, unused = plan.notes, [(str(key), record[key]) for key in plan.suspects]
+        notes, cells = plan.notes, [(str(key), record[key]) for key in plan.suspects]
         for name, value in self._spare(record, plan, values, read):
             notes += self._notes(name)
-            unused.append((name, value))
+            cells.append((name, value))
         doubts: list[Doubt] = []
-        for name, value in unused if self.judges else ():
-            if name not in self.variables:
+        for name, value in cells if self.judges else ():
+            if name in self.variables and folded(name) not in self.rules.ignored:
+                if not is_empty(value):
+                    doubts.append(Doubt(name, "a variable of the chat template", "variable"))
+            elif not unused.is_simple(name, value):
                 column = Column(name, from_json_text(value), values, self.task)
-                doubts += doubts_about(column, self.rules)
-            elif folded(name) not in self.rules.ignored and not is_empty(value):
-                doubts.append(Doubt(name, "a variable of the chat template", "variable"))
+                doubts += unused.doubts_about(column, self.rules)
         if notes:
             values["notes"] = notes
         return values, doubts
@@ -330,8 +332,8 @@ class Columns:
         shown = [
             name if name == role else f"{name} as {role}" for role, name in self.by_role.items()
         ]
-        unused = f"; not used: {', '.join(self.unused):.500}" if self.unused else ""
-        return f"{self.title} (columns: {', '.join(shown)}{unused})"
+        left_out = f"; not used: {', '.join(self.unused):.500}" if self.unused else ""
+        return f"{self.title} (columns: {', '.join(shown)}{left_out})"
 
 
 def _usable(role: str, value: object) -> object:

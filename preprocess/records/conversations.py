@@ -10,7 +10,7 @@ from h5store.preprocess.chat.messages import Message
 from h5store.preprocess.keys import KeyRules
 from h5store.preprocess.records import images, prompts
 from h5store.preprocess.records.bos_eos import without_bos_eos
-from h5store.preprocess.records.cells import Values, holds_turns, string
+from h5store.preprocess.records.cells import Values, from_json_text, holds_turns, string
 from h5store.preprocess.records.examples import (
     Context,
     Dropped,
@@ -19,7 +19,6 @@ from h5store.preprocess.records.examples import (
     unexpected_image,
     with_images,
 )
-from h5store.preprocess.records.paths import from_json_text
 from h5store.preprocess.tokenize.encoding import Text
 
 NO_TEMPLATE = (

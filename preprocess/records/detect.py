@@ -8,9 +8,15 @@ from h5store.errors import DataError, UsageError
 from h5store.format.layouts import LAYOUTS
 from h5store.preprocess.keys import KeyRules, folded, is_empty
 from h5store.preprocess.records.builders import BUILDERS
-from h5store.preprocess.records.cells import holds_turns, spells_turns
+from h5store.preprocess.records.cells import (
+    from_json_text,
+    holds_turns,
+    leaves,
+    places,
+    spells_turns,
+    value_at,
+)
 from h5store.preprocess.records.columns import GATHERED, Columns
-from h5store.preprocess.records.paths import from_json_text, leaves, places, value_at
 from h5store.preprocess.records.presets import (
     FLAGGED_ROLES,
     INSTRUCTIONS,

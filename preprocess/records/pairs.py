@@ -7,9 +7,15 @@ from h5store.errors import RecordError
 from h5store.preprocess import chat
 from h5store.preprocess.chat.messages import Message
 from h5store.preprocess.records import conversations, images, prompts
-from h5store.preprocess.records.cells import Values, flag_of, is_conversational, string
+from h5store.preprocess.records.cells import (
+    Values,
+    flag_of,
+    from_json_text,
+    is_conversational,
+    string,
+    value_at,
+)
 from h5store.preprocess.records.examples import Context, Dropped, Example, with_images
-from h5store.preprocess.records.paths import from_json_text, value_at
 from h5store.preprocess.tokenize.encoding import Text
 
 _SIDES = ("chosen", "rejected")

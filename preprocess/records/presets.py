@@ -8,12 +8,13 @@ from h5store.preprocess.records import pairs
 from h5store.preprocess.records.cells import (
     Values,
     flag_of,
+    from_json_text,
     holds_turns,
     is_prose,
     spells_turns,
+    value_at,
     verdict_of,
 )
-from h5store.preprocess.records.paths import from_json_text, value_at
 
 Names = dict[str, tuple[str, ...]]  # by role, the columns that may hold it
 Test = Callable[[object], object]  # true if a column's first value suits a role

@@ -8,9 +8,8 @@ from typing import Any
 from h5store.errors import RecordError
 from h5store.preprocess.keys import is_empty, words
 from h5store.preprocess.records import images
-from h5store.preprocess.records.cells import Values, string
+from h5store.preprocess.records.cells import Values, from_json_text, string
 from h5store.preprocess.records.examples import Context, Dropped
-from h5store.preprocess.records.paths import from_json_text
 from h5store.preprocess.tokenize.encoding import Text
 
 _INSTRUCTION, _INPUT, _RESPONSE = "### Instruction:\n", "### Input:\n", "### Response:\n"

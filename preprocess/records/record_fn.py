@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import orjson
@@ -13,12 +13,12 @@ from h5store.errors import DataError, RecordError, UsageError
 from h5store.hashing import digest
 from h5store.preprocess import sources
 from h5store.preprocess.sources import Input
-from h5store.preprocess.sources.inputs import Numbered, Record
+from h5store.preprocess.sources.inputs import Notices, Numbered, Record
 from h5store.preprocess.sources.reading import look_ahead
 
 RecordFn = Callable[..., Any]
-# A line of an input, with its record, the records that the function made of it, or its fault.
-Reshaped = tuple[int, Record | list[Record] | RecordError]
+Result = Record | list[Record] | RecordError  # a record, what the function made of it, or its fault
+Reshaped = tuple[int, Result]  # after its line
 
 _PEEK, _FAR_PEEK = 64, 100_000
 _UNSTEADY = (
@@ -27,12 +27,6 @@ _UNSTEADY = (
     "random choices, give it an argument rng. To leave out records that it has seen, filter them "
     "first, and pass them as a list or a generator."
 )
-
-
-class Sourced(NamedTuple):
-    input: str
-    line: int
-    record: Record
 
 
 def asks_for(record_fn: RecordFn | None) -> set[str]:
@@ -130,16 +124,25 @@ def make_records(
     return made, failure
 
 
-def all_records(inputs: Sequence[Input], record_fn: RecordFn | None) -> Iterator[Sourced]:
-    """Yield every good record, up to --limit. Bad ones are reported when they are prepared."""
+def all_results(
+    inputs: Sequence[Input], record_fn: RecordFn | None, notices: Notices | None = None
+) -> Iterator[tuple[str, Result]]:
+    """Yield what comes of every line up to --limit, after its place."""
     results = (
-        (input.name, line, result)
+        (f"{input.name}, line {line}", result)
         for number, input in enumerate(inputs)
-        for line, result in reshape(sources.records(input), record_fn, number, input.name)
+        for line, result in reshape(sources.records(input, notices), record_fn, number, input.name)
     )
-    for name, line, result in islice(results, inputs[0].options.limit):
+    return islice(results, inputs[0].options.limit)
+
+
+def all_records(
+    inputs: Sequence[Input], record_fn: RecordFn | None
+) -> Iterator[tuple[str, Record]]:
+    """Yield every good record. Bad ones are reported when they are prepared."""
+    for place, result in all_results(inputs, record_fn):
         if not isinstance(result, RecordError):
-            yield from (Sourced(name, line, record) for record in each_record(result))
+            yield from ((place, record) for record in each_record(result))
 
 
 def read_once(inputs: Sequence[Input]) -> bool:

@@ -18,12 +18,12 @@ from h5store.preprocess.records.cells import (
     Values,
     flag_of,
     flags_of,
+    from_json_text,
     holds_turns,
     is_conversational,
     texts_in,
     verdict_of,
 )
-from h5store.preprocess.records.paths import from_json_text
 from h5store.preprocess.records.presets import MESSAGES, VERDICTS
 from h5store.preprocess.records.pretokenized import MASK_ROLES
 
@@ -35,6 +35,8 @@ _SENTENCE = re.compile(r"(\s[a-z]\S*|(\s\S+){3})\.$|[?!。？！]$|\S\s*\n\s*\S"
 _UNSPACED = re.compile(r"[\u0e00-\u0eff\u3040-\u9fff]")  # scripts that put no spaces between words
 _WORDS_OF_PROSE, _CHARACTERS_OF_PROSE = 8, 16
 _TOOL_KEYS = ("parameters", "input_schema", "function")
+# Most metadata: an id, a date or a URL, or a label of a few words. No file, bool or sentence.
+_PLAIN = re.compile(r"(?ai)(?!true|false)([\w:+-]+|https?://\S+\w|[a-z][\w-]*( [\w-]+){1,3})")
 # Settings of an API's request, and by-products of a tokenizer.
 _HARMLESS = re.compile(
     "parallel_tool_calls|stream|store|enable_thinking|(special_tokens|attention)_mask"
@@ -337,6 +339,12 @@ def is_metadata(name: str, task: str) -> bool:
     """Say whether a column is metadata whatever it holds, so that its values need no look."""
     words = _words_of(name)
     return bool(_HARMLESS(words)) or (task in _PLAIN_TASKS and not _judges_by_name(words))
+
+
+def is_simple(name: str, value: object) -> bool:
+    """Pass over most metadata in a few steps, since every unused value comes here."""
+    is_short = type(value) in (int, float) or (type(value) is str and _PLAIN.fullmatch(value))
+    return bool(is_short) and not _judges_by_name(_words_of(name))
 
 
 def doubts_about(column: Column, rules: KeyRules) -> Iterator[Doubt]:

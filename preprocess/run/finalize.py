@@ -18,7 +18,7 @@ from h5store.preprocess.jobs.identity import recorded_settings
 from h5store.preprocess.run import receipts
 from h5store.preprocess.run.plan import Run
 from h5store.preprocess.run.receipts import Receipt
-from h5store.preprocess.stages.fitting import NO_TARGET_AT_ALL
+from h5store.preprocess.stages.documents import NO_TARGET_AT_ALL
 from h5store.preprocess.stages.stats import Stats
 
 

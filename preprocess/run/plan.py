@@ -175,7 +175,7 @@ class RecordRun(Run):
             about["dependencies"] = digest([piece.dependencies for piece in pieces])
         notices = (notice for piece in pieces for notice in piece.notices)
         notes = sources.report(self.inputs, notices)
-        return Account(about, job.warnings(self.loaded), notes)
+        return Account(about, job.warnings(), notes)
 
 
 @dataclass(frozen=True, kw_only=True)

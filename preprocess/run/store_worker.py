@@ -19,7 +19,7 @@ from h5store.preprocess.records.examples import UnclearKey
 from h5store.preprocess.run import receipts
 from h5store.preprocess.run.outputs import Cancelled, SplitWriter
 from h5store.preprocess.run.receipts import Covered, Receipt
-from h5store.preprocess.stages.fitting import fit_documents
+from h5store.preprocess.stages.documents import fit_documents
 from h5store.preprocess.stages.record_loop import SplitChooser
 from h5store.preprocess.stages.stats import Stats
 from h5store.stores.documents import DocumentStore

@@ -3,7 +3,6 @@
 import heapq
 from collections.abc import Iterator, Sequence
 from itertools import count, islice
-from typing import NamedTuple
 
 import numpy as np
 
@@ -16,17 +15,13 @@ from h5store.preprocess.sources.inputs import Record, Rows
 
 _BUFFER = 4  # a stream is sampled from this many times the records that are wanted
 
-
-class SampledRecord(NamedTuple):
-    name: str
-    line: int
-    record: Record | RecordError
+SampledRecord = tuple[str, Record | RecordError]  # after its input and line, for messages
 
 
 def in_order(inputs: Sequence[Input]) -> Iterator[SampledRecord]:
     for input in inputs:
-        for line, record in sources.records(input, input.notices):
-            yield SampledRecord(input.name, line, record)
+        for line, record in sources.records(input):
+            yield f"{input.name}, line {line}", record
 
 
 def at_random(inputs: Sequence[Input], seed: int, wanted: int) -> Iterator[SampledRecord]:
@@ -45,7 +40,7 @@ def _by_index(
     for start in range(0, size, step):
         positions = np.arange(start, min(size, start + step))
         for index in shuffled(positions, size, order).tolist():
-            yield SampledRecord(name, index + 1, rows.at(index))
+            yield f"{name}, line {index + 1}", rows.at(index)
 
 
 def _from_buffers(inputs: Sequence[Input], order: np.uint64, size: int) -> Iterator[SampledRecord]:

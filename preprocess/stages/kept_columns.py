@@ -18,11 +18,9 @@ from h5store.format.columns import Column, as_numpy, check_exact
 from h5store.format.schema import Schema
 from h5store.hashing import Indices
 from h5store.preprocess.keys import folded
-from h5store.preprocess.records import paths
+from h5store.preprocess.records.cells import leaves, value_at
 from h5store.preprocess.records.examples import Example
-from h5store.preprocess.records.record_fn import Sourced
 from h5store.preprocess.sources.inputs import Input, Record
-from h5store.preprocess.stages.table_cells import Survey, parse
 from h5store.validation import suggest
 
 _MISSING = object()
@@ -31,6 +29,17 @@ Kind = Literal["string", "number", "bool"]
 _KINDS: dict[str, Kind] = {"b": "bool", "i": "number", "u": "number", "f": "number"}
 _MOST_AXES = 31  # HDF5 allows 32, and the documents take one
 _MOST_NULL_BYTES = 16 << 20  # in a task, unless the values take a tenth as much
+_NULLS = {"", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "-", "\\n"}
+_BOOLS = {"true": True, "false": False}
+_WHOLE = re.compile(r"-?(0|[1-9][0-9]{0,18})")
+# Programs write an exponent with its sign. Without one, `12e4567` is a commit.
+_FRACTION = re.compile(
+    r"[-+]?(inf|(?=\.?[0-9])(0|[1-9][0-9]*)?(\.(?P<decimals>[0-9]*))?"
+    r"(?P<exponent>e([-+]([0-2]?[0-9])?[0-9]|[0-9]))?)"
+)
+_LIKE_A_NUMBER = re.compile(r"[-+]?[0-9]+(\.[0-9]+)?(e[-+]?[0-9]+)?")
+_WITH_A_COMMA = re.compile(r"-?[0-9][0-9.\s]*,[0-9]+(\.[0-9]+)?")  # 1,234 has two readings
+_COMMAS = "numbers with a comma"
 
 
 class ValueType(NamedTuple):
@@ -82,7 +91,7 @@ class _Finder:
             inner = self._cells[key]
             if isinstance(inner, Mapping):
                 return self._inner.setdefault(key, _Finder(inner)).find(path)
-            value = paths.value_at(inner, path)  # a list's item, or a key in JSON text
+            value = value_at(inner, path)  # a list's item, or a key in JSON text
             return _MISSING if value is None else value
         return _MISSING
 
@@ -113,7 +122,7 @@ def find_columns(
     unknown = unknown_names(names, records)
     if unknown:
         items = (item for record in records for item in record.items())
-        known = list({path: None for item in items for path, _ in paths.leaves(*item)})
+        known = list({path: None for item in items for path, _ in leaves(*item)})
         raise DataError(
             f"{inputs[0].name} has no column {unknown[0]!r} for --keep-columns"
             f"{suggest(unknown[0], known)}. Its columns are: {', '.join(known) or 'none':.500}."
@@ -124,7 +133,7 @@ def find_columns(
         values = []
         for cell, count in zip(cells, token_counts, strict=True):
             try:
-                value = _plain(name, parse(cell) if name in from_text else cell)
+                value = _plain(name, _parse(cell) if name in from_text else cell)
             except RecordError:  # reported with its line when the record is prepared
                 continue
             if value is not None and not (name in from_text and isinstance(value, str)):
@@ -135,13 +144,13 @@ def find_columns(
 
 
 def typed_in_tables(
-    names: Sequence[str], records: Iterable[Sourced], skips_bad_records: bool
+    names: Sequence[str], records: Iterable[tuple[str, Record]], skips_bad_records: bool
 ) -> set[str]:
     """Return the columns whose cells are numbers or bools. Refuse a mixed one."""
-    surveys = {name: Survey() for name in names}
-    for file, line, record in records:
+    surveys = {name: _Survey() for name in names}
+    for place, record in records:
         for survey, cell in zip(surveys.values(), values_at(record, names), strict=True):
-            survey.add(cell, file, line)
+            survey.add(cell, place)
     typed = {name: survey for name, survey in surveys.items() if not survey.is_text()}
     for name, survey in typed.items():
         survey.check(name, skips_bad_records)
@@ -187,7 +196,7 @@ class ColumnKeeper:
         columns = []
         cells = values_at(record, self._types)
         for (name, _, from_text, dtype), cell in zip(self._columns, cells, strict=True):
-            value = _plain(name, parse(cell) if from_text else cell)
+            value = _plain(name, _parse(cell) if from_text else cell)
             if isinstance(value, int) and (value < 0 if dtype == "uint64" else value >= 2**63):
                 raise _cannot_keep(name, value)
             if value is not None and self._check(name, value, line, tokens).per_token:
@@ -335,3 +344,68 @@ def _in_source_type(column: KeptColumn, given: list[Value], joined: NDArray[Any]
         if np.array_equal(narrow, joined, equal_nan=True):  # a record function may change them
             return narrow
     return joined
+
+
+def _parse(cell: object) -> object:
+    """Read a cell of a column of numbers or bools. Text that a number would change stays text."""
+    if not isinstance(cell, str):
+        return cell
+    text = cell.strip().lower()
+    if text in _NULLS:
+        return None
+    if _WHOLE.fullmatch(text) and -(2**63) <= int(text) < 2**63:
+        return int(text)
+    if _FRACTION.fullmatch(text) and not text.lstrip("+-").isdecimal():
+        return float(text)
+    return _BOOLS.get(text, cell)
+
+
+class _Survey:
+    """What all the cells of one column hold."""
+
+    def __init__(self) -> None:
+        self._counts: Counter[str] = Counter()  # by the kind of cell
+        self._first: dict[str, str] = {}  # where each of those first appears
+        self._decimals: set[int] = set()
+        self._has_padding = False  # such as 3.10
+        self._has_codes = False  # such as 007
+
+    def add(self, cell: object, place: str) -> None:
+        value = _parse(cell)
+        if value is None or not isinstance(cell, str):
+            return
+        text = cell.strip().lower()
+        kind = {bool: "bools", str: "words"}.get(type(value), "numbers")
+        if kind == "words" and _WITH_A_COMMA.fullmatch(text):
+            kind = _COMMAS
+        self._counts[kind] += 1
+        if kind not in self._first:
+            self._first[kind] = f"{place}: {cell!r:.60}"
+        if kind == "words" and _LIKE_A_NUMBER.fullmatch(text):
+            self._has_codes = True
+        fraction = isinstance(value, float) and _FRACTION.fullmatch(text)
+        if fraction and fraction["decimals"] and not fraction["exponent"]:
+            self._decimals.add(len(fraction["decimals"]))
+            self._has_padding |= len(fraction["decimals"]) > 1 and text.endswith("0")
+
+    def is_text(self) -> bool:
+        """Say whether the cells are mostly words, or numbers would lose something of them."""
+        # A price has the same decimals in every cell, and the versions 3.9 and 3.10 do not.
+        has_versions = self._has_padding and len(self._decimals) > 1
+        is_mostly_words = 2 * self._counts["words"] >= self._counts.total()
+        return has_versions or self._has_codes or is_mostly_words
+
+    def check(self, name: str, skips_bad_records: bool) -> None:
+        """Refuse a column that is no text, if some of its cells cannot be read."""
+        usual, *others = (kind for kind, _ in self._counts.most_common())
+        as_text = "or keep the column as text with a --record-fn"
+        if usual == _COMMAS:
+            raise DataError(
+                f"{self._first[usual]} is in the column {name!r}, and its comma may mark decimals "
+                f"or thousands. Write the numbers as in 1234.5, {as_text}."
+            )
+        if others and not skips_bad_records:
+            raise DataError(
+                f"{self._first[others[0]]} is in the column {name!r}, which holds {usual}. Mend "
+                f"the cell, pass --on-error skip, {as_text}."
+            )

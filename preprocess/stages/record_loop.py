@@ -1,7 +1,7 @@
 """The one loop over records, which gathers their examples into blocks to be tokenized."""
 
 from bisect import bisect_right
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import accumulate
@@ -14,8 +14,7 @@ from h5store.preprocess.jobs.record_job import Job
 from h5store.preprocess.records.examples import Context, Example, size_of
 from h5store.preprocess.records.record_fn import Reshaped, canonical, each_record
 from h5store.preprocess.sources.inputs import Record
-from h5store.preprocess.stages.documents import to_documents
-from h5store.preprocess.stages.fitting import Outcome
+from h5store.preprocess.stages.documents import Outcome, to_documents
 from h5store.preprocess.stages.kept_columns import ColumnKeeper, token_count
 from h5store.preprocess.stages.stats import FILTERED, Stats
 from h5store.preprocess.tokenize.encoding import Text
@@ -34,7 +33,7 @@ class Block:
     split: str
     examples: list[Example] = field(default_factory=list)
     lines: list[int] = field(default_factory=list)  # of each example
-    kept: list[tuple[Any, ...]] = field(default_factory=list)  # its values, if columns are kept
+    kept: list[tuple[object, ...]] = field(default_factory=list)  # its values, if columns are kept
     rejected: list[tuple[int, RecordError]] = field(default_factory=list)
     stats: Stats = field(default_factory=Stats)
     records: int = 0
@@ -57,7 +56,7 @@ class SplitChooser:
         shares = accumulate(ratios[name] for name in self._names)
         self._edges = [int(share * 2**64) for share in shares][:-1]
 
-    def __call__(self, content: Any) -> str:
+    def __call__(self, content: object) -> str:
         hashed = xxhash.xxh3_64_intdigest(canonical(content))
         return self._names[bisect_right(self._edges, hashed)]
 
@@ -79,7 +78,6 @@ def example_blocks(
     split_of = SplitChooser(job.settings.splits) if job.settings.splits else None
     text_column = None if keeper else job.columns.text_column
     holds_control = context.encoder.holds_control
-    plain_notes: Callable[[Any], tuple[str, ...] | None]
     plain_notes = lru_cache(_KEY_SETS)(job.columns.plain_notes)
     for line, record in records:
         notes = None
@@ -120,13 +118,13 @@ def _examples(
     keeper: ColumnKeeper | None,
     line: int,
     result: Record | list[Record] | RecordError,
-) -> tuple[list[Example], list[tuple[Any, ...]]]:
+) -> tuple[list[Example], list[tuple[object, ...]]]:
     """Return a line's examples, and their kept values."""
     if isinstance(result, RecordError):
         raise result
     build = job.columns.builder.examples
     examples: list[Example] = []
-    kept: list[tuple[Any, ...]] = []
+    kept: list[tuple[object, ...]] = []
     for record in each_record(result):
         values = job.columns.values(record)
         made = build(values, context)

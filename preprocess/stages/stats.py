@@ -32,17 +32,11 @@ class Stats:
             if counter:
                 getattr(self, name).update(counter)
 
-    @property
-    def plain_notes(self) -> dict[str, int]:
-        notes = sorted(self.notes.items())
-        return {note: int(n) for note, n in notes if n}
-
     def summary(self) -> dict[str, Any]:
         summary: dict[str, Any] = {name: int(self.counts[name]) for name in _COUNTS}
-        for name in ("dropped", "tokens_dropped"):
+        for name in ("dropped", "tokens_dropped", "notes"):
             counts = sorted(getattr(self, name).items())
             summary[name] = {reason: int(count) for reason, count in counts if count}
-        summary["notes"] = self.plain_notes
         if self.lengths:
             summary["lengths"] = dict(sorted(self.lengths.items(), key=lambda item: int(item[0])))
         return summary

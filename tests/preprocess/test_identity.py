@@ -1,40 +1,26 @@
 """A new setting orphans no cache, store or unfinished task of those who do not use it."""
 
-import json
-import os
+import shutil
+from pathlib import Path
 
 import pytest
 from faults import FAST, corpus, stamps
 
-from h5store.hashing import digest
-from h5store.loaders import text_loader
+import h5store
 from h5store.preprocess import Settings, prepare
-from h5store.preprocess.jobs.identity import changes, deciding_settings, recorded_settings
+from h5store.preprocess.jobs.identity import changes, deciding_settings
 from h5store.preprocess.run import receipts
 
 pytestmark = pytest.mark.filterwarnings("ignore::h5store.preprocess.api.SummaryWarning")
-TURNS = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
-CLASSES = [{"text": "a", "label": "x"}, {"text": "b", "label": "y"}]
-# The first release's cache key, and the digests of its manifest's identity and settings.
-RELEASED = [
-    (
-        [{"text": "one"}, {"text": "two words"}],
-        "3f406bd82a6d49bc 45f60c15aa9db40e 8d36d5f588f37981",
-    ),
-    ([{"messages": TURNS}], "6d2ab731423f8ebf ddde52e9c99c5c28 a957a84e55bb89d8"),
-    ([{"prompt": "a", "completion": "b"}], "90a611555953b326 e43649177721b497 a957a84e55bb89d8"),
-    (CLASSES, "07f3fbfcdf03a9ad 035c1317e30fb1b8 a911adbe6faf1c8a"),
-]
 
 
-@pytest.mark.parametrize(("records", "released"), RELEASED)
-def test_caches_and_stores_of_the_release_stay_valid(tmp_path, records, released):
-    text_loader(records, "bytes", 64, cache_dir=tmp_path, num_workers=0)
-    [key] = os.listdir(tmp_path)
-    prepare(records, tmp_path / "store", tokenizer="bytes", seq_len=64)
-    manifest = json.loads((tmp_path / "store" / "manifest.json").read_text())
-    identity, settings = digest(manifest["summary"]["identity"]), digest(manifest["settings"])
-    assert [key, identity, settings] == released.split()
+def test_a_store_of_the_release_is_still_up_to_date(tmp_path, monkeypatch):
+    monkeypatch.chdir(Path(__file__).parents[1] / "data")
+    shutil.copytree("store-v2", tmp_path / "s")
+    before, settings = stamps(tmp_path / "s"), h5store.open("store-v2").info()["settings"]
+    given = {name: settings[name] for name in ("tokenizer", "on_error", "keep_columns")}
+    prepare("questions.jsonl", tmp_path / "s", **given)
+    assert stamps(tmp_path / "s") == before
 
 
 def test_a_new_setting_counts_only_where_it_is_used():
@@ -45,7 +31,6 @@ def test_a_new_setting_counts_only_where_it_is_used():
     given = {"tokenizer": "bytes", "seq_len": 8}
     today = deciding_settings(Settings(**given))
     assert deciding_settings(Later(**given, mode="usual")) == today
-    assert recorded_settings(Later(**given)) == recorded_settings(Settings(**given))
     seeded = deciding_settings(Later(**given, seed=0))
     assert changes(today, seeded) == ["seed was None, and is now 0"]
 

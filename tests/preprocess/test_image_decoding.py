@@ -11,7 +11,7 @@ from transformers import CLIPImageProcessorPil, Idefics3ImageProcessorPil
 from h5store.format.attachments import open_image, to_rgb
 from h5store.loaders import HDF5Dataset
 from h5store.preprocess import prepare
-from h5store.preprocess.records.image_files import ImageReader
+from h5store.preprocess.records.images import ImageReader
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 

@@ -289,7 +289,7 @@ def test_a_finished_document_store_is_compared_as_rows_are(small, out):
     prepare(small, out, **FAST | DOCUMENTS | {"compact": False})
     for changed, message in [
         ({"shuffle": 0}, "shuffle was None, and is now 0"),
-        ({"compress": True}, "compress was None, and is now True"),
+        ({"compress": True}, "compress was False, and is now True"),
         ({"keep_columns": None, "seq_len": 8}, "seq_len was None, and is now 8"),
     ]:
         with pytest.raises(UsageError, match=message):

@@ -57,9 +57,9 @@ def first_batch(folder):
 
 def filtered(folder, kind):
     """Seconds to open the store and filter it. The choice is then checked against numpy's."""
-    from h5store.stores.formats import open_store
-    from h5store.stores.views import View
-    from h5store.stores.where import where
+    from h5store.opening import open_store
+    from h5store.views.view import View
+    from h5store.views.where import where
 
     start = time.perf_counter()
     view = where(View(open_store(folder)), _FILTERS[kind])
@@ -80,7 +80,7 @@ def _new_store(out):
     from h5store.format.layouts import TEXT
     from h5store.format.schema import Schema, TokenizerInfo
     from h5store.io.folder import Folder
-    from h5store.stores.writer import new_document_store
+    from h5store.shards.writer import new_document_store
 
     tokenizer = TokenizerInfo(name="counting", fingerprint="", vocab_size=_VOCABULARY, pad_id=0)
     fields = TEXT.fields("uint16", [1])

@@ -36,7 +36,7 @@ def rewrite(run, out, rows):
     """Write the main store again as one task, keeping these rows of each shard."""
     import h5store
     from h5store.io.locations import folder_at
-    from h5store.stores.writer import new_store
+    from h5store.shards.writer import new_store
 
     found = h5store.open(main(run)).manifest
     with new_store(folder_at(out), found, False, inputs=found.inputs) as writer:

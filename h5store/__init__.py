@@ -12,10 +12,10 @@ from h5store.errors import DataError, Error, StateError, StoreError, UsageError
 if TYPE_CHECKING:
     from h5store.inspection.report.writing import write_report
     from h5store.inspection.tracing import trace
-    from h5store.stores.base import Store
-    from h5store.stores.formats import open
-    from h5store.stores.token_files.exporting import export_tokens
-    from h5store.stores.writer import Writer
+    from h5store.interop.token_files.exporting import export_tokens
+    from h5store.opening import open
+    from h5store.shards.writer import Writer
+    from h5store.source import Store
 
 __all__ = [
     "DataError",
@@ -33,10 +33,10 @@ __all__ = [
 
 # Imported at their first use, so that the command starts at once.
 _MODULE_OF = {
-    "Store": "h5store.stores.base",
-    "Writer": "h5store.stores.writer",
-    "export_tokens": "h5store.stores.token_files.exporting",
-    "open": "h5store.stores.formats",
+    "Store": "h5store.source",
+    "Writer": "h5store.shards.writer",
+    "export_tokens": "h5store.interop.token_files.exporting",
+    "open": "h5store.opening",
     "trace": "h5store.inspection.tracing",
     "write_report": "h5store.inspection.report.writing",
 }

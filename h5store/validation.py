@@ -18,13 +18,15 @@ _brief = reprlib.Repr()  # a few lines of YAML can hold billions of aliases
 _brief.maxlevel, _brief.maxstring = 3, 1000
 
 
-def integer(name: str, value: Any, least: int | None = None) -> int:
+def integer(name: str, value: Any, least: int | None = None, most: int | None = None) -> int:
     try:
         number = operator.index(value)
     except TypeError:
         raise UsageError(f"{name} must be a whole number, not {value!r}.") from None
     if least is not None and number < least:
         raise UsageError(f"{name} must be at least {least}, not {number}.")
+    if most is not None and number > most:
+        raise UsageError(f"{name} must be at most {most:,}, not {number:,}.")
     return number
 
 

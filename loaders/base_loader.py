@@ -14,7 +14,7 @@ from h5store.loaders.sampler import RankSampler
 from h5store.loaders.workers.pool import WorkerPool
 from h5store.loading.loader import BaseLoader
 from h5store.loading.reader import BatchReader, checked_padding
-from h5store.loading.sources import Batched, check_backend
+from h5store.loading.spec import Batched, check_backend
 from h5store.order.sharding import SampleBlock
 
 
@@ -35,7 +35,7 @@ class TorchLoader(BaseLoader, DataLoader[Any]):
         device: devices.Device | None = None,
         trim_padding: bool = False,
         pad_to_multiple_of: int | None = None,
-        padding_side: str = "right",
+        padding_side: str | None = None,
         **options: Any,
     ) -> None:
         if "sampler" in options:
@@ -80,7 +80,7 @@ class TorchLoader(BaseLoader, DataLoader[Any]):
             batches: Iterator[Any] = reader.batches(reader.requests(blocks))
         else:
             batches = self._in_workers(reader, blocks)
-        if self.pin_memory and (here or reader.records_suffice):  # else torch has pinned them
+        if self.pin_memory and (here or reader.samples_suffice):  # else torch has pinned them
             if devices.can_pin():
                 batches = map(devices.pinned, batches)
             else:

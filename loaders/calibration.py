@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import cached_property, partial
 from itertools import islice
 from typing import Any, NamedTuple
@@ -12,21 +13,18 @@ from torch.nn.utils.rnn import pad_sequence
 
 from h5store.batching.collate import Collator
 from h5store.errors import UsageError
-from h5store.format.layouts import layout_of
+from h5store.format.samples import Fields
 from h5store.format.schema import IGNORE
 from h5store.hashing import Indices, key
 from h5store.inspection import tracing
 from h5store.loaders.dataset import HDF5Dataset, Mixture
 from h5store.loaders.evaluation import OnceLoader, OnceSampler
-from h5store.loading.dataset import view_pipeline, with_view
 from h5store.loading.mixture import slots_by_source
-from h5store.loading.sources import last_step_of, with_last_step
+from h5store.opening import open_store
 from h5store.order.sharding import SampleBlock
 from h5store.order.shuffle import shuffled
-from h5store.stores.concat_rows import ConcatRows
-from h5store.stores.formats import open_store
-from h5store.stores.hdf5 import RowStore
-from h5store.stores.views import View
+from h5store.packing.rules import rules_of
+from h5store.views.view import View
 
 DEFAULT_SEQ_LEN = 2048  # where the source has no row length of its own
 _BLOCK = 256
@@ -134,10 +132,11 @@ def of_mixture(mixture: Mixture, choice: Choice, options: dict[str, Any]) -> Cal
                 stacklevel=3,
             )
         if len(part):
-            parts[name] = with_last_step(part, None)
+            parts[name] = part.with_spec(replace(part.spec, last_step=None))
     if not parts:
         return of_rows([], [], 0, options)
-    chosen = with_last_step(Mixture(parts), last_step_of(mixture))
+    chosen = Mixture(parts)
+    chosen = chosen.with_spec(replace(chosen.spec, last_step=mixture.spec.last_step))
     order = np.argsort(np.concatenate([slots[name][: len(part)] for name, part in parts.items()]))
     options = {"trim_padding": all(map(_has_tokens, parts.values()))} | options
     texts = partial(_mixed_texts, list(parts.values()), order)
@@ -146,17 +145,22 @@ def of_mixture(mixture: Mixture, choice: Choice, options: dict[str, Any]) -> Cal
 
 def _choose(dataset: HDF5Dataset, choice: Choice, may_recut: bool) -> HDF5Dataset:
     """Return the chosen samples, each with at most `seq_len` tokens."""
+    if dataset.pipeline.view.store.layout.paired:
+        raise UsageError(
+            f"{dataset.store.path} holds preference pairs, and a quantizer takes one input_ids. "
+            "Give calibration_loader the files, and name one side's column as text_column."
+        )
     width = None  # to cut the samples to
-    if view_pipeline(dataset).schema.unit == "documents":
+    if dataset.pipeline.schema.unit == "documents":
         dataset, width = _from_documents(dataset, choice)
     elif choice.seq_len is not None:
         dataset, width = _from_rows(dataset, choice.seq_len, choice.full_rows, may_recut)
     chosen = dataset.select(list(islice(_candidates(dataset, choice, width), choice.num_samples)))
     if width is None:
         return chosen
-    pipeline = view_pipeline(chosen)
+    pipeline = chosen.pipeline
     if not pipeline.schema.images:
-        return chosen.with_transform(partial(_cut, width=width, collator=pipeline.collator))
+        return chosen.with_transform(partial(_cut, width=width, collator=pipeline.batcher.collator))
     if pipeline.schema.unit == "rows" or (chosen.lengths > width).any():
         raise UsageError(f"Rows with images cannot be cut to seq_len={width}. Leave it out.")
     return chosen
@@ -164,13 +168,18 @@ def _choose(dataset: HDF5Dataset, choice: Choice, may_recut: bool) -> HDF5Datase
 
 def _from_documents(dataset: HDF5Dataset, choice: Choice) -> tuple[HDF5Dataset, int | None]:
     """Return the documents joined into full rows, or the width to cut each of them to."""
-    schema = view_pipeline(dataset).schema
+    schema = dataset.pipeline.schema
     if schema.images and choice.full_rows:
         raise UsageError("Documents with images cannot be cut into full rows. Leave full_rows out.")
     if choice.seq_len is None and (schema.images or not _has_tokens(dataset)):
         return dataset, None
     seq_len = choice.seq_len or DEFAULT_SEQ_LEN
-    if choice.full_rows and layout_of(schema).packable and len(dataset):
+    if choice.full_rows and dataset.pipeline.view.store.layout.packable and len(dataset):
+        if not rules_of(schema).splittable:
+            raise UsageError(
+                f"full_rows would cut the prompts and replies of {dataset.store.path} into "
+                "fragments. Leave it out, or give calibration_loader the files."
+            )
         return dataset.pack(seq_len, "concat"), None
     return dataset, seq_len
 
@@ -179,10 +188,12 @@ def _from_rows(
     dataset: HDF5Dataset, seq_len: int, full_rows: bool, may_recut: bool
 ) -> tuple[HDF5Dataset, int | None]:
     """Return the dataset in rows of that length, or the width to cut its rows to."""
-    store = view_pipeline(dataset).view.store
+    store = dataset.pipeline.view.store
     if may_recut:
-        return with_view(dataset, View(open_store(store, seq_len=seq_len))), None
-    width = layout_of(store.schema).row_length(store.schema)
+        return dataset.with_view(View(open_store(store, seq_len=seq_len))), None
+    if not store.width:
+        return dataset, seq_len
+    width = store.width[0]
     if seq_len < width:
         return dataset, seq_len
     if seq_len > width and (full_rows or store.schema.packing == "concat"):
@@ -195,41 +206,45 @@ def _from_rows(
 
 def _is_whole_concat(dataset: HDF5Dataset) -> bool:
     """Say whether its tokens can be cut into rows of another length."""
-    view = view_pipeline(dataset).view
-    is_whole = not view.parents and isinstance(view.store, RowStore | ConcatRows)
+    view = dataset.pipeline.view
+    is_whole = (
+        not view.parents and len(view.store.leaves) == 1 and view.store.leaves[0].width is not None
+    )
     return is_whole and view.store.schema.packing == "concat"
 
 
 def _has_tokens(dataset: HDF5Dataset) -> bool:
-    schema = view_pipeline(dataset).schema
-    return bool(layout_of(schema).widths(schema))
+    return bool(dataset.pipeline.view.store.layout.sequences)
 
 
 def _candidates(dataset: HDF5Dataset, choice: Choice, width: int | None) -> Iterator[int]:
-    pipeline = view_pipeline(dataset)
-    schema = pipeline.schema
+    view = dataset.pipeline.view
     for start in range(0, len(dataset), _BLOCK):
         indices: Indices = np.arange(start, min(start + _BLOCK, len(dataset)))
         if choice.seed is not None:
             indices = shuffled(indices, len(dataset), key("calibration", choice.seed))
         if choice.full_rows:
-            records = pipeline.read(pipeline.rows(indices).tolist())
-            by_key = pipeline.builder.lengths(records, schema)
-            lengths = np.max([some for name, some in by_key.items() if name != "labels"], axis=0)
-            indices = indices[lengths >= (width or layout_of(schema).row_length(schema))]
+            first = view.store.read(view.rows(indices), Fields()).sequences[:1]
+            if not first:
+                raise UsageError(f"full_rows counts tokens, and {view.store.path} has none.")
+            indices = indices[first[0].lengths >= (width or (view.store.width or [0])[0])]
         yield from indices.tolist()
 
 
 def _cut(sample: dict[str, Any], width: int, collator: Collator) -> dict[str, Any]:
     cut = dict(sample)
     for name, values in sample.items():
-        if isinstance(values, torch.Tensor) and values.ndim and not collator.is_per_sample(name):
+        if (
+            isinstance(values, torch.Tensor)
+            and values.ndim
+            and collator.kinds.get(name, "token") == "token"
+        ):
             cut[name] = values[:width]
     return cut
 
 
 def _texts(dataset: HDF5Dataset) -> list[str | None]:
-    view = view_pipeline(dataset).view
+    view = dataset.pipeline.view
     rows = view.rows(np.arange(len(dataset))).tolist()
     return [tracing.text(view.store, row) for row in rows]
 

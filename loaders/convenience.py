@@ -16,7 +16,8 @@ from h5store.loaders.dataset import HDF5Dataset, Mixture
 from h5store.loaders.device import Device
 from h5store.loaders.loader import RestartableDataLoader
 from h5store.loaders.models.vocabulary import check_tokenizer
-from h5store.loading.sources import Batched, check_backend, size_of, view_pipelines
+from h5store.loading.sources import size_of
+from h5store.loading.spec import Batched, check_backend
 from h5store.packing.truncation import EMPTY
 from h5store.preprocess import Settings, prepare, sources
 from h5store.preprocess.api import SummaryWarning, settings_and_loaded
@@ -25,7 +26,7 @@ from h5store.preprocess.jobs.dependencies import content_key
 from h5store.preprocess.sources.finding import names_files
 from h5store.preprocess.stages.stats import MUCH_PADDING
 from h5store.preprocess.tokenize import tokenizer as tokenizers
-from h5store.stores.base import BaseStore
+from h5store.source import Source
 from h5store.stores.decoding import BYTES
 from h5store.validation import integer
 
@@ -48,7 +49,9 @@ def text_loader(
     cache_dir: Location | None = None,
     **options: Any,
 ) -> RestartableDataLoader:
-    """Return a resumable loader of padded, truncated rows, from raw text in one call.
+    """Return a resumable loader of padded rows, from raw text in one call.
+
+    A long text takes several rows. A long conversation is an error until `overlong` is given.
 
     `source` is what `prepare` takes, or a list of texts. The store is kept under `cache_dir`
     (default: $H5STORE_CACHE, else ~/.cache/h5store) by its content and settings. If several ranks
@@ -59,8 +62,6 @@ def text_loader(
     source = _as_records(source, text_column)
     source = list(source) if isinstance(source, Iterator) else source  # it is read twice
     defaults = {"packing": "none", "compact": True, "seq_len": seq_len}
-    if "packing" not in given:
-        defaults["overlong"] = "truncate"
     # "train" is also what a data set gives by default, and files have no splits.
     defaults["split"] = None if split == "train" else split
     settings, loaded = _settings(tokenizer, defaults | given)
@@ -206,7 +207,7 @@ def _check_tokenizer(dataset: Batched, tokenizer: Any) -> None:
     if loaded is not None:
         check_tokenizer(dataset, loaded)
         return
-    for pipeline in view_pipelines(dataset):  # the given one is the built-in tokenizer
+    for pipeline in dataset.spec.pipelines.values():  # the given one is the built-in tokenizer
         stored = pipeline.schema.tokenizer
         if stored and stored.fingerprint not in ("", BYTES):
             path = pipeline.view.store.path
@@ -215,7 +216,7 @@ def _check_tokenizer(dataset: Batched, tokenizer: Any) -> None:
 
 def _names_stores(source: Any) -> bool:
     listed = source if isinstance(source, list | tuple) and source else [source]
-    return all(isinstance(one, BaseStore) or _is_store(one) for one in listed)
+    return all(isinstance(one, Source) or _is_store(one) for one in listed)
 
 
 def _choose_split(source: Any, split: str | None) -> tuple[Any, str | None]:

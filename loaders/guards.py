@@ -11,55 +11,22 @@ from typing import Any
 from h5store.errors import UsageError
 from h5store.order.ranks import Ranks
 
-_HARMLESS = {"default_data_collator", "torch_default_data_collator", "DefaultDataCollator"}
 
-
-def refuse_stock_collator() -> None:
-    """Call this while fetching for a model. A library's collator never calls `dataset.collate`."""
-    collator = _collator_in_use()
-    if hasattr(collator, "signature_columns"):  # the Trainer's wrapper
-        collator = collator.data_collator
-    if _module_of(collator).startswith(("torch.", "transformers.", "trl.")):
-        raise UsageError(
-            "This collate function leaves out what for_model adds to a batch. Pass "
-            "dataset.collate as the loader's collate_fn, or as the Trainer's data_collator."
-        )
-
-
-def _collator_in_use() -> Any:
+def stock_fetcher() -> Any:
+    """Call this while fetching samples. Return what fetches them for a stock DataLoader, if any."""
     fetching = next(_frames_in("torch.utils.data._utils.fetch"), None)
-    return getattr(fetching.f_locals.get("self"), "collate_fn", None) if fetching else None
+    return fetching.f_locals.get("self") if fetching else None
 
 
-def _module_of(collator: Any) -> str:
-    return getattr(collator, "__module__", None) or ""
-
-
-def refuse_lossy_collator() -> None:
-    """Call this while fetching isolated rows, whose boundaries a collator could lose."""
-    collator = _collator_in_use()
-    kept = getattr(collator, "signature_columns", None)
-    if kept is not None:
-        if "position_ids" not in kept:
+def refuse_stock_workers() -> None:
+    """Call this as a sampler with a cursor starts a pass."""
+    for frame in _frames_in("torch.utils.data.dataloader"):
+        if frame.f_code.co_qualname.startswith("_MultiProcessingDataLoaderIter"):
             raise UsageError(
-                "These rows are packed, and the Trainer would drop the position_ids that keep "
-                "their documents apart, since the model's forward() does not name them. Try "
-                "check_isolation(model), then use RestartableTrainer."
+                "A stock DataLoader with workers asks its sampler ahead of the batches that it "
+                "hands out, so a saved state would skip samples. Use RestartableDataLoader("
+                "dataset, batch_sampler=sampler, num_workers=...)."
             )
-        collator = collator.data_collator
-    kind = collator if hasattr(collator, "__name__") else type(collator)
-    name, module = getattr(kind, "__name__", ""), _module_of(collator)
-    if module.startswith(("transformers.", "trl.")) and name not in _HARMLESS:
-        raise UsageError(
-            f"These rows are packed, and after {name} their documents would attend to each "
-            "other. Pass data_collator=dataset.collate, or use RestartableTrainer."
-        )
-    # From version 5 the Trainer turns the model's cache off, with which it ignores boundaries.
-    if module.startswith("transformers.") and sys.modules["transformers"].__version__[:2] == "4.":
-        raise UsageError(
-            f"These rows are packed, and with transformers 4 and {name} their documents would "
-            "attend to each other. Pass data_collator=dataset.collate."
-        )
 
 
 def refuse_accelerate(skipping_is_safe: bool) -> None:

@@ -3,9 +3,9 @@
 import os
 import tempfile
 import warnings
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
-from functools import partial
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -14,27 +14,27 @@ from PIL import Image
 from pydantic import ValidationError
 
 from h5store.batching import image_transforms, images
+from h5store.batching.batcher import Batcher, make_filler
+from h5store.batching.collate import Batch
 from h5store.batching.image_slots import Pixels
 from h5store.batching.image_transforms import Rng
+from h5store.batching.pipeline import Pipeline
 from h5store.batching.request import BatchRequest
 from h5store.batching.styles import Style
-from h5store.errors import UsageError
+from h5store.errors import DataError, UsageError
 from h5store.format.attachments import upright_8_bit
-from h5store.format.layouts.modelzoo import mask_name
-from h5store.format.schema import Arrays, Records, Schema
+from h5store.format.samples import Fields, Samples
+from h5store.interop.modelzoo import features as naming
+from h5store.interop.modelzoo import rows
+from h5store.interop.modelzoo.folders import NoCacheError
 from h5store.io.folder import Location
 from h5store.loaders.backend import TORCH
 from h5store.loaders.dataset import HDF5Dataset, Mixture
 from h5store.loaders.llava_config import Folders, LlavaHDF5MapDataProcessorConfig
 from h5store.loaders.loader import RestartableDataLoader
 from h5store.loaders.sampler import ResumableSampler
-from h5store.loading.dataset import view_pipeline
-from h5store.loading.sources import with_pipeline
-from h5store.stores.base import BaseStore
-from h5store.stores.formats import open_store
-from h5store.stores.modelzoo import features as naming
-from h5store.stores.modelzoo import rows
-from h5store.stores.modelzoo.folders import NoCacheError
+from h5store.opening import open_store
+from h5store.source import Source
 from h5store.validation import explain, read_yaml
 
 __all__ = ["LlavaHDF5MapDataProcessor", "LlavaHDF5MapDataProcessorConfig"]
@@ -94,7 +94,7 @@ class LlavaHDF5MapDataProcessor:
             raise UsageError(
                 f"{store.path} holds documents of any length. Give max_sequence_length."
             )
-        if len(rows.next_token_prefixes(schema)) != 1:
+        if len(rows.next_token_prefixes(store)) != 1:
             kind = rows.kind_of(schema)
             raise UsageError(f"{store.path} holds {kind} rows, which a LLaVA model cannot take.")
         vsl = schema.packing == "best-fit" if config.use_vsl is None else config.use_vsl
@@ -105,19 +105,19 @@ class LlavaHDF5MapDataProcessor:
             size=config.image_data_size,
         )
         dataset = HDF5Dataset(store, image_processor=False)
-        plain = view_pipeline(dataset)
-        pipeline = replace(
-            plain,
-            builder=plain.builder._replace(arrays=_stack if map_fn else _named),
-            style=Style("llava", vsl),
+        pipeline = _FeaturePipeline(
+            dataset.pipeline.view,
+            Style("llava", vsl),
+            TORCH,
             may_isolate=config.use_vsl is None,
             images=image_loader,
+            stacked=map_fn is not None,
         )
-        dataset = with_pipeline(dataset, pipeline)
+        dataset = dataset.with_pipeline(pipeline)
         dataset = dataset.subset(subset) if subset else dataset
         return dataset.with_transform(partial(_mapped, map_fn)) if map_fn else dataset
 
-    def _open(self, folders: list[Any]) -> BaseStore:
+    def _open(self, folders: list[Any]) -> Source:
         options: dict[str, Any] = {"seq_len": self.config.max_sequence_length}
         cache = self.config.use_worker_cache
         if cache:
@@ -157,20 +157,42 @@ def _own_cache() -> str:
     return path
 
 
-def _named(records: Records, schema: Schema, style: Style, request: BatchRequest) -> Arrays:
-    features = rows.features(records, schema, "", llava=True, vsl=style.isolated)
-    del features["token_modality_idx"]
-    return features
+@dataclass(frozen=True, eq=False)
+class _FeatureBatcher(Batcher):
+    """Gives LLaVA's features, or those that `_mapped` stacks: a Model Zoo sample's own, if any."""
+
+    stacked: bool = False
+
+    def dicts(
+        self, samples: Samples, request: BatchRequest, widths: Sequence[int] | None = None
+    ) -> list[Batch]:
+        filler = np.s_[len(request) - request.filler :]
+        if self.stacked and rows.kind_of(self.schema) == "causal":
+            names = self.schema.details["features"]
+            features = {name: samples.columns[name].values.astype(np.int32) for name in names}
+            features[rows.mask_name(names, "")][filler] = 0
+        else:
+            features = rows.features(samples, self.schema, "", llava=True, vsl=self.style.isolated)
+        if not self.stacked:
+            del features[rows.SLOTS]
+        make_filler(features, filler)
+        each = zip(*map(torch.from_numpy, features.values()), strict=True)
+        return [dict(zip(features, values, strict=True)) for values in each]
 
 
-def _stack(records: Records, schema: Schema, style: Style, request: BatchRequest) -> Arrays:
-    """Return the features that `_mapped` stacks: a Model Zoo sample's own, else LLaVA's."""
-    if not rows.has_stacked_features(schema):
-        return rows.features(records, schema, "", llava=True, vsl=style.isolated)
-    features = {name: records[name].astype(np.int32) for name in schema.details["features"]}
-    if request.filler:
-        features[mask_name(list(features), "")][-request.filler :] = 0
-    return features
+@dataclass(frozen=True, eq=False)
+class _FeaturePipeline(Pipeline):
+    stacked: bool = False
+
+    @cached_property
+    def fields(self) -> Fields:
+        return rows.feature_fields(self.view.store)._replace(images=bool(self.schema.images))
+
+    @cached_property
+    def batcher(self) -> Batcher:
+        store = self.view.store
+        options = store.layout, store.width, self.style, self.backend, {}
+        return _FeatureBatcher(store.schema, *options, stacked=self.stacked)
 
 
 def _mapped(map_fn: Callable[[Any], Any], sample: dict[str, torch.Tensor]) -> dict[str, Any]:
@@ -187,13 +209,13 @@ class _OneImage(images.ImageLoader):
 
     size: list[int] | None = None
 
-    def of(self, store: BaseStore, row: int, rng: Rng, sample: Mapping[str, Any]) -> Pixels:
-        where, stored = f"{store.path}, row {row}", store.images(row)
+    def of(
+        self, stored: Sequence[bytes], where: str, rng: Rng, sample: Mapping[str, Any]
+    ) -> Pixels:
         if len(stored) > 1:
-            warnings.warn(
-                f"Some rows of {store.path} have several images, and image_data holds only the "
-                "first of each. HDF5Dataset loads them all.",
-                stacklevel=2,
+            raise DataError(
+                f"{where} has {len(stored)} images, and image_data holds one. Load such rows with "
+                "HDF5Dataset, which gives them all."
             )
         if stored:
             image = self.decoded(stored[0], where)

@@ -12,9 +12,9 @@ class RestartableDataLoader(ResumableLoader, TorchLoader):  # type: ignore[misc]
     """A DataLoader, for any map-style dataset, that resumes at the exact sample.
 
     Give the arguments of `ResumableSampler`, or one as `batch_sampler`. Documents are padded to
-    the longest in the batch, on `padding_side` and up to `pad_to_multiple_of`. `trim_padding`
-    cuts a batch of rows to its longest. `device` moves each batch there. Other keywords are
-    DataLoader's.
+    the longest in the batch, up to `pad_to_multiple_of`, on the right, or prompts on the left,
+    unless `padding_side` says otherwise. `trim_padding` cuts a batch of rows to its longest.
+    `device` moves each batch there. Other keywords are DataLoader's.
 
     The cursor moves when a batch is handed out, not when a worker reads it. A new `iter()` goes
     on from the cursor, to the end of that epoch.
@@ -40,7 +40,7 @@ class RestartableDataLoader(ResumableLoader, TorchLoader):  # type: ignore[misc]
         batch_sampler: ResumableSampler | None = None,
         trim_padding: bool = False,
         pad_to_multiple_of: int | None = None,
-        padding_side: str = "right",
+        padding_side: str | None = None,
         device: Device | None = None,
         **options: Any,
     ) -> None:

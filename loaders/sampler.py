@@ -6,7 +6,7 @@ from typing import Any
 import torch.distributed
 from torch.utils.data import DistributedSampler
 
-from h5store.loaders.guards import refuse_accelerate, refuse_bare_lightning
+from h5store.loaders.guards import refuse_accelerate, refuse_bare_lightning, refuse_stock_workers
 from h5store.loading.sampler import Sampler, snapshot_of
 from h5store.order.ranks import Ranks
 
@@ -31,11 +31,12 @@ class RankSampler(Ranks, DistributedSampler[Any]):  # type: ignore[override]
 
 class ResumableSampler(Sampler, RankSampler):  # type: ignore[override]
     __doc__ = f"""{Sampler.__doc__}
-    The cursor moves as batches are yielded. A stock DataLoader with workers asks ahead, so use
-    RestartableDataLoader there.
+    The cursor moves as batches are yielded. A stock DataLoader with workers asks ahead, so it is
+    refused: use RestartableDataLoader there.
     """
 
     def __iter__(self) -> Iterator[list[int]]:
         _, timeline, step = snapshot_of(self)
         refuse_accelerate(skipping_is_safe=step == timeline.first_step(self.epoch))
+        refuse_stock_workers()
         yield from super().__iter__()

@@ -26,9 +26,9 @@ from h5store.preprocess.run.scheduler import Part
 from h5store.preprocess.settings import Settings, flag, settings_from
 from h5store.preprocess.sources import find_inputs
 from h5store.preprocess.tokenize import tokenizer as tokenizers
-from h5store.stores.base import BaseStore
-from h5store.stores.hdf5 import open_hdf5
-from h5store.stores.hdf5_base import HDF5Store
+from h5store.shards.opening import open_hdf5
+from h5store.shards.store import HDF5Store
+from h5store.source import Source
 from h5store.urls import is_url, scrubbing
 from h5store.validation import read_yaml
 
@@ -160,7 +160,7 @@ def _check_record_inputs(settings: Settings) -> None:
 
 
 def _check_store_inputs(
-    stores: Sequence[BaseStore], out: Folder, settings: Settings, record_fn: RecordFn | None
+    stores: Sequence[Source], out: Folder, settings: Settings, record_fn: RecordFn | None
 ) -> None:
     if record_fn:
         raise UsageError(

@@ -171,7 +171,7 @@ def datasets(made, folder):
     result["images, varlen"] = HDF5Dataset(made["images"], varlen=True, **images)
     result["images, random"] = HDF5Dataset(made["images"], image_transforms=RANDOM_CROP)
     web = HDF5Dataset(made["concat"], with_index=True)
-    result["split"] = web.split({"a": 0.7, "b": 0.3}, seed=3)["a"]
+    result["split"] = web.split({"a": 0.7, "b": 0.3}, seed=3, by="sample")["a"]
     result["views"] = web.subsample(9, seed=1) + web[::-3] + web.subset("0.1-0.5").select([2, 0])
     result["transform"] = web.with_transform(noisy)
     result["transform, varlen"] = result["concat, varlen"].with_transform(noisy)
@@ -230,10 +230,8 @@ def behaviour(folder):
     return result
 
 
-def recorded(value, without=()):
-    """Return a case's result as a record holds it, with some keys left out of its batches."""
+def recorded(value, change=dict):
+    """Return a case's result as a record holds it, after a `change` of each batch."""
     if isinstance(value, tuple):
-        return [recorded(part, without) for part in value]
-    if isinstance(value, list):
-        return summary({k: v for k, v in batch.items() if k not in without} for batch in value)
-    return value
+        return [recorded(part, change) for part in value]
+    return summary(map(change, value)) if isinstance(value, list) else value

@@ -210,7 +210,7 @@ def runs(made):
         "grouped": loader_of(talk, group_by_length=True),
         "window": loader_of(text.pack(16), shuffle_window=1),
         "without": loader_of(rows, permute_batch=True),
-        "split rows": loader_of(text.pack(16).split({"a": 0.8, "b": 0.2})["a"]),
+        "split rows": loader_of(text.pack(16).split({"a": 0.8, "b": 0.2}, by="sample")["a"]),
         "mixture": loader_of(Mixture(sources, {"text": 2, "more": 1}, schedule={20: {"text": 1}})),
     }
 
@@ -225,13 +225,9 @@ def states(made):
     return result
 
 
-def recorded(value, without=()):
+def recorded(value, change=dict):
     """Do `release.recorded`, whatever the order of a batch's keys."""
-    if isinstance(value, tuple):
-        return [recorded(part, without) for part in value]
-    if isinstance(value, list):
-        value = [{name: batch[name] for name in sorted(batch)} for batch in value]
-    return release.recorded(value, without)
+    return release.recorded(value, lambda batch: dict(sorted(change(batch).items())))
 
 
 if __name__ == "__main__":

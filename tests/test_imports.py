@@ -11,11 +11,16 @@ FOLDERS = {"h5store": "h5store", "preprocess": "h5store.preprocess", "loaders": 
 LAYERS = [
     ["errors", "hashing"],
     ["urls"],
-    ["validation", "kernel"],
+    ["validation"],
     ["format"],
+    ["kernel"],
     ["display", "io", "order"],
-    ["packing"],
+    ["packing", "source"],
     ["stores"],
+    ["shards", "views"],
+    ["interop"],
+    ["opening"],
+    ["converting"],
     ["inspection", "modelzoo"],
     ["batching", "preprocess"],
     ["loading"],
@@ -55,6 +60,8 @@ GRAPH = {module: {name for name, _ in imports(module) if name in MODULES} for mo
 
 
 def package_of(module):
+    if module.startswith("h5store.interop") and module.endswith(("importing", "exporting")):
+        return "converting"  # these open what they are given
     return [*module.split("."), ""][1]
 
 

@@ -1,8 +1,9 @@
-"""From samples to a batch: stack them, pad them to one width, or join them without padding."""
+"""From samples that the user's code has seen, as dicts, to the batch that the `Batcher` makes."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
+from typing import Any, Literal
 
 import numpy as np
 
@@ -10,9 +11,13 @@ from h5store.batching.backend import Backend
 from h5store.batching.request import Padding
 from h5store.batching.styles import Style
 from h5store.errors import UsageError
+from h5store.format.layouts import Layout
 from h5store.format.schema import IGNORE
+from h5store.kernel.arguments import Rows
 
-ByKey = Mapping[str, Any]  # each key's value in every sample
+Batch = dict[str, Any]
+# "token" is padded with 0 like its sequence, and "ragged" to its own longest. "listed" is a list.
+KeyKind = Literal["token", "stacked", "ragged", "listed"]
 
 _SEQUENCES = ("input_ids", "position_ids", "labels")
 
@@ -20,98 +25,116 @@ _SEQUENCES = ("input_ids", "position_ids", "labels")
 @dataclass(frozen=True)
 class Collator:
     style: Style
+    layout: Layout
     pad_id: int | None
-    unpadded: bool  # the samples are documents, each of its own length
-    separate_labels: bool = False  # the labels are a sequence of their own, as a decoder's are
-    # The keys of columns, by what becomes of their values.
-    per_token: frozenset[str] = frozenset()  # padded with 0, whatever their name
-    stacked: frozenset[str] = frozenset()
-    ragged: frozenset[str] = frozenset()  # padded to their own longest
-    listed: frozenset[str] = frozenset()
+    of_documents: bool  # each sample has its own length
+    kinds: Mapping[str, KeyKind]  # of the keys for which it is known
+    with_images: bool = False
 
     def __call__(self, samples: list[Any], padding: Padding, backend: Backend) -> Any:
-        if not isinstance(samples[0], Mapping):
-            return backend.collate(samples)
-        if not (self.style.varlen or self.unpadded or self.listed):
+        """Stack rows, pad documents to one width, or under `varlen` join them into one row."""
+        as_they_are = not (
+            self.style.varlen or self.of_documents or "listed" in self.kinds.values()
+        )
+        if as_they_are or not isinstance(samples[0], Mapping):
             return backend.collate(samples)
         by_key = {name: [sample[name] for sample in samples] for name in samples[0]}
-        return self.assemble(by_key, padding, backend)
-
-    def assemble(self, by_key: ByKey, padding: Padding, backend: Backend) -> dict[str, Any]:
+        left = self.of_documents and self.pads_left(padding)
+        if left and self.counts_positions and not self.style.isolated:
+            by_key = self._with_positions(by_key, backend)
         per_token = self.token_keys(by_key, backend)
-        widths = self._widths(by_key, per_token, padding.multiple if self.unpadded else 1)
-        batch: dict[str, Any] = {}
+        widths = self._widths(by_key, per_token, padding.multiple if self.of_documents else 1)
+        batch: Batch = {}
         for name, values in by_key.items():
+            kind = self.kinds.get(name)
             if name in per_token and self.style.varlen:
                 batch[name] = backend.concatenate(values)[None]
             elif name in per_token:
-                left = padding.side == "left" and not self.is_target(name)
-                batch[name] = self._padded(name, values, widths[name], left, backend)
-            elif name in self.ragged:
-                lengths = np.array([len(value) for value in values])
-                width = round_up(int(lengths.max()), padding.multiple)
-                batch[name] = self._padded(name, values, width, padding.side == "left", backend)
-                batch[f"{name}_length"] = backend.array(lengths)
-            elif name in self.listed:
-                batch[name] = list(values)
+                on_left = left and not self._is_target(name)
+                batch[name] = self._padded(name, values, widths[name], on_left, backend)
+            elif kind == "ragged":
+                batch |= self.ragged(name, values, padding, backend)
             else:
-                batch[name] = backend.collate(list(values))
+                batch[name] = values if kind == "listed" else backend.collate(values)
         return batch
 
-    def token_keys(self, by_key: ByKey, backend: Backend) -> list[str]:
+    def pads_left(self, padding: Padding) -> bool:
+        """A model goes on from a prompt's last column, so prompts are padded on the left."""
+        return self.layout.open_ended if padding.side is None else padding.side == "left"
+
+    @cached_property
+    def counts_positions(self) -> bool:
+        """Whether padding on the left comes with `position_ids`, as a decoder needs them.
+
+        `generate` and models of images work out their own, and encoders count in their own ways.
+        """
+        layout = self.layout
+        own = layout.open_ended or layout.has_target_sequence or self.with_images
+        return self.style.name == "hf" and not own
+
+    def ragged(self, name: str, runs: Sequence[Any], padding: Padding, backend: Backend) -> Batch:
+        lengths = np.array([len(run) for run in runs])
+        width = round_up(int(lengths.max()), padding.multiple)
+        padded = self._padded(name, runs, width, padding.side == "left", backend)
+        return {name: padded, f"{name}_length": backend.array(lengths)}
+
+    def token_keys(self, by_key: Mapping[str, Any], backend: Backend) -> list[str]:
         """Return the keys that hold one value for each token of a sequence."""
-        lengths = {
+        key_lengths = {
             name: [len(value) for value in values]
             for name, values in by_key.items()
-            if not self.is_per_sample(name) and _has_axis(values, backend)
+            if self.kinds.get(name, "token") == "token" and _has_axis(values, backend)
         }
-        sequences = [some for name, some in lengths.items() if name.endswith(_SEQUENCES)]
-        return [name for name, some in lengths.items() if some in sequences]
+        sequences = [lengths for name, lengths in key_lengths.items() if name.endswith(_SEQUENCES)]
+        return [name for name, lengths in key_lengths.items() if lengths in sequences]
 
     def filling(self, name: str) -> int:
         """Return what stands in a key's padding."""
-        if name in self.per_token:
-            return 0
-        if name.endswith("labels"):
+        kind = self.kinds.get(name)
+        if name.endswith("labels") and kind != "token":
             return IGNORE
-        if name in self.ragged or not name.endswith("input_ids"):
+        if kind or not name.endswith("input_ids"):
             return 0
         if self.pad_id is None:
             raise UsageError("These documents have no known pad token. Open them with tokenizer=.")
         return self.pad_id
 
-    def is_per_sample(self, name: str) -> bool:
-        """Say whether a key's values are not per token, even if their number is the same."""
-        return name in self.stacked or name in self.ragged or name in self.listed
-
-    def is_target(self, name: str) -> bool:
+    def _is_target(self, name: str) -> bool:
         """Say whether a key follows a decoder's sequence, which has a length of its own."""
-        return self.separate_labels and (name == "labels" or name.startswith("target_"))
+        return self.layout.has_target_sequence and (name == "labels" or name.startswith("target_"))
 
-    def _widths(self, by_key: ByKey, names: list[str], multiple: int) -> dict[str, int]:
+    def _with_positions(self, by_key: Batch, backend: Backend) -> Batch:
+        positions = {
+            f"{prefix}position_ids": [backend.array(np.arange(len(mask))) for mask in masks]
+            for prefix in self.layout.prefixes
+            if (masks := by_key.get(f"{prefix}attention_mask"))
+        }
+        return by_key | {name: values for name, values in positions.items() if name not in by_key}
+
+    def _widths(self, by_key: Batch, names: list[str], multiple: int) -> dict[str, int]:
         """The two sides of a pair get one width, so that they can be stacked."""
         longest = {False: 1, True: 1}
         for name in names:
-            target = self.is_target(name)
+            target = self._is_target(name)
             longest[target] = max(longest[target], *map(len, by_key[name]))
-        return {name: round_up(longest[self.is_target(name)], multiple) for name in names}
+        return {name: round_up(longest[self._is_target(name)], multiple) for name in names}
 
     def _padded(
         self, name: str, rows: Sequence[Any], width: int, left: bool, backend: Backend
     ) -> Any:
-        if all(len(row) == width for row in rows) and not left:
+        if all(len(row) == width for row in rows):
             return backend.collate(list(rows))
         batch = backend.full(rows[0], (len(rows), width, *rows[0].shape[1:]), self.filling(name))
         for slot, row in enumerate(rows):
             start = width - len(row) if left else 0
             batch[slot, start : start + len(row)] = row
-            if name in self.ragged:
+            if name in self.kinds:
                 continue
-            if name.endswith("position_ids"):
+            if name.endswith("position_ids") and (self.style.isolated or not left):
                 first = 0 if self.style.isolated else len(row)  # isolated padding is a document
                 gap = slice(0, start) if left else slice(len(row), width)
                 batch[slot, gap] = backend.array(first + np.arange(width - len(row)))
-            elif start and self.style.name == "hf" and self.filling(name) == IGNORE:
+            elif 0 < start < width and self.style.name == "hf" and self.filling(name) == IGNORE:
                 batch[slot, start] = IGNORE  # else the model would predict it from the padding
         return batch
 
@@ -127,30 +150,45 @@ def round_up(number: int, multiple: int) -> int:
 
 
 def finish(batch: Any, style: Style, backend: Backend) -> Any:
-    """Add what keeps documents apart inside a model, beside `position_ids`."""
-    if not style.isolated or not isinstance(batch, dict):
+    """Add what keeps documents apart inside a model, beside a batch's `position_ids`."""
+    if not style.isolated or style.name == "llava" or not isinstance(batch, dict):
         return batch
-    if (style.varlen or style.boundaries) and "position_ids" in batch:
-        batch |= boundaries_of(batch["position_ids"], style, backend)
-    if style.name == "hf":  # with its cache on, a transformers model ignores document starts
-        batch["use_cache"] = backend.array(np.array(False))
-    return batch
-
-
-def boundaries_of(position_ids: Any, style: Style, backend: Backend) -> dict[str, Any]:
-    """Return where documents start in the flattened batch, as flash attention takes it."""
-    positions = backend.numpy(position_ids)
-    if not positions.size:
-        raise UsageError(
-            "This batch has no tokens, since all its documents are empty. Leave those out with "
-            "where('tokens > 0')."
-        )
+    if "position_ids" not in batch:
+        if "input_ids" in batch and not has_own_mask(batch):
+            raise UsageError(
+                "These rows are packed, and a transform or collate_fn has removed the position_ids "
+                "that keep their documents apart. Keep them, or pass isolate_documents=False."
+            )
+        return batch | isolation_keys(None, style, backend)
+    positions = backend.numpy(batch["position_ids"])
+    if positions.ndim == 3:  # M-RoPE's, whose first axis is that of the text
+        positions = positions[0]
     edges = np.append(np.flatnonzero(positions == 0), positions.size).astype(np.int32)
-    sizes = np.diff(edges)
-    longest = backend.array(np.array(sizes.max())) if style.boundaries else int(sizes.max())
-    keys = dict.fromkeys(("cu_seq_lens_q", "cu_seq_lens_k"), backend.array(edges))
-    keys |= dict.fromkeys(("max_length_q", "max_length_k"), longest)
-    if style.varlen:  # for linear attention
-        numbers = np.repeat(np.arange(len(sizes), dtype=np.int32), sizes)
-        keys["seq_idx"] = backend.array(numbers[None])
+    sizes, documents = np.diff(edges), None
+    if style.varlen and len(positions) == 1:
+        documents = np.arange(len(sizes), dtype=np.int32).repeat(sizes)[None]
+    rows = Rows(positions, positions, None, None, edges, int(sizes.max(initial=0)), documents)
+    return batch | isolation_keys(rows, style, backend)
+
+
+def has_own_mask(batch: Mapping[str, Any]) -> bool:
+    """Say whether the user's code has said for each pair of tokens which attends to which."""
+    return bool(getattr(batch.get("attention_mask"), "ndim", 0) > 2)
+
+
+def isolation_keys(rows: Rows | None, style: Style, backend: Backend) -> Batch:
+    """Return where documents start, as flash attention and linear attention take it."""
+    keys: Batch = {}
+    if rows and rows.edges is not None:
+        if not rows.ids.size:
+            raise UsageError(
+                "This batch has no tokens, since all its documents are empty. Leave those out "
+                "with where('tokens > 0')."
+            )
+        keys["cu_seq_lens_q"] = keys["cu_seq_lens_k"] = backend.array(rows.edges)
+        keys["max_length_q"] = keys["max_length_k"] = rows.longest
+        if rows.documents is not None:
+            keys["seq_idx"] = backend.array(rows.documents)
+    if style.name == "hf":  # with its cache on, a transformers model ignores document starts
+        keys["use_cache"] = backend.array(np.array(False))
     return keys

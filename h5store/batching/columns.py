@@ -1,25 +1,19 @@
-"""Kept and added columns, from the documents of a batch to its arrays."""
+"""Which columns reach a dataset's batches: check `columns=`, and the values of `with_columns`."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from h5store.batching.builders import batch_dtype
 from h5store.errors import DataError, UsageError
-from h5store.format.columns import Column, unify_columns
-from h5store.format.documents import Pieces
-from h5store.format.layouts import layout_of
+from h5store.format.columns import Column, as_numpy, check_exact, unify_columns
 from h5store.format.schema import ColumnInfo
-from h5store.format.tokens import ranges
 from h5store.hashing import Indices
-from h5store.order.stream import groups
-from h5store.stores.base import BaseStore, JoinedStore
-from h5store.stores.documents import DocumentStore
-from h5store.stores.packed import PackedRows
-from h5store.stores.removal.blanked import BLANK
+from h5store.source import Source
+from h5store.views.columns import AddedColumn, with_columns
+from h5store.views.view import View
+
+Columns = Mapping[str, ColumnInfo]
 
 _SEQUENCE_KEYS = (
     "input_ids",
@@ -37,179 +31,78 @@ _BATCH_KEYS = {
 }
 
 
-class AddedColumn(NamedTuple):
-    """Values from `with_columns`, for some of a store's documents."""
-
-    documents: Indices  # ascending
-    column: Column
-
-
-@dataclass(frozen=True, eq=False)
-class BatchColumns:
-    """The columns that reach a dataset's batches."""
-
-    infos: Mapping[str, ColumnInfo] = field(default_factory=dict)
-    added: Mapping[str, AddedColumn] = field(default_factory=dict)
-
-    def __bool__(self) -> bool:
-        return bool(self.infos)
-
-    @staticmethod
-    def chosen(store: BaseStore, names: Sequence[str] | None) -> "BatchColumns":
-        """Check the `columns=` of a dataset. A store of custom fields gives all by default."""
-        if names is not None:
-            names = _checked_names(names)
-        stores = list(_document_stores(store))
-        custom = bool(stores) and not store.schema.fields
-        if names is None:
-            names = list(stores[0].columns) if custom else []
-        if names and not stores:
-            raise UsageError(
-                f"{store.path} holds rows, which keep no columns. Prepare it with --keep-columns "
-                "and without --seq-len, and call pack() on the dataset."
-            )
-        if not custom:
-            for name in names:
-                check_name(name)
-        infos = unify_columns(part.column_info(name) for name in names for part in stores)
-        return BatchColumns({info.name: info for info in infos})
-
-    def of_kind(self, *kinds: str) -> frozenset[str]:
-        return frozenset(name for name, info in self.infos.items() if info.kind in kinds)
-
-    def like(self, others: "Sequence[BatchColumns]") -> "BatchColumns":
-        """Return these columns with types that hold the others' values too."""
-        for other in others:
-            if other.infos.keys() != self.infos.keys():
-                raise UsageError(
-                    f"One dataset has the columns {sorted(self.infos)}, and another has "
-                    f"{sorted(other.infos)}. All samples of a batch need the same."
-                )
-        try:
-            infos = unify_columns(info for one in (self, *others) for info in one.infos.values())
-        except DataError as error:
-            raise UsageError(str(error)) from None
-        return replace(self, infos={info.name: info for info in infos})
-
-    def followed_by(self, other: "BatchColumns", first: BaseStore) -> "BatchColumns":
-        """Return the columns of two datasets end to end. `first` is the store of these."""
-        unified = self.like([other])
-        if self.added.keys() != other.added.keys() or (
-            self.added and not isinstance(first, DocumentStore)
-        ):
-            raise UsageError("Add these datasets together before with_columns, or use a Mixture.")
-        added = {
-            name: AddedColumn(
-                np.append(mine.documents, other.added[name].documents + len(first)),
-                Column.join([mine.column, other.added[name].column]),
-            )
-            for name, mine in self.added.items()
-        }
-        return replace(unified, added=added)
-
-    def arrays(
-        self, store: BaseStore, rows: Sequence[int], widths: Sequence[int]
-    ) -> dict[str, Any]:
-        """Return the columns of some samples. Those for tokens are as wide as their sequence."""
-        result: dict[str, Any] = {}
-        for part, slots, own in _parts(store, np.array(rows, np.int64)):
-            for name, values in self._arrays(part, own, widths):
-                if name not in result and isinstance(values, list):
-                    result[name] = [None] * len(rows)
-                elif name not in result:
-                    result[name] = np.empty((len(rows), *values.shape[1:]), values.dtype)
-                for slot, value in zip(slots.tolist(), values, strict=True):
-                    result[name][slot] = value
-        return result
-
-    def _arrays(
-        self, part: DocumentStore | PackedRows, rows: Indices, widths: Sequence[int]
-    ) -> Iterator[tuple[str, Any]]:
-        packed = isinstance(part, PackedRows)
-        store = part.documents if isinstance(part, PackedRows) else part
-        layout = layout_of(store.schema)
-        pieces = part.pieces(rows.tolist()) if layout.sequences else ()
-        for name, info in self.infos.items():
-            if info.kind == "token":
-                for number, prefix in enumerate(layout.prefixes):
-                    values = self._token_values(store, info, pieces[number], number)
-                    _zero_blank(values, store, pieces[number])
-                    yield (
-                        prefix + name,
-                        _laid_out(values, pieces[number], len(rows), widths[number]),
-                    )
-            elif packed and layout.packable:
-                yield name, self._packed(store, info, pieces[0], len(rows), widths[0])
-            else:
-                documents = pieces[0].documents[_first_pieces(pieces[0])] if packed else rows
-                yield name, _each(self._read(store, info, documents), info)
-
-    def _packed(
-        self, store: DocumentStore, info: ColumnInfo, pieces: Pieces, rows: int, width: int
-    ) -> Any:
-        column = self._read(store, info, pieces.documents)
-        if info.kind == "number":
-            return _laid_out(np.repeat(column.values, pieces.lengths, axis=0), pieces, rows, width)
-        lists: list[list[Any]] = [[] for _ in range(rows)]
-        values = _each(column, info)
-        for piece in _first_pieces(pieces).tolist():
-            lists[pieces.slots[piece]].append(values[piece])
-        return lists
-
-    def _token_values(
-        self, store: DocumentStore, info: ColumnInfo, pieces: Pieces, sequence: int
-    ) -> NDArray[Any]:
-        """Return the values of the pieces' tokens, end to end."""
-        column = self._read(store, info, pieces.documents)
-        assert column.counts is not None
-        before = store.spans(pieces.documents)[1][:, :sequence].sum(axis=1)
-        starts = np.cumsum(column.counts) - column.counts + before + pieces.offsets
-        known = np.repeat(column.valid, pieces.lengths)
-        if known.all():
-            return column.values[ranges(starts, pieces.lengths)]
-        null = np.nan if column.values.dtype.kind == "f" else 0  # the latter if blanked
-        values = np.full((len(known), *info.shape), null, column.values.dtype)
-        values[known] = column.values[ranges(starts, pieces.lengths)[known]]
-        return values
-
-    def _read(self, store: DocumentStore, info: ColumnInfo, documents: Indices) -> Column:
-        """Return values in the type of the batch, where a missing number is NaN."""
-        added = self.added.get(info.name)
-        if added:
-            column = added.column.take(np.searchsorted(added.documents, documents))
-        else:
-            column = store.column(info.name, documents)
-        if not column.valid.any():
-            column = Column.nulls(info, len(documents))
-        if info.kind == "string":
-            return column
-        values = column.values.astype(batch_dtype(np.dtype(info.dtype or "float64")))
-        if not column.valid.all() and values.dtype.kind != "f":
-            self._refuse_nulls(store, info.name, documents[~column.valid])
-        if info.kind == "number":
-            values[~column.valid] = np.nan if values.dtype.kind == "f" else 0
-        return column._replace(values=values)
-
-    def _refuse_nulls(self, store: DocumentStore, name: str, documents: Indices) -> None:
-        """Raise for documents without a whole number or a bool, unless `without` blanked them."""
-        blank = store.marks(BLANK, documents)
-        if blank is not None:
-            documents = documents[blank == 0]
-        if not len(documents):
-            return
-        place = f"{store.path}, document {documents[0]}"
-        for file, line in store.origin(int(documents[0]))[:1]:
-            place = f"{file}, line {line}"
-        quoted = name if name.isidentifier() and name != "tokens" else f"`{name}`"
-        advice = f"Leave such documents out, as where('{quoted} is not None') does."
-        if name in self.added:
-            advice = "Give with_columns a value for every document."
-        raise DataError(
-            f"{place}: the column {name!r} is null, and only floats have a value for that. {advice}"
+def chosen_columns(store: Source, names: Sequence[str] | None) -> Columns:
+    """Check the `columns=` of a dataset. A store of the user's own fields gives all by default."""
+    own_fields = not store.layout.sequences
+    if names is None:
+        return store.columns if own_fields else {}
+    names = _checked_names(names)
+    rows = [leaf for leaf in store.leaves if leaf.width is not None]
+    if names and rows and not own_fields:
+        raise UsageError(
+            f"{rows[0].path} holds rows, which keep no columns. Prepare it with --keep-columns "
+            "and without --seq-len, and call pack() on the dataset."
         )
+    for name in names if not own_fields else ():
+        _check_name(name)
+    return {name: store.column_info(name) for name in names}
 
 
-def check_name(name: str) -> None:
+def unified(each: Sequence[Columns]) -> Columns:
+    """Return the columns of several datasets, with types that hold the values of all."""
+    for other in each[1:]:
+        if other.keys() != each[0].keys():
+            raise UsageError(
+                f"One dataset has the columns {sorted(each[0])}, and another has "
+                f"{sorted(other)}. All samples of a batch need the same."
+            )
+    try:
+        infos = unify_columns(info for columns in each for info in columns.values())
+    except DataError as error:
+        raise UsageError(str(error)) from None
+    return {info.name: info for info in infos}
+
+
+def batch_types(columns: Columns) -> Columns:
+    """Widen integers, but not bytes (often pixels) nor uint64, which int64 cannot hold."""
+    types = {}
+    for name, info in columns.items():
+        dtype = "float64" if info.only_nulls else info.dtype
+        if dtype and np.dtype(dtype).kind in "iu" and dtype not in ("uint8", "uint64"):
+            dtype = "int64"
+        types[name] = info.model_copy(update={"dtype": dtype})
+    return types
+
+
+def with_added(view: View, given: Mapping[str, Any]) -> tuple[View, Columns]:
+    """Return a view of documents whose store has the user's columns too, and their types."""
+    if view.store.width is not None:
+        raise UsageError(
+            "with_columns takes one value for each document, so call it on unpacked documents, "
+            "before pack()."
+        )
+    every = np.arange(view.size)
+    documents, first, inverse = np.unique(view.rows(every), return_index=True, return_inverse=True)
+    lengths, added = view.lengths(every), {}
+    for name, values in given.items():
+        _check_name(name)
+        try:
+            column = _column(name, values, lengths)
+            info = column.info(name, per_token=True)
+        except (ValueError, TypeError, DataError) as error:
+            raise UsageError(f"with_columns({name}=...): {str(error).rstrip('.')}.") from None
+        _check_keys(info, view.store)
+        distinct = column.take(first)
+        if len(documents) < view.size and not _equal(distinct.take(inverse), column):
+            raise UsageError(
+                f"with_columns({name}=...): this view repeats a document, with two different "
+                "values. Add the column first, and select afterwards."
+            )
+        added[name] = AddedColumn(info, documents, distinct)
+    return view.on(with_columns(view.store, added)), {name: added[name].info for name in added}
+
+
+def _check_name(name: str) -> None:
     if name in _BATCH_KEYS:
         raise UsageError(
             f"A batch has a key {name!r} of its own, so no column may have that name. Give the "
@@ -217,7 +110,7 @@ def check_name(name: str) -> None:
         )
 
 
-def _checked_names(given: Any) -> list[str]:
+def _checked_names(given: object) -> list[str]:
     if isinstance(given, str):
         raise UsageError(f"columns is a list of names, such as [{given!r}].")
     names = list(given) if isinstance(given, Iterable) else [given]
@@ -226,59 +119,64 @@ def _checked_names(given: Any) -> list[str]:
     return names
 
 
-def _document_stores(store: BaseStore) -> Iterator[DocumentStore]:
-    if isinstance(store, DocumentStore):
-        yield store
-    elif isinstance(store, PackedRows):
-        yield store.documents
-    elif isinstance(store, JoinedStore):
-        for part in store.stores:
-            yield from _document_stores(part)
+def _check_keys(info: ColumnInfo, store: Source) -> None:
+    """Refuse a name that a batch would take for part of another key."""
+    name, stem = info.name, info.name.removesuffix("_length")
+    if stem != name and stem in store.columns and store.columns[stem].kind == "ragged":
+        raise UsageError(f"A batch holds the lengths of {stem!r} as {name!r}. Choose another name.")
+    like_a_target = info.kind == "token" and name.startswith(("target_", "labels"))
+    if like_a_target and store.layout.has_target_sequence:
+        raise UsageError(
+            f"with_columns({name}=...): values for tokens cover the source and the target, "
+            "and a batch has the target's as target_NAME. Choose a name that starts with "
+            "neither 'target_' nor 'labels'."
+        )
 
 
-def _parts(
-    store: BaseStore, rows: Indices
-) -> Iterator[tuple[DocumentStore | PackedRows, Indices, Indices]]:
-    """Yield each store of documents or packed rows behind some rows, their slots and its rows."""
-    if isinstance(store, DocumentStore | PackedRows):
-        yield store, np.arange(len(rows)), rows
-        return
-    if not isinstance(store, JoinedStore):
-        raise UsageError(f"{store.path} holds rows, which keep no columns.")
-    for number, slots in groups(np.searchsorted(store.starts, rows, "right") - 1):
-        for part, inner, own in _parts(store.stores[number], rows[slots] - store.starts[number]):
-            yield part, slots[inner], own
+def _column(name: str, values: Any, lengths: Indices) -> Column:
+    if isinstance(values, str | Mapping) or not hasattr(values, "__len__"):
+        raise TypeError(f"give a list or an array with one entry a document, not {values!r:.60}")
+    if len(values) != len(lengths):
+        raise ValueError(f"there are {len(values):,} values for {len(lengths):,} documents")
+    if np.ma.is_masked(values):
+        raise TypeError("give None or NaN for a null, not a masked array")
+    if str(getattr(values, "dtype", "object")) != "object":
+        whole = as_numpy(values)
+        per_token = whole.ndim > 1 and (lengths == whole.shape[1]).all()
+        if whole.dtype.kind in "biuf" and not per_token:
+            return Column(whole, np.ones(len(whole), bool))
+        values = whole
+    valid = np.array([value is not None for value in values], bool)
+    known = [value for value in values if value is not None]
+    if all(isinstance(value, str) for value in known):
+        texts = [str(value) if value is not None else "" for value in values]
+        return Column(np.array(texts, object), valid)
+    arrays = [as_numpy(value) for value in known]
+    for array in arrays:
+        if array.dtype.kind not in "biuf":
+            raise TypeError(
+                f"{array.tolist()!r:.60} is no number of 64 bits or fewer. Give numbers, bools or "
+                "arrays of them, or else only strings"
+            )
+    counts = np.array([len(array) if array.ndim else -1 for array in arrays])
+    if (counts == lengths[valid]).all():
+        joined = np.concatenate(arrays)
+        check_exact(name, arrays, joined)
+        return Column(joined, valid, lengths * valid)
+    if len({array.shape for array in arrays}) > 1:
+        wrong = int(np.argmax(counts != lengths[valid]))
+        index = np.flatnonzero(valid)[wrong]
+        raise ValueError(
+            f"document {index} has {lengths[index]:,} tokens and {max(counts[wrong], 1):,} values. "
+            "Give each document one value for every token, or all of them the same shape"
+        )
+    stacked = np.stack(arrays)
+    check_exact(name, arrays, stacked)
+    filled = np.zeros((len(valid), *stacked.shape[1:]), stacked.dtype)
+    filled[valid] = stacked
+    return Column(filled, valid)
 
 
-def _zero_blank(values: NDArray[Any], store: DocumentStore, pieces: Pieces) -> None:
-    """Give the tokens that `without` blanked the values of padding, so no loss learns from them."""
-    blank = store.marks(BLANK, pieces.documents)
-    if blank is not None:
-        values[np.repeat(blank > 0, pieces.lengths)] = 0
-
-
-def _first_pieces(pieces: Pieces) -> Indices:
-    """Return the first piece of each document in each row. Truncation leaves several."""
-    same = (
-        (np.diff(pieces.slots) == 0)
-        & (np.diff(pieces.documents) == 0)
-        & (np.diff(pieces.offsets) > 0)
-    )
-    return np.flatnonzero(np.append(True, ~same))
-
-
-def _each(column: Column, info: ColumnInfo) -> Any:
-    """Return one value a document: an array of numbers, or a list of strings or of runs."""
-    if info.kind == "string":
-        return np.where(column.valid, column.values, None).tolist()  # type: ignore[call-overload]
-    if column.counts is None:
-        return column.values
-    return np.split(column.values, np.cumsum(column.counts)[:-1])
-
-
-def _laid_out(values: NDArray[Any], pieces: Pieces, rows: int, width: int) -> NDArray[Any]:
-    """Put one value for each of the pieces' tokens where that token is. Padding gets 0."""
-    lengths = np.bincount(pieces.slots, pieces.lengths, rows)
-    laid_out = np.zeros((rows, width, *values.shape[1:]), values.dtype)
-    laid_out[np.arange(width) < lengths[:, None]] = values
-    return laid_out
+def _equal(one: Column, other: Column) -> bool:
+    same_values = np.array_equal(one.values, other.values, equal_nan=one.values.dtype.kind == "f")
+    return same_values and np.array_equal(one.valid, other.valid)

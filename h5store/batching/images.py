@@ -2,7 +2,6 @@
 
 import io
 import os
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import PurePath
@@ -21,11 +20,10 @@ from h5store.batching.image_transforms import Rng, Spec, Transform
 from h5store.batching.request import Padding
 from h5store.errors import DataError, UsageError, first_line
 from h5store.format.attachments import open_image, to_rgb
-from h5store.format.layouts import layout_of
+from h5store.format.samples import Fields
+from h5store.interop.modelzoo.rows import SLOTS, is_model_zoo
 from h5store.io.folder import Location
-from h5store.stores.base import BaseStore
-from h5store.stores.derived import stored_parts
-from h5store.stores.documents import DocumentStore
+from h5store.source import Source
 from h5store.validation import integer
 
 # An image processor gives these to its processor, which turns them into slots. No model takes them.
@@ -50,20 +48,23 @@ class ImageLoader:
     needed_keys: ImageKeys | None = field(default=None, compare=False)
     default_keys: ImageKeys | None = field(default=None, compare=False)
 
-    def of(self, store: BaseStore, row: int, rng: Rng, sample: Mapping[str, Any]) -> Pixels:
+    def of(
+        self, stored: Sequence[bytes], where: str, rng: Rng, sample: Mapping[str, Any]
+    ) -> Pixels:
         """Return what a sample gains. A row without images has empty `pixel_values`, so that a
         collate function that knows nothing of images fails, instead of dropping the others'."""
-        where = f"{store.path}, row {row}"
-        images = [self.decoded(image, where) for image in store.images(row)]
+        images = [self.decoded(image, where) for image in stored]
         pixels = self.pixels(images, rng, where) if images else {}
         if self.token_id is not None:
             self.check_slots(sample, pixels, where)
         return pixels or {"pixel_values": self.backend.array(np.empty(0, np.float32))}
 
-    def decoded(self, image: bytes | str, where: str) -> Image.Image:
-        name = f"the image {image!r}" if isinstance(image, str) else "an image"
+    def decoded(self, image: bytes, where: str) -> Image.Image:
+        """Decode an image, which is a path if there is a `folder`."""
+        path = image.decode(errors="surrogateescape") if self.folder else ""
+        name = f"the image {path!r}" if self.folder else "an image"
         try:
-            source = self.file_of(image) if isinstance(image, str) else io.BytesIO(image)
+            source = self.file_of(path) if self.folder else io.BytesIO(image)
             with open_image(source) as opened:
                 return self.converted(opened)
         except Exception as error:  # Pillow's decoders raise all kinds
@@ -105,14 +106,14 @@ class ImageLoader:
         pixels = [pixels_of(sample) for sample in samples]
         texts = [{k: v for k, v in sample.items() if k not in PIXEL_KEYS} for sample in samples]
         batch = collator(texts, padding, backend)
+        if self.needed_keys:
+            _refuse_unmet_needs(self.needed_keys, batch, style.isolated)
         if self.blank and not any(pixels):
             row = image_collate.add_blank_slots(batch, self.blank, collator, padding, backend)
             pixels[row] = self.blank.pixels
         batch = finish(batch, style, backend) | image_collate.join(pixels, style.varlen, backend)
         if self.default_keys:
             batch |= self.default_keys.of(batch, backend)
-        if self.needed_keys:
-            self._warn_of_unmet_needs(self.needed_keys, batch, style.isolated)
         return batch
 
     def check_slots(self, sample: Mapping[str, Any], pixels: Pixels, where: str) -> None:
@@ -125,24 +126,18 @@ class ImageLoader:
                     "same settings, and with no transform that changes an image's shape."
                 )
 
-    def _warn_of_unmet_needs(self, needed: ImageKeys, batch: dict[str, Any], packed: bool) -> None:
-        if packed and needed.token_types == "token_type_ids":
-            warnings.warn(
-                "Gemma 3 attends wrongly in packed rows with images. Load documents unpacked, and "
-                "let dataset.for_model(model) check them.",
-                stacklevel=2,
-            )
-        missing = []
-        if not self.default_keys:
-            missing.append(str(needed.token_types))
-        if needed.merge_size and any(name.endswith("position_ids") for name in batch):
-            missing.append("M-RoPE position_ids")
-        if missing:
-            warnings.warn(
-                f"These batches lack {' and '.join(missing)}, which the models of this image "
-                "processor need. Load dataset.for_model(model) instead.",
-                stacklevel=2,
-            )
+
+def _refuse_unmet_needs(needed: ImageKeys, batch: Mapping[str, Any], packed: bool) -> None:
+    if packed and needed.token_types == "token_type_ids":
+        raise UsageError(
+            "Gemma 3 attends wrongly in packed rows with images. Load the documents unpacked. For "
+            "another model with this image processor, load dataset.for_model(model)."
+        )
+    if needed.merge_size and any(name.endswith("position_ids") for name in batch):
+        raise UsageError(
+            "These batches have position_ids, and most models of this image processor need "
+            "M-RoPE's in their place. Load dataset.for_model(model), which gives each its own."
+        )
 
 
 def file_within(path: str, folder: str) -> str:
@@ -153,7 +148,7 @@ def file_within(path: str, folder: str) -> str:
     return path
 
 
-def image_folder(store: BaseStore, folder: Location | None, keyword: str) -> str | None:
+def image_folder(store: Source, folder: Location | None, keyword: str) -> str | None:
     if store.schema.images != "paths":
         return None
     if folder is None:
@@ -164,18 +159,18 @@ def image_folder(store: BaseStore, folder: Location | None, keyword: str) -> str
     return path
 
 
-def token_of(store: BaseStore, given: int | None) -> int | None:
+def token_of(store: Source, given: int | None) -> int | None:
     """Return the id of the image token. Only Model Zoo's slots can be filled with another."""
     stored: int | None = store.schema.details.get("image_token_id")
     if given is None or not store.schema.images:
         return stored
-    if not layout_of(store.schema).foreign and given != stored:
+    if not is_model_zoo(store.schema) and given != stored:
         raise UsageError(f"The image token of {store.path} is {stored}, not {given}.")
     return integer("image_token_id", given, 0)
 
 
 def choose(
-    store: BaseStore,
+    store: Source,
     processor: Any,
     transforms: Sequence[Spec] | None,
     folder: Location | None,
@@ -184,7 +179,7 @@ def choose(
     backend: Backend,
 ) -> ImageLoader | None:
     """Return how a dataset with these keywords loads images, or None if it loads none."""
-    schema, layout = store.schema, layout_of(store.schema)
+    schema, layout = store.schema, store.layout
     steps = image_transforms.parse([] if transforms is None else transforms, processor is None)
     if not schema.images or processor is False:
         if blank:
@@ -194,23 +189,19 @@ def choose(
             )
         return None
     if processor is None and transforms is None:
-        problem = (
+        raise UsageError(
             f"{store.path} has images, and a model would train without them. Give "
             "image_processor= or image_transforms=; for the text alone, image_processor=False."
         )
-        if not layout.foreign:
-            raise UsageError(problem)
-        warnings.warn(problem, stacklevel=3)  # every Model Zoo folder opens with no settings
-        return None
-    if layout.image_slots(np.zeros(0, schema.dtype), schema) is None:
-        raise UsageError(f"{store.path} has no token_modality_idx to say where its images go.")
+    if is_model_zoo(schema) and SLOTS not in schema.details["features"]:
+        raise UsageError(f"{store.path} has no {SLOTS} to say where its images go.")
     if token_id is None:
         raise UsageError(f"{store.path} does not name its image token. Pass image_token_id=.")
     if blank and layout.open_ended:
         raise UsageError("A model would generate from the slots of blank_image. Leave it out.")
     loader = ImageLoader(steps, image_folder(store, folder, "image_dir"), backend)
     if processor is not None:
-        loader = _with_processor(loader, _loaded(processor), store, token_id)
+        loader = _with_processor(loader, _loaded(processor), token_id)
     if blank:
         loader = replace(loader, blank=_blank(store, loader, token_id))
     return loader
@@ -233,20 +224,16 @@ def _loaded(processor: Any) -> Any:
     return processor
 
 
-def _with_processor(
-    loader: ImageLoader, processor: Any, store: BaseStore, token_id: int
-) -> ImageLoader:
+def _with_processor(loader: ImageLoader, processor: Any, token_id: int) -> ImageLoader:
     image_processor = getattr(processor, "image_processor", processor)
     kind = type(image_processor).__name__
-    needed = default = None
+    needed = None
     if kind.startswith("Qwen2VL"):
         needed = ImageKeys(token_id, "mm_token_type_ids", image_processor.merge_size)
     elif kind.startswith("Gemma3"):
         needed = ImageKeys(token_id, "token_type_ids")
-    # A row store's batches keep their keys. M-RoPE is left to for_model in any case, since models
-    # without it use this image processor too.
-    if needed and any(isinstance(part, DocumentStore) for part in stored_parts(store)):
-        default = replace(needed, merge_size=None)
+    # M-RoPE is left to for_model, since models without it use this image processor too.
+    default = replace(needed, merge_size=None) if needed else None
     return replace(
         loader,
         processor=image_processor,
@@ -258,30 +245,31 @@ def _with_processor(
     )
 
 
-def smallest_image_row(store: BaseStore, limit: int) -> tuple[int, int] | None:
+def smallest_image_row(store: Source, token_id: int, limit: int) -> tuple[int, int] | None:
     """Return an early row that has images but few slots, and the number of its slots."""
-    schema, stop = store.schema, min(limit, len(store))
+    stop = min(limit, len(store))
     for start in range(0, stop, _SCAN_ROWS):
-        rows = range(start, min(start + _SCAN_ROWS, stop))
-        slots = layout_of(schema).image_slots(store.read(rows), schema)
-        assert slots is not None
-        counts = [(count, row) for row, count in zip(rows, slots.sum(axis=1), strict=True) if count]
+        rows = np.arange(start, min(start + _SCAN_ROWS, stop))
+        tokens = store.read(rows, Fields(image_token=token_id)).sequences[0]
+        slots = tokens.each(tokens.ids == token_id)
+        counts = [(count, row) for row, count in zip(rows.tolist(), slots, strict=True) if count]
         if counts:
             count, row = min(counts)
             return row, int(count)
     return None
 
 
-def _blank(store: BaseStore, loader: ImageLoader, token_id: int) -> Blank:
+def _blank(store: Source, loader: ImageLoader, token_id: int) -> Blank:
     """Blacken a row's images: only a row tells how many slots go with an image of some size."""
-    smallest = smallest_image_row(store, limit=len(store))
+    smallest = smallest_image_row(store, token_id, limit=len(store))
     if smallest is None:
         raise UsageError(
             f"blank_image needs an image to copy its shape from. {store.path} has none."
         )
     row, slots = smallest
     where = f"{store.path}, row {row}"
-    black = [Image.new("RGB", loader.decoded(image, where).size) for image in store.images(row)]
+    [stored] = store.read(np.array([row]), Fields(tokens=False, images=True)).images
+    black = [Image.new("RGB", loader.decoded(image, where).size) for image in stored]
     pixels = loader.pixels(black, np.random.default_rng(0), where)
     tokenizer = store.schema.tokenizer
     pad_id = tokenizer.pad_id if tokenizer else int(token_id == 0)

@@ -1,10 +1,14 @@
 """What a loader asks a dataset for."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+import numpy as np
 
 from h5store.hashing import Indices
 from h5store.order.sharding import SampleBlock
+
+_NO_ROWS: Indices = np.zeros(0, np.int64)
 
 
 class Padding(NamedTuple):
@@ -12,10 +16,10 @@ class Padding(NamedTuple):
 
     trim: bool = False  # cut rows to the longest in the batch, as documents always are
     multiple: int = 1
-    side: str = "right"
+    side: str | None = None  # by default the right, and for prompts the left
 
 
-STORED_PADDING = Padding()
+DEFAULT_PADDING = Padding()
 
 
 class BatchRequest(list[int]):
@@ -24,17 +28,15 @@ class BatchRequest(list[int]):
     It is a list, since that is what other libraries' loaders expect of a batch sampler.
     """
 
-    records: Any = None  # of its rows, where they were read ahead
-
     def __init__(
         self,
         indices: Sequence[int],
         positions: Sequence[int],
         seed: int = 0,
-        rows: Sequence[int] = (),
-        ahead: Sequence[int] = (),
+        rows: Indices = _NO_ROWS,
+        ahead: Indices = _NO_ROWS,
         filler: int = 0,
-        padding: Padding = STORED_PADDING,
+        padding: Padding = DEFAULT_PADDING,
     ) -> None:
         super().__init__(indices)
         self.positions = positions  # in the stream; with the seed, they fix a sample's randomness
@@ -44,30 +46,37 @@ class BatchRequest(list[int]):
         self.filler = filler  # how many of the last samples must carry no targets
         self.padding = padding
 
-    def with_rows(self, rows: Sequence[int]) -> "BatchRequest":
-        return BatchRequest(self, self.positions, self.seed, rows, (), self.filler, self.padding)
+    @staticmethod
+    def of_rows(rows: Indices) -> "BatchRequest":
+        return BatchRequest(rows.tolist(), rows.tolist(), rows=rows)
 
-    def part(self, slots: Sequence[int], rows: Sequence[int]) -> "BatchRequest":
+    def with_rows(self, rows: Indices) -> "BatchRequest":
+        return BatchRequest(
+            self, self.positions, self.seed, rows, _NO_ROWS, self.filler, self.padding
+        )
+
+    def part(self, slots: Sequence[int], rows: Indices) -> "BatchRequest":
         """Return the request for some of the samples, in ascending slots, from another store."""
         positions = [self.positions[slot] for slot in slots]
         filler = sum(slot >= len(self) - self.filler for slot in slots)
-        return BatchRequest(rows, positions, self.seed, rows, (), filler, self.padding)
+        return BatchRequest(
+            rows.tolist(), positions, self.seed, rows, _NO_ROWS, filler, self.padding
+        )
 
 
 def requests_of(
-    block: SampleBlock, rows: Indices | None = None, padding: Padding = STORED_PADDING
+    block: SampleBlock, rows: Indices = _NO_ROWS, padding: Padding = DEFAULT_PADDING
 ) -> Iterator[BatchRequest]:
     """Cut a block into batches. `rows` has the store's row for each of its indices."""
     indices, positions, size = block.indices.tolist(), block.positions.tolist(), block.batch_size
-    stored = [] if rows is None else rows.tolist()
     for start in range(0, len(indices), size):
         stop = start + size
         yield BatchRequest(
             indices[start:stop],
             positions[start:stop],
             block.seed,
-            stored[start:stop],
-            stored[stop : stop + size],
+            rows[start:stop],
+            rows[stop : stop + size],
             block.filler if stop >= len(indices) else 0,
             padding,
         )

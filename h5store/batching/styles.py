@@ -1,15 +1,16 @@
-"""The batch styles: how one sequence of tokens and targets is handed to a model."""
+"""The batch styles: how tokens and their targets are handed to a model."""
 
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
 from h5store.batching.request import BatchRequest
-from h5store.format import layouts
-from h5store.format.schema import IGNORE, Arrays, Schema
-from h5store.hashing import Indices, derive, key
+from h5store.errors import UsageError
+from h5store.format.runs import Runs
+from h5store.format.schema import TokenizerInfo
+from h5store.format.tokens import TARGET, Ids, Tokens
+from h5store.hashing import derive, key
+from h5store.source import Source
 
 
 @dataclass(frozen=True)
@@ -18,76 +19,76 @@ class Style:
     isolated: bool
     varlen: bool = False
     mlm_probability: float = 0.15
-    boundaries: bool = False  # isolated batches say where documents start, as arrays
     keep_last_target: bool = False  # read one token more, which is the target of a row's last
-    # What to put in Model Zoo's image slots. Text sources have none, and still mix with those.
-    image_token_id: int | None = field(default=None, compare=False)
 
 
-class TokenRows(NamedTuple):
-    """One token sequence of every record in a batch."""
-
-    ids: Indices
-    labels: Indices  # unshifted
-    lengths: NDArray[Any]
-    starts: NDArray[np.bool_] | None  # where documents start; needed only to isolate them
+def can_isolate(source: Source, style: str) -> bool:
+    return source.layout.packable and style != "mlm"
 
 
-def positions_of(starts: NDArray[np.bool_] | None, lengths: NDArray[Any], width: int) -> Indices:
-    """Count from 0 in each document, and in the padding."""
-    return _counted(_firsts(starts, lengths, width), len(lengths), width)
+def choose_style(
+    source: Source,
+    name: str,
+    isolate: bool | None,
+    varlen: bool,
+    mlm_probability: float,
+    keep_last_target: bool,
+) -> Style:
+    """Check a dataset's arguments. Best-fit rows are isolated by default."""
+    schema, layout = source.schema, source.layout
+    if not layout.styles:
+        raise UsageError(
+            f"h5store cannot tell what the features {schema.details['features']} mean. Check "
+            "their names. To load them as they are, give h5store.open(...) to the loader."
+        )
+    if name not in layout.styles:
+        known = " or ".join(map(repr, layout.styles))
+        raise UsageError(f"The style of a {schema.layout} store is {known}, not {name!r}.")
+    if name == "mlm" and (not schema.tokenizer or schema.tokenizer.mask_id is None):
+        raise UsageError("style='mlm' needs a mask token, and this store's tokenizer has none.")
+    if not 0 < mlm_probability <= 1:
+        raise UsageError(f"mlm_probability must lie between 0 and 1, not {mlm_probability}.")
+    if (isolate or varlen) and not can_isolate(source, name):
+        raise UsageError(f"{name!r} batches of a {schema.layout} store cannot isolate documents.")
+    if varlen and isolate is False:
+        raise UsageError("varlen=True isolates documents, so isolate_documents cannot be False.")
+    if keep_last_target:
+        _check_last_target(source, name)
+    if isolate is None:
+        isolate = varlen or (can_isolate(source, name) and schema.packing == "best-fit")
+    return Style(name, bool(isolate), bool(varlen), mlm_probability, bool(keep_last_target))
 
 
-def _firsts(starts: NDArray[np.bool_] | None, lengths: NDArray[Any], width: int) -> Indices:
-    starts = np.zeros((len(lengths), width), bool) if starts is None else starts
-    padded = np.flatnonzero(lengths < width)
-    starts[:, 0] = starts[padded, lengths[padded]] = True
-    return np.flatnonzero(starts)
+def _check_last_target(source: Source, style: str) -> None:
+    if style != "shifted" or source.layout.paired:
+        raise UsageError("keep_last_target is for text in style='shifted'.")
+    for store in source.leaves:
+        if store.splits_documents and store.schema.packing != "concat":
+            raise UsageError(
+                f"The rows of {store.path} do not say where a split document goes on, so "
+                "keep_last_target cannot find their last targets. Prepare a store without "
+                "--seq-len, and pack() it."
+            )
 
 
-def _counted(firsts: Indices, rows: int, width: int) -> Indices:
-    positions: Indices = np.arange(rows * width)
-    positions -= np.repeat(firsts, np.diff(firsts, append=rows * width))
-    return positions.reshape(rows, width)
+def masked(
+    tokens: Tokens, tokenizer: TokenizerInfo, probability: float, request: BatchRequest
+) -> tuple[Tokens, Ids]:
+    """Choose targets as BERT does: mask 80% of them, replace 10% and keep 10%.
 
-
-def causal(tokens: TokenRows, style: Style) -> Arrays:
-    ids, labels, lengths, starts = tokens
-    rows, width = ids.shape
-    if style.isolated:
-        firsts = _firsts(starts, lengths, width)
-        labels.flat[firsts] = IGNORE  # no document is asked to predict the next one
-        positions = _counted(firsts, rows, width)
-    if style.name == "shifted":
-        shifted = np.empty_like(labels)
-        shifted[:, :-1], shifted[:, -1] = labels[:, 1:], IGNORE
-        return {
-            "input_ids": ids,
-            "shift_labels": shifted,
-            "loss_mask": (shifted != IGNORE).astype(np.int64),
-            "position_ids": positions if style.isolated else np.tile(np.arange(width), (rows, 1)),
-        }
-    if style.isolated:
-        return {"input_ids": ids, "position_ids": positions, "labels": labels}
-    mask = layouts.attention_mask(lengths, width, np.int64)
-    return {"input_ids": ids, "attention_mask": mask, "labels": labels}
-
-
-def masked(tokens: TokenRows, schema: Schema, style: Style, request: BatchRequest) -> Arrays:
-    """Choose tokens as BERT does: mask 80% of them, replace 10% and keep 10%."""
-    ids, labels, lengths, _ = tokens
-    tokenizer = schema.tokenizer
-    assert tokenizer and tokenizer.mask_id is not None
+    Return the changed tokens, and their labels.
+    """
+    labels, flags, lengths = tokens
     keys = derive(key("mlm", request.seed), np.array(request.positions))
-    noise = derive(keys[:, None], np.arange(ids.shape[1]))
-    eligible = (labels != IGNORE) & ~np.isin(ids, tokenizer.special_ids)
+    noise = derive(keys.repeat(lengths), Runs(0 * lengths, lengths).numbers())
+    eligible = ((flags & TARGET) != 0) & ~np.isin(labels, tokenizer.special_ids)
     chance = np.where(eligible, (noise >> 40) * 2.0**-24, 2)
-    # Every row keeps one target at least, or a batch of short rows could give a NaN loss.
-    luckiest = chance == chance.min(axis=1, keepdims=True)
-    chosen = eligible & ((chance < style.mlm_probability) | luckiest)
-    labels[~chosen] = IGNORE
+    # Every sample keeps one target at least, or a batch of short ones could give a NaN loss.
+    lowest = np.minimum.reduceat(np.append(chance, 2), tokens.starts)
+    chosen = eligible & ((chance < probability) | (chance == lowest.repeat(lengths)))
     rest, action = np.divmod(noise[chosen] & (1 << 40) - 1, 10)
-    random = (rest % tokenizer.vocab_size).astype(np.int64)
-    ids[chosen] = np.select([action < 8, action == 8], [tokenizer.mask_id, random], ids[chosen])
-    mask = layouts.attention_mask(lengths, ids.shape[1], np.int64)
-    return {"input_ids": ids, "attention_mask": mask, "labels": labels}
+    ids, random = labels.astype(np.uint32), (rest % tokenizer.vocab_size).astype(np.uint32)
+    ids[chosen] = np.where(
+        action < 8, tokenizer.mask_id or 0, np.where(action == 8, random, ids[chosen])
+    )
+    return Tokens(ids, chosen * np.uint8(TARGET), lengths), labels

@@ -11,11 +11,11 @@ from h5store.cli.inspection import Features, Folders, SeqLen, Tokenizer, names
 from h5store.display.text import counted, harmless
 from h5store.errors import UsageError
 from h5store.inspection.description import describe
+from h5store.interop.modelzoo.folders import holds_shards
+from h5store.interop.token_files.exporting import export_tokens
+from h5store.interop.token_files.finding import SUFFIXES, token_files
 from h5store.io.folder import Folder
 from h5store.modelzoo import export_store, import_store
-from h5store.stores.modelzoo.folders import holds_shards
-from h5store.stores.token_files.exporting import export_tokens
-from h5store.stores.token_files.finding import SUFFIXES, token_files
 from h5store.urls import is_url
 
 Out = Annotated[str, typer.Option(metavar="DIR", help="The folder to write.")]

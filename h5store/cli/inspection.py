@@ -14,11 +14,10 @@ from h5store.display.sample import show_sample
 from h5store.display.text import harmless
 from h5store.inspection.description import describe
 from h5store.inspection.lengths import info_with_lengths
+from h5store.interop.modelzoo.features import NoLengthError
 from h5store.io.locations import folder_at
-from h5store.stores.base import BaseStore
-from h5store.stores.derived import stored_parts
-from h5store.stores.formats import detect, open_store
-from h5store.stores.modelzoo.features import NoLengthError
+from h5store.opening import detect, open_store
+from h5store.source import Source
 from h5store.stores.tokenizer import NamedTokenizer
 
 Folders = Annotated[list[str], typer.Argument(metavar="DIR...", help="Read as one store.")]
@@ -40,7 +39,7 @@ def names(features: str | None) -> list[str] | None:
 
 def opened(
     folders: list[str], seq_len: int | None, features: str | None, tokenizer: str | None
-) -> BaseStore:
+) -> Source:
     formats = (detect(folder_at(folder))[0] for folder in folders)
     if tokenizer and not any("tokenizer" in file_format.takes for file_format in formats):
         tokenizer = None  # it may still decode
@@ -54,7 +53,7 @@ def decoder(tokenizer: str | None) -> Decode | None:
 
 def _whole(
     folders: list[str], seq_len: int | None, features: str | None, tokenizer: str | None
-) -> BaseStore:
+) -> Source:
     """Open a store for a command that does not mind how a corpus is cut."""
     whole = partial(open_store, folders, features=names(features), tokenizer=tokenizer)
     try:
@@ -84,7 +83,7 @@ def verify(
     store = _whole(folders, seq_len, features, tokenizer)
     store.verify()
     print(harmless(f"{store.path} is whole: {len(store):,} {store.schema.unit} checked."))
-    if any(part.info().get("checksums") is False for part in stored_parts(store)):
+    if any(part.info().get("checksums") is False for part in store.leaves):
         print("These files have no checksums, so an id that changed into another is not seen.")
 
 

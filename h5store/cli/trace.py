@@ -9,8 +9,8 @@ from h5store.cli import inspection
 from h5store.display.text import harmless, places
 from h5store.inspection import tracing
 from h5store.io.locations import folder_at
-from h5store.stores.base import BaseStore
-from h5store.stores.formats import detect, open_store
+from h5store.opening import detect, open_store
+from h5store.source import Source
 
 
 def trace(
@@ -58,7 +58,7 @@ def trace(
 
 def _opened(
     folder: str, seq_len: int | None, features: str | None, tokenizer: str | None
-) -> BaseStore:
+) -> Source:
     """The state knows how a store was cut or packed, so a format gets only what its files lack."""
     options = {"seq_len": seq_len, "features": inspection.names(features), "tokenizer": tokenizer}
     taken: dict[str, Any] = {name: options[name] for name in detect(folder_at(folder))[0].takes}

@@ -1,4 +1,4 @@
-"""A record's tokens as runs of text that are targets, context or padding."""
+"""A sample's tokens as runs of text that are targets, context or padding."""
 
 from collections.abc import Callable, Sequence
 from itertools import pairwise
@@ -7,8 +7,9 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from h5store.format.layouts import layout_of
-from h5store.format.schema import Records, Schema
+from h5store.format.layouts import Layout
+from h5store.format.samples import Samples
+from h5store.format.tokens import START, TARGET
 
 Decode = Callable[[Sequence[int]], str]
 
@@ -23,7 +24,7 @@ class TokenRun(NamedTuple):
 
 
 class RecordTokens(NamedTuple):
-    """One sequence of one record, without its padding."""
+    """One sequence of one sample, without its padding."""
 
     name: str
     ids: NDArray[Any]
@@ -32,21 +33,19 @@ class RecordTokens(NamedTuple):
     padding: int
 
 
-def record_tokens(records: Records, schema: Schema) -> list[RecordTokens]:
-    """Return each token sequence of the first record, whatever its layout."""
-    records, schema = layout_of(schema).ordinary(records[:1], schema)
-    layout, [record] = layout_of(schema), records
+def sample_tokens(
+    sample: Samples, layout: Layout, width: Sequence[int] | None
+) -> list[RecordTokens]:
+    """Return each token sequence of a single sample. A target is shown as its label."""
     sequences = []
-    for prefix, kind in layout.sequences:
-        ids, length = record[f"{prefix}input_ids"], int(record[f"{prefix}length"])
-        targets, starts = np.full(length, kind == "all"), np.zeros(length, bool)
-        if kind == "masked":
-            targets = np.unpackbits(record[f"{prefix}loss_mask"])[:length].view(bool)
-        if layout.packable:
-            starts = np.unpackbits(record["doc_start"])[:length].view(bool)
-        padding = len(ids) - length if schema.unit == "rows" else 0
-        name = prefix.rstrip("_") or "input"
-        sequences.append(RecordTokens(name, ids[:length], targets, starts, padding))
+    for number, (prefix, kind) in enumerate(layout.sequences):
+        ids, flags, _ = sample.sequences[number]
+        targets = (flags & TARGET) != 0 if kind == "masked" else np.full(len(ids), kind == "all")
+        if sample.labels:
+            ids = np.where(targets, sample.labels[number], ids)
+        starts = ((flags & START) != 0) & layout.packable
+        padding = max(0, width[number] - len(ids)) if width else 0
+        sequences.append(RecordTokens(prefix.rstrip("_") or "input", ids, targets, starts, padding))
     return sequences
 
 

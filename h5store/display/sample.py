@@ -11,11 +11,13 @@ import numpy as np
 
 from h5store.display.images import thumbnail
 from h5store.display.markup import Html, table, tag
-from h5store.display.runs import Decode, TokenRun, record_tokens, runs_of
+from h5store.display.runs import Decode, TokenRun, runs_of, sample_tokens
 from h5store.display.text import harmless, places
 from h5store.errors import UsageError
-from h5store.format.layouts import layout_of
-from h5store.format.schema import Records, Schema
+from h5store.format.layouts import Layout
+from h5store.format.samples import LABEL, Fields, Samples
+from h5store.format.schema import Schema
+from h5store.hashing import Indices
 from h5store.validation import checked_index
 
 _MOST_CHARACTERS, _MOST_IMAGES, _MOST_DOCUMENTS = 20_000, 8, 12  # in HTML
@@ -35,10 +37,12 @@ class Showable(Protocol):
 
     path: str
     schema: Schema
+    layout: Layout
+    width: tuple[int, ...] | None
 
     def __len__(self) -> int: ...
     def __getitem__(self, index: int) -> dict[str, Any]: ...
-    def read(self, rows: Sequence[int], ahead: Sequence[int] = ()) -> Records: ...
+    def read(self, indices: Indices, fields: Fields) -> Samples: ...
     def origin(self, index: int) -> list[tuple[str, int]]: ...
     def images(self, index: int) -> list[bytes] | list[str]: ...
     def kept_columns(self, index: int) -> list[dict[str, Any]]: ...
@@ -122,11 +126,12 @@ def show_sample(store: Showable, index: int, decode: Decode | None = None) -> Sh
     """Read a sample. `decode` stands in for the store's own tokenizer."""
     number, schema = checked_index(index, len(store)), store.schema
     decode = decode or decoder_of(store)
-    records = store.read([number])
-    sequences = {tokens.name: runs_of(tokens, decode) for tokens in record_tokens(records, schema)}
+    sample = store.read(np.array([number]), Fields(marks=(LABEL,) * store.layout.labelled))
+    each = sample_tokens(sample, store.layout, store.width)
+    sequences = {tokens.name: runs_of(tokens, decode) for tokens in each}
     label = None
-    if layout_of(schema).labelled:
-        label_id = int(records["label"][0])
+    if store.layout.labelled:
+        label_id = int(sample.marks[LABEL][0])
         label = label_id, class_name(schema, label_id)
     needs_tokenizer = ""
     if sequences and not decode:

@@ -8,10 +8,9 @@ from numpy.typing import NDArray
 
 from h5store.format.layouts import TEXT
 from h5store.format.schema import Records, Schema
-from h5store.format.tokens import SECOND, START, TARGET
+from h5store.format.tokens import FLAG_OF
 
 _ZSTD_LEVEL = 3
-_FLAG_OF = {"loss_mask": TARGET, "doc_start": START, "token_type_ids": SECOND}
 _thread = threading.local()  # a decompressor serves one thread at a time
 
 
@@ -29,7 +28,7 @@ def block_dtype(schema: Schema, tokens: int) -> np.dtype[np.void]:
 
 def kept_flags(dtype: np.dtype[np.void]) -> int:
     """Return the bits of a token's flags that such blocks hold."""
-    return sum(bit for name, bit in _FLAG_OF.items() if name in (dtype.names or ()))
+    return sum(bit for name, bit in FLAG_OF.items() if name in (dtype.names or ()))
 
 
 def to_blocks(dtype: np.dtype[np.void], ids: NDArray[Any], flags: NDArray[np.uint8]) -> Records:
@@ -42,21 +41,10 @@ def to_blocks(dtype: np.dtype[np.void], ids: NDArray[Any], flags: NDArray[np.uin
         blocks["length"][-1] -= spare
         ids, flags = np.pad(ids, (0, spare)), np.pad(flags, (0, spare))
     blocks["input_ids"] = ids.reshape(-1, width)
-    for name, bit in _FLAG_OF.items():
+    for name, bit in FLAG_OF.items():
         if name in (dtype.names or ()):
             blocks[name] = np.packbits(flags & bit).reshape(-1, width // 8)
     return blocks
-
-
-def from_blocks(blocks: Records) -> tuple[NDArray[Any], NDArray[np.uint8]]:
-    """Return the ids and the flags of blocks, end to end."""
-    flags = np.unpackbits(blocks["loss_mask"].reshape(-1))
-    for name in ("doc_start", "token_type_ids"):
-        if name in (blocks.dtype.names or ()):
-            bits = np.unpackbits(blocks[name].reshape(-1))
-            bits *= _FLAG_OF[name]
-            flags |= bits
-    return blocks["input_ids"].reshape(-1), flags
 
 
 def compress(blocks: memoryview, size: int) -> list[bytes]:

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from h5store.errors import DataError, StoreError
-from h5store.format.runs import take_runs
+from h5store.format.runs import Runs, firsts_of
 from h5store.format.schema import ColumnInfo
 from h5store.hashing import Indices
 
@@ -28,9 +28,14 @@ class Column(NamedTuple):
     def take(self, order: Indices) -> "Column":
         if self.counts is None:
             return Column(self.values[order], self.valid[order])
-        starts = np.cumsum(self.counts) - self.counts
-        counts = self.counts[order]
-        return Column(take_runs(self.values, starts[order], counts), self.valid[order], counts)
+        runs = Runs(firsts_of(self.counts)[order], self.counts[order])
+        return Column(runs.take(self.values), self.valid[order], runs.lengths)
+
+    def as_type(self, info: ColumnInfo) -> "Column":
+        """Return these values in a type that holds them, which `unify_columns` gave."""
+        if not info.dtype or self.values.dtype == info.dtype:
+            return self
+        return Column(self.values.astype(info.dtype), self.valid, self.counts)
 
     @staticmethod
     def nulls(info: ColumnInfo, size: int) -> "Column":

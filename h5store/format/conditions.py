@@ -23,8 +23,8 @@ from h5store.validation import suggest
 TOKENS = "tokens"  # a document's length. In backticks, it is a column of that name.
 
 _DEEPEST = 50
-# Strings, names in backticks, and what would end a line
-_SPECIAL = re.compile(r"""'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*"|`([^`]+)`|[#\n]""")
+# Strings, names in backticks, and what would end a line. A quote that is left open takes the rest.
+_SPECIAL = re.compile(r"""'(?:\\.|[^'\\])*+'?|"(?:\\.|[^"\\])*+"?|`([^`]+)`|[#\n]""", re.DOTALL)
 _QUOTED = "_quoted_column_"  # with a number, it stands for a name in backticks
 _COMPARISONS: dict[type, str] = {
     ast.Eq: "equal",

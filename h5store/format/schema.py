@@ -88,6 +88,11 @@ class Schema(Model, frozen=True):
     def dtype(self) -> np.dtype[np.void]:
         return np.dtype([*(field.stored for field in self.fields), ("checksum", "<u8")])
 
+    @property
+    def pad_id(self) -> int:
+        """Another program's files may name no tokenizer. The last of their rows is padded too."""
+        return self.tokenizer.pad_id if self.tokenizer else 0
+
     def with_widths(self, widths: Sequence[int]) -> "Schema":
         """Return the schema of rows in which each token sequence has the given width."""
         prefixes = [f.name.removesuffix("input_ids") for f in self.fields if _holds_ids(f)]
@@ -111,11 +116,10 @@ class Schema(Model, frozen=True):
 
     def unpack(self, records: Records) -> Arrays:
         """Return one array a field, with bits unpacked to one value a token."""
-        wider = self.details.get("dtypes", {})  # of fields that were narrowed to be stored
         return {
             field.name: np.unpackbits(records[field.name], -1, field.shape[-1])
             if field.dtype == "bits"
-            else records[field.name].astype(wider.get(field.name, field.dtype))
+            else records[field.name].astype(field.dtype)
             for field in self.fields
             if field.name != ATTACHED
         }

@@ -6,12 +6,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from h5store.format.runs import Runs, firsts_of
 from h5store.hashing import Indices
 
-Ids = NDArray[np.uint32]
+Ids = NDArray[np.integer[Any]]  # uint32 while they are prepared, and read in their stored type
 
 # The bits of a token's flags
 TARGET, START, SECOND = 1, 2, 4  # SECOND is token type 1
+FLAG_OF = {"loss_mask": TARGET, "doc_start": START, "token_type_ids": SECOND}  # by stored field
 
 
 class Tokens(NamedTuple):
@@ -32,18 +34,18 @@ class Tokens(NamedTuple):
 
     @property
     def starts(self) -> Indices:
-        return np.cumsum(self.lengths) - self.lengths
+        return firsts_of(self.lengths)
 
     def runs(self, starts: Indices, lengths: Indices) -> "Tokens":
         """Return the given runs of the flat arrays, each as a sequence."""
-        picked = ranges(starts, lengths)
-        return Tokens(self.ids[picked], self.flags[picked], lengths)
+        ids, flags = Runs(starts, lengths).take_each(self.ids, self.flags)
+        return Tokens(ids, flags, lengths)
 
     def head(self, most: int) -> "Tokens":
         return self.runs(self.starts, np.minimum(self.lengths, most))
 
     def take(self, sequences: Indices) -> "Tokens":
-        if np.array_equal(sequences, np.arange(len(self.lengths))):
+        if len(sequences) == len(self.lengths) and (sequences == np.arange(len(sequences))).all():
             return self
         return self.runs(self.starts[sequences], self.lengths[sequences])
 
@@ -71,6 +73,4 @@ class Tokens(NamedTuple):
 
 def ranges(starts: Indices, lengths: Indices) -> Indices:
     """Return the numbers of several ranges, one after another."""
-    numbers = np.repeat(starts - (np.cumsum(lengths) - lengths), lengths)
-    numbers += np.arange(len(numbers))
-    return numbers
+    return Runs(starts, lengths).numbers()

@@ -9,6 +9,7 @@ from h5store.display.text import counted, harmless
 from h5store.format.layouts import layout_of
 from h5store.format.schema import Schema
 from h5store.inspection import lengths
+from h5store.interop.modelzoo.rows import KINDS, is_model_zoo, kind_of
 
 Lines = Iterator[tuple[str, str]]
 
@@ -73,7 +74,7 @@ def _contents(info: Mapping[str, Any], schema: Schema, summary: Mapping[str, Any
     yield schema.unit, f"{info['rows']:,} in {counted(info['shards'], 'shard')}{size}"
     if info.get("checksums") is False:
         yield "format", f"{info['format']}, read in place, with no checksums"
-    yield "layout", layout_of(schema).title(schema)
+    yield "layout", _layout(schema)
     fields = []
     for field in schema.fields:
         # The width of a document's tokens is its own.
@@ -90,6 +91,14 @@ def _contents(info: Mapping[str, Any], schema: Schema, summary: Mapping[str, Any
         yield "tokenizer", f"{schema.tokenizer.name} ({schema.tokenizer.vocab_size:,} ids{engine})"
     if schema.class_names:
         yield "classes", f"{len(schema.class_names):,}: {', '.join(schema.class_names):.200}"
+
+
+def _layout(schema: Schema) -> str:
+    if not is_model_zoo(schema):
+        return schema.layout + ("" if schema.unit == "documents" else f", packing {schema.packing}")
+    if schema.packing == "best-fit":
+        return f"{schema.layout}, variable-length documents"
+    return f"{schema.layout}, {KINDS[kind_of(schema)].holds}"
 
 
 def _column(column: Mapping[str, Any]) -> str:

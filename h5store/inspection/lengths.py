@@ -6,31 +6,30 @@ from typing import Any
 
 import numpy as np
 
-from h5store.format.layouts import layout_of
 from h5store.format.schema import Schema
+from h5store.hashing import Indices
 from h5store.packing.lengths import LONGEST_EXACT, length_histogram, length_report
 from h5store.packing.rules import rules_of
-from h5store.stores.base import BaseStore
-from h5store.stores.derived import stored_parts
-from h5store.stores.documents import DocumentStore
+from h5store.source import Source, documents_of
 
 # Of a store that recorded no lengths, this many evenly spread runs of documents are measured.
 _RUNS, _RUN_DOCUMENTS = 256, 1024
 _LOST = {"drop": "dropped", "truncate": "cut", "split": "lost"}
 
 
-def info_with_lengths(store: BaseStore) -> dict[str, Any]:
+def info_with_lengths(store: Source) -> dict[str, Any]:
     """Return `store.info()`, with the `lengths` of its documents if it has any."""
     info = store.info()
-    if not isinstance(store, DocumentStore) or not layout_of(store.schema).sequences:
+    if store.width is not None or not store.layout.sequences:
         return info
-    summaries = [part.info().get("summary") or {} for part in stored_parts(store)]
+    summaries = [part.info().get("summary") or {} for part in store.leaves]
     histogram: Counter[str] = Counter()
     if all("lengths" in summary for summary in summaries):
         for summary in summaries:
             histogram.update(summary["lengths"])
     else:
-        histogram.update(length_histogram(store.spans(_spread(len(store)))[1].max(axis=1)))
+        spans = documents_of(store, "info").spans(_spread(len(store)))
+        histogram.update(length_histogram(spans.lengths.max(axis=1)))
     return info | {"lengths": report_of(histogram, store.schema)}
 
 
@@ -76,7 +75,7 @@ def _percent(share: float) -> str:
     return "<0.1%" if 0 < share < 0.0005 else f"{share:.1%}"
 
 
-def _spread(documents: int) -> Any:
+def _spread(documents: int) -> Indices:
     if documents <= _RUNS * _RUN_DOCUMENTS:
         return np.arange(documents)
     firsts = np.arange(_RUNS) * (documents // _RUNS)

@@ -8,20 +8,20 @@ from typing import Any
 
 import numpy as np
 
-from h5store.display.runs import record_tokens
+from h5store.display.runs import sample_tokens
 from h5store.display.sample import column_texts
 from h5store.errors import StateError, UsageError
+from h5store.format.samples import Fields
 from h5store.io.folder import Location
+from h5store.opening import open_store
 from h5store.order import state as states
 from h5store.order.sharding import positions_at
 from h5store.order.stream import Stream
 from h5store.order.timeline import Timeline
-from h5store.stores.base import BaseStore, Store
-from h5store.stores.derived import stored_parts
-from h5store.stores.formats import open_store
-from h5store.stores.recipes import rebuild
-from h5store.stores.views import View
+from h5store.source import Source, Store
 from h5store.validation import integer
+from h5store.views.recipes import rebuild
+from h5store.views.view import View
 
 STATE_FILE = "h5store_loader.json"  # its name in the checkpoints of RestartableTrainer
 
@@ -52,7 +52,7 @@ def trace(
     """
     stream, timeline, _ = states.load(state if isinstance(state, Mapping) else read_state(state))
     given = list(stores) if isinstance(stores, list | tuple) else [stores]
-    known = {part.fingerprint: part for store in given for part in stored_parts(open_store(store))}
+    known = {part.fingerprint: part for store in given for part in open_store(store).leaves}
     ranks = None if world_size is None else integer("world_size", world_size, 1)
     accumulation = None if accumulation is None else integer("accumulation", accumulation, 1)
     steps = timeline.update_steps(integer("step", step), accumulation)
@@ -132,7 +132,7 @@ def _unknown() -> dict[str, Any]:
     return {"store": None, "row": None, "origins": [], "text": None}
 
 
-def _stored(store: BaseStore, row: int) -> dict[str, Any]:
+def _stored(store: Source, row: int) -> dict[str, Any]:
     store, row = store.locate(row)
     sample = {"store": store.path, "row": row, "origins": store.origin(row)}
     sample["text"] = text(store, row)
@@ -142,9 +142,9 @@ def _stored(store: BaseStore, row: int) -> dict[str, Any]:
     return sample
 
 
-def text(store: BaseStore, row: int) -> str | None:
+def text(store: Source, row: int) -> str | None:
     """Return a sample's sequences as text without the padding, if the store can decode them."""
-    sequences = record_tokens(store.read([row]), store.schema)
+    sequences = sample_tokens(store.read(np.array([row]), Fields()), store.layout, store.width)
     try:
         texts = [store.decode(tokens.ids.tolist()) for tokens in sequences]
     except UsageError:

@@ -39,7 +39,6 @@ class Cache:
 
     folder: Folder
     size: int
-    downloads: bool = True  # if not, a shard that has no copy is read from its source
 
     def open(self, source: Folder, shard: Shard) -> int:
         """Return a descriptor of the local copy. It stays good if the copy is evicted."""

@@ -13,9 +13,8 @@ from h5store.errors import DataError
 from h5store.format import attachments, blocks
 from h5store.format.columns import Column, unify_columns
 from h5store.format.directory import DIRECTORY, FRAMES, INDEX, PAGE_ROWS, Directory, table_name
-from h5store.format.documents import Documents
 from h5store.format.layouts import layout_of
-from h5store.format.runs import take_runs
+from h5store.format.samples import Samples
 from h5store.format.schema import ATTACHED, ColumnInfo, Schema
 from h5store.format.tokens import START, Tokens
 from h5store.hashing import Indices, canonical, digest
@@ -54,7 +53,7 @@ class DocumentWriter:
         self._marks: set[str] | None = None
         self.discard()
 
-    def write(self, documents: Documents) -> None:
+    def write(self, documents: Samples) -> None:
         """Add documents. Every call has the same marks, and a column that one lacks is null."""
         if not documents.size:
             return
@@ -91,7 +90,7 @@ class DocumentWriter:
         self._output.spools.clear()
         self._draft = _Draft(self._output, self._schema, self._block)
 
-    def _check(self, documents: Documents, tokens: Indices) -> None:
+    def _check(self, documents: Samples, tokens: Indices) -> None:
         """Refuse what cannot be stored, before any of it is written."""
         if self._marks is None:
             self._marks = set(documents.marks)
@@ -128,7 +127,7 @@ class _Draft:
         # Each kind of content has a hash of its own, so that the calls' sizes do not matter.
         self._hashes: dict[str, Any] = defaultdict(xxhash.xxh3_64)
 
-    def add(self, documents: Documents) -> None:
+    def add(self, documents: Samples) -> None:
         if documents.sequences:
             self._add_tokens(documents.sequences)
         for name, values in documents.marks.items():
@@ -192,7 +191,7 @@ class _Draft:
         if len(sequences) > 1:  # put each document's sequences side by side
             order = np.arange(lengths.size).reshape(len(sequences), -1).T.ravel()
             runs = tokens.starts[order], lengths.ravel()
-            tokens = Tokens(take_runs(tokens.ids, *runs), take_runs(tokens.flags, *runs), runs[1])
+            tokens = tokens.runs(*runs)
         ids = tokens.ids.astype(self._block["input_ids"].base)
         flags: NDArray[np.uint8] = tokens.flags & np.uint8(blocks.kept_flags(self._block) - START)
         flags[tokens.starts[tokens.lengths > 0]] |= START
@@ -272,7 +271,7 @@ def _spans(start: int, counts: Indices) -> Indices:
     return np.column_stack([start + np.cumsum(counts) - counts, counts])
 
 
-def _other_bytes(documents: Documents) -> Indices:
+def _other_bytes(documents: Samples) -> Indices:
     """Return the size of what counts towards a shard's limit of bytes, for each document."""
     sizes = np.zeros(documents.size, np.int64)
     if documents.images:

@@ -24,7 +24,10 @@
 /* XXH3_64bits_withSeed, from the xxhash package. */
 typedef uint64_t (*Hash)(const void *data, size_t size, uint64_t seed);
 
-/* Where one token sequence lies in a record, in bytes. A field that is not there is at -1.
+/* The bits of a token's flags */
+enum { TARGET = 1, START = 2, SECOND = 4 };
+
+/* Where one token sequence lies in a block, in bytes. A field that is not there is at -1.
  * Bit fields have the first token in a byte's highest bit. */
 typedef struct {
     int64_t size, width, id_size;
@@ -33,27 +36,31 @@ typedef struct {
 
 typedef struct {
     int64_t descriptor; /* -1 while the file is not open */
-    int64_t offset;     /* of its first record */
+    int64_t offset;     /* of its first block */
     uint64_t seed;
 } Shard;
 
-/* Shard s holds the rows, or the tokens, from edges[s] up to edges[s + 1]. */
+/* Shard s holds the tokens from edges[s] up to edges[s + 1], in blocks. */
 typedef struct {
     const Shard *shards;
     const int64_t *edges;
     int64_t count;
     int read_flags;
     Hash hash;
-    const uint8_t *memory; /* if not NULL, the offsets point into this, and no file is read */
-    int64_t memory_size;
 } Shards;
 
-/* Runs of tokens, and the record that each is added to. `slots` ascends. */
+/* The checked blocks that are at hand. Neighbouring runs often share one. */
 typedef struct {
-    const int64_t *slots, *starts, *lengths;
-    const uint8_t *begins; /* whether its first token is marked as a document's first; or NULL */
-    int64_t count;
-} Runs;
+    uint8_t *blocks;
+    int64_t room, shard, first, count;
+} Window;
+
+/* Sequences of tokens, end to end. The arrays have room for `size` tokens. */
+typedef struct {
+    uint8_t *ids, *flags;
+    int64_t *lengths;
+    int64_t count, size, id_size;
+} Tokens;
 
 /* Another program's file of ids, which has no checksums. */
 typedef struct {
@@ -71,9 +78,9 @@ typedef struct {
 } Index;
 
 typedef struct {
-    bool shifted, isolated, varlen;
+    bool shifted, isolated, padded, left;
     int64_t width, pad_id;
-} Style;
+} Form;
 
 /* Each array has room for `capacity` tokens, and `edges` for one more. Those not needed are NULL. */
 typedef struct {
@@ -83,18 +90,16 @@ typedef struct {
     int64_t tokens, document_count, longest; /* results */
 } Batch;
 
+static inline int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
+
 /* read.c */
-int64_t read_records(Shards from, const int64_t *rows, int64_t count, int64_t size, uint8_t *out,
-                     uint8_t *missed);
-bool read_runs(Shards from, Fields block, Runs runs, Fields record, int64_t pad_id, uint8_t *out,
-               int64_t count);
-bool read_ids(IdFile from, Runs runs, Fields record, int64_t pad_id, uint8_t *out, int64_t count);
+int64_t read_runs(Shards from, Fields block, Window window, const int64_t *starts, Tokens out);
+int64_t read_ids(IdFile from, const int64_t *starts, Tokens out);
 int64_t find_spans(Index index, const int64_t *documents, int64_t count, int64_t *starts,
                    int64_t *lengths);
 
 /* batch.c */
-int64_t count_tokens(const uint8_t *records, int64_t count, Fields fields, int64_t most);
-bool build_batch(const uint8_t *records, int64_t count, Fields fields, Style style, Batch *batch);
+bool build_batch(Tokens tokens, Form form, Batch *batch);
 
 /* best_fit.c */
 int64_t best_fit(const int64_t *lengths, const int64_t *longest_first, int64_t count, int64_t width,

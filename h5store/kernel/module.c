@@ -7,7 +7,7 @@
 #include "kernel.h"
 
 enum { MOST_BUFFERS = 10, CHECKSUM_BYTES = 8 };
-static const int64_t LARGEST = INT64_C(1) << 31; /* of a record's size, or of a width */
+static const int64_t LARGEST = INT64_C(1) << 31; /* of a block's size, or of a width */
 
 /* The buffers of one call, which are released together. */
 typedef struct {
@@ -37,8 +37,8 @@ static int64_t *numbers_out(Buffers *held, PyObject *array, int64_t *count) {
     return take(held, array, PyBUF_WRITABLE, 8, count);
 }
 
-/* Records have no alignment. */
-static uint8_t *records_of(Buffers *held, PyObject *array, int flags, int64_t size, int64_t *count) {
+/* Blocks and ids need no alignment. */
+static uint8_t *items_of(Buffers *held, PyObject *array, int flags, int64_t size, int64_t *count) {
     return take(held, array, flags | PyBUF_ND, size, count);
 }
 
@@ -65,106 +65,82 @@ static Fields fields_of(Buffers *held, PyObject *array) {
     if (held->failed) return fields;
     fields = *given;
     require(held, 0 < fields.width && fields.width < LARGEST && fields.size < LARGEST);
-    require(held, CHECKSUM_BYTES < fields.size && (fields.id_size == 2 || fields.id_size == 4));
+    require(held, CHECKSUM_BYTES <= fields.size && 0 < fields.id_size && fields.id_size < LARGEST);
     if (held->failed) return fields;
     int64_t bit_fields[] = {fields.loss_mask, fields.doc_start, fields.token_types};
     for (int i = 0; i < 3; i++)
         require(held, bit_fields[i] == -1 || within(bit_fields[i], (fields.width + 7) / 8, fields.size));
     require(held, within(fields.ids, fields.width * fields.id_size, fields.size));
-    require(held, within(fields.length, 4, fields.size));
+    require(held, fields.length == -1 || within(fields.length, 4, fields.size));
     return fields;
 }
 
-static Shards shards_of(Buffers *held, PyObject *table, PyObject *edges, int flags, size_t hash) {
-    Shards shards = {.read_flags = flags, .hash = (Hash)hash};
-    int64_t edge_count;
-    shards.shards = take(held, table, PyBUF_SIMPLE, sizeof(Shard), &shards.count);
-    shards.edges = numbers_in(held, edges, &edge_count);
-    require(held, edge_count == shards.count + 1 && hash);
-    return shards;
+/* `flags` may be None where only ids are wanted. */
+static Tokens tokens_of(Buffers *held, PyObject *ids, PyObject *flags, PyObject *lengths,
+                        int64_t id_size, int access) {
+    Tokens tokens = {.id_size = id_size};
+    tokens.ids = items_of(held, ids, access, id_size, &tokens.size);
+    int64_t flag_count = tokens.size;
+    if (flags != Py_None) tokens.flags = items_of(held, flags, access, 1, &flag_count);
+    tokens.lengths = take(held, lengths, access, 8, &tokens.count);
+    require(held, flag_count == tokens.size);
+    return tokens;
 }
 
-static PyObject *call_read_records(PyObject *module, PyObject *args) {
-    PyObject *table, *edges, *rows, *out, *missed;
-    unsigned long long hash;
-    long long size;
-    int flags;
-    if (!PyArg_ParseTuple(args, "OOiKOLOO", &table, &edges, &flags, &hash, &rows, &size, &out, &missed))
-        return NULL;
-    Buffers held = {.count = 0};
-    int64_t count, room, marks, failures = 0;
-    Shards from = shards_of(&held, table, edges, flags, (size_t)hash);
-    const int64_t *wanted = numbers_in(&held, rows, &count);
-    uint8_t *records = records_of(&held, out, PyBUF_WRITABLE, size, &room);
-    uint8_t *failed = take(&held, missed, PyBUF_WRITABLE, 1, &marks);
-    require(&held, size >= CHECKSUM_BYTES && room == count && marks == count);
-    if (!held.failed) {
-        Py_BEGIN_ALLOW_THREADS
-        failures = read_records(from, wanted, count, size, records, failed);
-        Py_END_ALLOW_THREADS
-    }
-    return finish(&held, PyLong_FromLongLong(failures));
-}
-
-static Runs runs_of(Buffers *held, PyObject *slots, PyObject *starts, PyObject *lengths,
-                    PyObject *begins) {
-    Runs runs = {0};
-    int64_t start_count, length_count, begin_count;
-    runs.slots = numbers_in(held, slots, &runs.count);
-    runs.starts = numbers_in(held, starts, &start_count);
-    runs.lengths = numbers_in(held, lengths, &length_count);
-    begin_count = runs.count;
-    if (begins != Py_None) runs.begins = take(held, begins, PyBUF_SIMPLE, 1, &begin_count);
-    require(held, start_count == runs.count && length_count == runs.count && begin_count == runs.count);
-    return runs;
+static const int64_t *starts_of(Buffers *held, PyObject *array, Tokens tokens) {
+    int64_t count;
+    const int64_t *starts = numbers_in(held, array, &count);
+    require(held, count == tokens.count);
+    return starts;
 }
 
 static PyObject *call_read_runs(PyObject *module, PyObject *args) {
-    PyObject *table, *edges, *block, *slots, *starts, *lengths, *begins, *record, *out, *memory;
+    PyObject *source, *edges, *layout, *runs, *ids, *flags, *lengths;
     unsigned long long hash;
-    long long pad_id;
-    int flags;
-    if (!PyArg_ParseTuple(args, "OOiKOOOOOOOLO", &table, &edges, &flags, &hash, &memory, &block, &slots,
-                          &starts, &lengths, &begins, &record, &pad_id, &out))
+    int read_flags;
+    if (!PyArg_ParseTuple(args, "OOiKOOOOO", &source, &edges, &read_flags, &hash, &layout, &runs, &ids,
+                          &flags, &lengths))
         return NULL;
     Buffers held = {.count = 0};
-    int64_t count;
-    Shards from = shards_of(&held, table, edges, flags, (size_t)hash);
-    if (memory != Py_None) from.memory = take(&held, memory, PyBUF_SIMPLE, 1, &from.memory_size);
-    Fields stored = fields_of(&held, block), fields = fields_of(&held, record);
-    Runs runs = runs_of(&held, slots, starts, lengths, begins);
-    uint8_t *records = records_of(&held, out, PyBUF_WRITABLE, fields.size, &count);
-    bool whole = false;
+    Fields fields = fields_of(&held, layout);
+    Shards from = {.read_flags = read_flags, .hash = (Hash)(size_t)hash, .count = 1};
+    Window window = {0};
+    int64_t edge_count, size = -1;
+    if (hash) from.shards = take(&held, source, PyBUF_SIMPLE, sizeof(Shard), &from.count);
+    else window.blocks = items_of(&held, source, PyBUF_SIMPLE, fields.size, &window.count);
+    from.edges = numbers_in(&held, edges, &edge_count);
+    Tokens out = tokens_of(&held, ids, flags, lengths, fields.id_size, PyBUF_WRITABLE);
+    const int64_t *starts = starts_of(&held, runs, out);
+    require(&held, edge_count == from.count + 1 && (hash || window.blocks));
     if (!held.failed) {
         Py_BEGIN_ALLOW_THREADS
-        whole = read_runs(from, stored, runs, fields, pad_id, records, count);
+        size = read_runs(from, fields, window, starts, out);
         Py_END_ALLOW_THREADS
     }
-    return finish(&held, PyBool_FromLong(whole));
+    return finish(&held, PyLong_FromLongLong(size));
 }
 
 static PyObject *call_read_ids(PyObject *module, PyObject *args) {
-    PyObject *edges, *slots, *starts, *lengths, *begins, *record, *out;
-    long long offset, id_limit, pad_id;
+    PyObject *edges, *runs, *ids, *flags, *lengths;
+    long long offset, id_size, id_limit;
     int descriptor;
-    if (!PyArg_ParseTuple(args, "iLLOOOOOOLO", &descriptor, &offset, &id_limit, &edges, &slots, &starts,
-                          &lengths, &begins, &record, &pad_id, &out))
+    if (!PyArg_ParseTuple(args, "iLLLOOOOO", &descriptor, &offset, &id_size, &id_limit, &edges, &runs,
+                          &ids, &flags, &lengths))
         return NULL;
     Buffers held = {.count = 0};
     IdFile from = {.descriptor = descriptor, .offset = offset, .id_limit = id_limit};
-    int64_t edge_count, count;
+    int64_t edge_count, size = -1;
     from.edges = numbers_in(&held, edges, &edge_count);
     from.documents = edge_count - 1;
-    Fields fields = fields_of(&held, record);
-    Runs runs = runs_of(&held, slots, starts, lengths, begins);
-    uint8_t *records = records_of(&held, out, PyBUF_WRITABLE, fields.size, &count);
-    bool whole = false;
+    Tokens out = tokens_of(&held, ids, flags, lengths, id_size, PyBUF_WRITABLE);
+    const int64_t *starts = starts_of(&held, runs, out);
+    require(&held, out.flags && (id_size == 2 || id_size == 4));
     if (!held.failed) {
         Py_BEGIN_ALLOW_THREADS
-        whole = read_ids(from, runs, fields, pad_id, records, count);
+        size = read_ids(from, starts, out);
         Py_END_ALLOW_THREADS
     }
-    return finish(&held, PyBool_FromLong(whole));
+    return finish(&held, PyLong_FromLongLong(size));
 }
 
 /* This keeps the GIL, so that no other thread can replace a page while it is read. */
@@ -196,50 +172,39 @@ static PyObject *call_find_spans(PyObject *module, PyObject *args) {
     return finish(&held, PyBool_FromLong(done >= 0));
 }
 
-static PyObject *call_count_tokens(PyObject *module, PyObject *args) {
-    PyObject *records, *layout;
-    long long most;
-    if (!PyArg_ParseTuple(args, "OOL", &records, &layout, &most)) return NULL;
-    Buffers held = {.count = 0};
-    int64_t count;
-    Fields fields = fields_of(&held, layout);
-    const uint8_t *from = records_of(&held, records, PyBUF_SIMPLE, fields.size, &count);
-    require(&held, most >= 0);
-    return finish(&held, PyLong_FromLongLong(held.failed ? 0 : count_tokens(from, count, fields, most)));
-}
-
 static PyObject *call_build_batch(PyObject *module, PyObject *args) {
-    PyObject *records, *layout, *wide, *narrow;
-    int shifted, isolated, varlen;
-    long long width, pad_id;
-    if (!PyArg_ParseTuple(args, "OOpppLLOO", &records, &layout, &shifted, &isolated, &varlen, &width,
-                          &pad_id, &wide, &narrow))
+    PyObject *ids, *flags, *lengths, *wide, *narrow;
+    int shifted, isolated, padded, left;
+    long long id_size, width, pad_id;
+    if (!PyArg_ParseTuple(args, "OOOLppppLLOO", &ids, &flags, &lengths, &id_size, &shifted, &isolated,
+                          &padded, &left, &width, &pad_id, &wide, &narrow))
         return NULL;
     Buffers held = {.count = 0};
-    Style style = {shifted, isolated, varlen, width, pad_id};
+    Form form = {shifted, isolated, padded, left, width, pad_id};
     Batch batch = {0};
-    int64_t count, wide_count, narrow_count, planes = shifted ? 4 : 3;
-    Fields fields = fields_of(&held, layout);
-    const uint8_t *from = records_of(&held, records, PyBUF_SIMPLE, fields.size, &count);
-    int64_t *arrays = numbers_out(&held, wide, &wide_count), tokens = wide_count / planes;
-    require(&held, 0 < width && width < LARGEST);
-    if (narrow != Py_None) {
+    bool masks = shifted || !isolated, counts = shifted || isolated || left;
+    int64_t wide_count, narrow_count, planes = 2 + masks + counts;
+    Tokens tokens = tokens_of(&held, ids, flags, lengths, id_size, PyBUF_SIMPLE);
+    int64_t *arrays = numbers_out(&held, wide, &wide_count), size = wide_count / planes;
+    require(&held, tokens.flags && (id_size == 2 || id_size == 4));
+    require(&held, 0 <= width && width < LARGEST && size < LARGEST);
+    if (isolated) {
         batch.edges = take(&held, narrow, PyBUF_WRITABLE, 4, &narrow_count);
-        require(&held, narrow_count == (varlen ? 2 : 1) * tokens + 1 && (uintptr_t)batch.edges % 4 == 0);
+        require(&held, narrow_count == (padded ? 1 : 2) * size + 1 && (uintptr_t)batch.edges % 4 == 0);
     }
     bool whole = false;
     if (!held.failed) {
-        batch.capacity = tokens;
+        batch.capacity = size;
         batch.ids = arrays;
-        batch.labels = arrays + tokens;
-        batch.mask = arrays + 2 * tokens;
-        batch.positions = arrays + (planes - 1) * tokens;
-        if (batch.edges && varlen) batch.documents = batch.edges + tokens + 1;
+        batch.labels = arrays + size;
+        if (masks) batch.mask = arrays + 2 * size;
+        if (counts) batch.positions = arrays + (planes - 1) * size;
+        if (isolated && !padded) batch.documents = batch.edges + size + 1;
         Py_BEGIN_ALLOW_THREADS
-        whole = build_batch(from, count, fields, style, &batch);
+        whole = build_batch(tokens, form, &batch);
         Py_END_ALLOW_THREADS
     }
-    require(&held, whole && batch.tokens == tokens);
+    require(&held, whole && batch.tokens == size);
     return finish(&held, Py_BuildValue("LL", (long long)batch.document_count, (long long)batch.longest));
 }
 
@@ -263,11 +228,9 @@ static PyObject *call_best_fit(PyObject *module, PyObject *args) {
 }
 
 static PyMethodDef functions[] = {
-    {"read_records", call_read_records, METH_VARARGS, NULL},
     {"read_runs", call_read_runs, METH_VARARGS, NULL},
     {"read_ids", call_read_ids, METH_VARARGS, NULL},
     {"find_spans", call_find_spans, METH_VARARGS, NULL},
-    {"count_tokens", call_count_tokens, METH_VARARGS, NULL},
     {"build_batch", call_build_batch, METH_VARARGS, NULL},
     {"best_fit", call_best_fit, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},

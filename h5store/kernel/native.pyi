@@ -1,7 +1,4 @@
-"""The compiled functions. Numbers are contiguous int64 arrays, and `fields` is from `fields_of`.
-
-Arrays whose sizes do not fit each other raise a ValueError.
-"""
+"""The C functions. Numbers are contiguous int64 arrays. Wrong sizes raise a ValueError."""
 
 from typing import Any
 
@@ -9,55 +6,36 @@ from numpy.typing import NDArray
 
 _Array = NDArray[Any]
 
-def read_records(
-    shards: _Array,
-    edges: _Array,
-    read_flags: int,
-    hash_address: int,
-    rows: _Array,
-    record_size: int,
-    out: _Array,
-    missed: _Array,
-    /,
-) -> int:
-    """Read and check rows. Mark those that failed in `missed`, and return their number."""
-
 def read_runs(
-    shards: _Array,
+    source: _Array,
     token_edges: _Array,
     read_flags: int,
     hash_address: int,
-    memory: _Array | None,
-    block_fields: _Array,
-    slots: _Array,
-    starts: _Array,
-    lengths: _Array,
-    begins: _Array | None,
     fields: _Array,
-    pad_id: int,
-    out: _Array,
+    starts: _Array,
+    ids: _Array,
+    flags: _Array | None,
+    lengths: _Array,
     /,
-) -> bool:
-    """Fill one sequence of each record in `out` with checked runs of tokens, or return False.
+) -> int:
+    """Fill `ids` and `flags` with runs of tokens, correct `lengths`, and return their sum or -1.
 
-    With `memory`, the shards' offsets point into that, and no file is read.
+    `source` is a table of shards, or with no hash, the checked blocks themselves.
     """
 
 def read_ids(
     descriptor: int,
     offset: int,
+    id_size: int,
     id_limit: int,
     document_edges: _Array,
-    slots: _Array,
     starts: _Array,
+    ids: _Array,
+    flags: _Array,
     lengths: _Array,
-    begins: _Array | None,
-    fields: _Array,
-    pad_id: int,
-    out: _Array,
     /,
-) -> bool:
-    """Fill each text record in `out` with runs of another program's ids, or return False."""
+) -> int:
+    """Fill `ids` and `flags` with runs of another program's ids, and return their number or -1."""
 
 def find_spans(
     edges: _Array,
@@ -74,25 +52,25 @@ def find_spans(
 ) -> bool:
     """Look documents up in the cached pages of an index, or return False."""
 
-def count_tokens(records: _Array, fields: _Array, most: int, /) -> int:
-    """Count the records' tokens without their padding, and at most `most` of each."""
-
 def build_batch(
-    records: _Array,
-    fields: _Array,
+    ids: _Array,
+    flags: _Array,
+    lengths: _Array,
+    id_size: int,
     shifted: bool,
     isolated: bool,
-    varlen: bool,
+    padded: bool,
+    left: bool,
     width: int,
     pad_id: int,
     wide: _Array,
-    narrow: _Array | None,
+    narrow: _Array,
     /,
 ) -> tuple[int, int]:
     """Make a batch's arrays, and return the number of its documents and the longest.
 
-    `wide` gets the ids, the labels, then the mask or the positions; when `shifted`, both. The int32
-    `narrow` has room for an edge for each token and one more, then under `varlen` for `seq_idx`.
+    `wide` gets the ids, the labels, and then the mask, the positions or both. If `isolated`, the
+    int32 `narrow` has room for an edge a token and one more, and unless `padded` for `seq_idx`.
     """
 
 def best_fit(

@@ -1,4 +1,4 @@
-/* Checked reads: whole records, runs of tokens, and documents' places in the index. */
+/* Checked reads: runs of tokens, and documents' places in the index. */
 #define _GNU_SOURCE
 #define _FILE_OFFSET_BITS 64
 #include "kernel.h"
@@ -11,8 +11,6 @@
 
 enum { CHECKSUM_BYTES = 8, READ_BYTES = 1 << 16 };
 
-static int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
-
 /* Return the part that holds a number, or -1. Part p reaches from edges[p] up to edges[p + 1]. */
 static int64_t part_of(const int64_t *edges, int64_t parts, int64_t number) {
     int64_t low = 0, high = parts;
@@ -24,147 +22,114 @@ static int64_t part_of(const int64_t *edges, int64_t parts, int64_t number) {
     return parts > 0 && 0 <= edges[low] && edges[low] <= number && number < edges[low + 1] ? low : -1;
 }
 
-static bool read_bytes(Shards from, int64_t descriptor, int64_t offset, int64_t size, uint8_t *out) {
-    if (from.memory) {
-        if (size > from.memory_size - offset) return false;
-        memcpy(out, from.memory + offset, (size_t)size);
-        return true;
-    }
+static bool read_bytes(int64_t descriptor, int64_t offset, int64_t size, int flags, uint8_t *out) {
     if (descriptor < 0 || descriptor > INT_MAX) return false;
 #ifdef RWF_NOWAIT
     struct iovec into = {out, (size_t)size};
-    return preadv2((int)descriptor, &into, 1, offset, from.read_flags) == size;
+    return preadv2((int)descriptor, &into, 1, offset, flags) == size;
 #else
     return pread((int)descriptor, out, (size_t)size, offset) == size;
 #endif
 }
 
-/* Read consecutive records of a shard, and compare each with its checksum. */
-static bool read_checked(Shards from, int64_t number, int64_t first, int64_t count, int64_t size,
-                         uint8_t *out) {
-    Shard shard = from.shards[number];
+/* Read the blocks that a window names, and compare each with its checksum. */
+static bool read_window(Shards from, int64_t size, Window window) {
+    if (!window.room) return false;
+    Shard shard = from.shards[window.shard];
     int64_t offset;
-    if (__builtin_mul_overflow(first, size, &offset)) return false;
+    if (__builtin_mul_overflow(window.first, size, &offset)) return false;
     if (__builtin_add_overflow(offset, shard.offset, &offset) || offset < 0) return false;
-    if (!read_bytes(from, shard.descriptor, offset, count * size, out)) return false;
-    for (int64_t i = 0; i < count; i++, out += size) {
-        uint64_t stored, seed = shard.seed ^ (uint64_t)(first + i);
-        memcpy(&stored, out + size - CHECKSUM_BYTES, CHECKSUM_BYTES);
-        if (from.hash(out, (size_t)(size - CHECKSUM_BYTES), seed) != stored) return false;
+    if (!read_bytes(shard.descriptor, offset, window.count * size, from.read_flags, window.blocks))
+        return false;
+    for (int64_t i = 0; i < window.count; i++) {
+        const uint8_t *block = window.blocks + i * size;
+        uint64_t stored, seed = shard.seed ^ (uint64_t)(window.first + i);
+        memcpy(&stored, block + size - CHECKSUM_BYTES, CHECKSUM_BYTES);
+        if (from.hash(block, (size_t)(size - CHECKSUM_BYTES), seed) != stored) return false;
     }
     return true;
 }
 
-/* Mark each row that could not be read and checked, and return how many there are. */
-int64_t read_records(Shards from, const int64_t *rows, int64_t count, int64_t size, uint8_t *out,
-                     uint8_t *missed) {
-    int64_t failures = 0;
-    for (int64_t i = 0; i < count; i++) {
-        int64_t shard = part_of(from.edges, from.count, rows[i]);
-        missed[i] = shard < 0 ||
-                    !read_checked(from, shard, rows[i] - from.edges[shard], 1, size, out + i * size);
-        failures += missed[i];
-    }
-    return failures;
-}
-
-/* Copy bits into a field that is zero from there on. */
-static void copy_bits(uint8_t *to, int64_t at, const uint8_t *from, int64_t first, int64_t count) {
-    /* 56 bits a step, while whole words can be moved without passing the end of either run. */
-    for (; count >= 64; count -= 56, first += 56, at += 56) {
-        uint64_t bits, there;
-        memcpy(&bits, from + first / 8, 8);
-        bits = __builtin_bswap64(bits) << first % 8 & ~UINT64_C(0xFF);
-        there = (uint64_t)to[at / 8] << 56;
-        there = __builtin_bswap64(there | bits >> at % 8);
-        memcpy(to + at / 8, &there, 8);
-    }
-    while (count > 0) {
-        int64_t some = smaller(count, smaller(8 - first % 8, 8 - at % 8));
-        unsigned bits = (unsigned)from[first / 8] << first % 8 & 0xFF00u >> some & 0xFFu;
-        to[at / 8] |= (uint8_t)(bits >> at % 8);
-        count -= some, first += some, at += some;
+/* Add `flag` to the flags of those of `count` tokens whose bit is set, from bit `first` on. */
+static void add_flag(uint8_t *flags, uint8_t flag, const uint8_t *bits, int64_t first, int64_t count) {
+    const uint64_t ones = UINT64_C(0x0101010101010101);
+    for (int64_t i = 0; i < count;) {
+        int64_t bit = first + i;
+        uint64_t word, there;
+        if (bit % 8 || count - i < 8) {
+            flags[i++] |= bits[bit / 8] >> (7 - bit % 8) & 1 ? flag : 0;
+        } else if (count - i >= 64 && (memcpy(&word, bits + bit / 8, 8), word == 0 || ~word == 0)) {
+            for (int j = 0; word && j < 64; j++) flags[i + j] |= flag;
+            i += 64;
+        } else { /* the product puts each of a byte's bits in a byte of its own */
+            word = (bits[bit / 8] * UINT64_C(0x8040201008040201) >> 7 & ones) * flag;
+            memcpy(&there, flags + i, 8);
+            there |= word;
+            memcpy(flags + i, &there, 8);
+            i += 8;
+        }
     }
 }
 
-static void copy_tokens(uint8_t *record, Fields to, int64_t at, const uint8_t *block, Fields from,
-                        int64_t first, int64_t count) {
-    memcpy(record + to.ids + at * to.id_size, block + from.ids + first * to.id_size,
-           (size_t)(count * to.id_size));
-    if (to.loss_mask >= 0 && from.loss_mask >= 0)
-        copy_bits(record + to.loss_mask, at, block + from.loss_mask, first, count);
-    if (to.doc_start >= 0 && from.doc_start >= 0)
-        copy_bits(record + to.doc_start, at, block + from.doc_start, first, count);
-    if (to.token_types >= 0 && from.token_types >= 0)
-        copy_bits(record + to.token_types, at, block + from.token_types, first, count);
+static void copy_tokens(Tokens out, int64_t at, const uint8_t *block, Fields from, int64_t first,
+                        int64_t count) {
+    memcpy(out.ids + at * from.id_size, block + from.ids + first * from.id_size,
+           (size_t)(count * from.id_size));
+    if (!out.flags) return;
+    uint8_t *flags = memset(out.flags + at, 0, (size_t)count);
+    if (from.loss_mask >= 0) add_flag(flags, TARGET, block + from.loss_mask, first, count);
+    if (from.doc_start >= 0) add_flag(flags, START, block + from.doc_start, first, count);
+    if (from.token_types >= 0) add_flag(flags, SECOND, block + from.token_types, first, count);
 }
 
-VECTORIZED static void pad_record(uint8_t *record, Fields fields, int64_t length, int64_t pad_id) {
-    uint8_t *ids = record + fields.ids;
-    uint32_t wide = (uint32_t)pad_id, stored_length = (uint32_t)length;
-    uint16_t narrow = (uint16_t)pad_id;
-    if (fields.id_size == 2)
-        for (int64_t i = length; i < fields.width; i++) memcpy(ids + 2 * i, &narrow, 2);
-    else
-        for (int64_t i = length; i < fields.width; i++) memcpy(ids + 4 * i, &wide, 4);
-    memcpy(record + fields.length, &stored_length, 4);
-}
-
-/* The blocks that were read last. Neighbouring runs often share one. */
-typedef struct {
-    uint8_t *blocks;
-    int64_t room, shard, first, count;
-} Window;
-
-static bool copy_run(Shards from, Fields block, Window *window, int64_t start, int64_t length,
-                     uint8_t *record, Fields fields, int64_t at) {
-    while (length > 0) {
-        int64_t shard = part_of(from.edges, from.count, start);
-        if (shard < 0) return false;
-        int64_t token = start - from.edges[shard], number = token / block.width;
-        int64_t in_shard = smaller(length, from.edges[shard + 1] - start);
+/* Copy a run to place `at` of the output. Return its length, which ends where a block's padding
+ * begins, or -1. */
+static int64_t copy_run(Shards from, Fields fields, Window *window, int64_t start, int64_t length,
+                        Tokens out, int64_t at) {
+    for (int64_t done = 0; done < length;) {
+        int64_t shard = part_of(from.edges, from.count, start + done);
+        if (shard < 0) return -1;
+        int64_t token = start + done - from.edges[shard], number = token / fields.width;
+        int64_t in_shard = smaller(length - done, from.edges[shard + 1] - start - done);
         if (shard != window->shard || number < window->first || number - window->first >= window->count) {
-            int64_t count = smaller((token + in_shard - 1) / block.width + 1 - number, window->room);
-            if (!read_checked(from, shard, number, count, block.size, window->blocks)) return false;
+            int64_t count = smaller((token + in_shard - 1) / fields.width + 1 - number, window->room);
             *window = (Window){window->blocks, window->room, shard, number, count};
+            if (!read_window(from, fields.size, *window)) return -1;
         }
-        int64_t first = token % block.width, some = smaller(in_shard, block.width - first);
-        const uint8_t *source = window->blocks + (number - window->first) * block.size;
-        copy_tokens(record, fields, at, source, block, first, some);
-        start += some, at += some, length -= some;
+        const uint8_t *block = window->blocks + (number - window->first) * fields.size;
+        uint32_t filled = (uint32_t)fields.width;
+        if (fields.length >= 0) memcpy(&filled, block + fields.length, 4);
+        int64_t first = token % fields.width, wanted = smaller(in_shard, fields.width - first);
+        int64_t count = filled > first ? smaller(wanted, filled - first) : 0;
+        copy_tokens(out, at + done, block, fields, first, count);
+        done += count;
+        if (count < wanted) return done;
     }
-    return true;
+    return length;
 }
 
-/* Fill one sequence of `count` records with runs of tokens, from blocks that lie end to end. */
-bool read_runs(Shards from, Fields block, Runs runs, Fields fields, int64_t pad_id, uint8_t *out,
-               int64_t count) {
-    Window window = {NULL, READ_BYTES / block.size + 2, -1, 0, 0};
-    if (block.id_size != fields.id_size || pad_id < 0 || pad_id >> 8 * fields.id_size) return false;
-    window.blocks = malloc((size_t)(window.room * block.size));
-    bool whole = window.blocks != NULL;
-    int64_t run = 0;
-    for (int64_t slot = 0; whole && slot < count; slot++) {
-        uint8_t *record = out + slot * fields.size;
-        int64_t bit_fields[] = {fields.loss_mask, fields.doc_start, fields.token_types}, filled = 0;
-        for (int i = 0; i < 3; i++)
-            if (bit_fields[i] >= 0) memset(record + bit_fields[i], 0, (size_t)(fields.width + 7) / 8);
-        for (; whole && run < runs.count && runs.slots[run] == slot; run++) {
-            int64_t length = runs.lengths[run];
-            whole = 0 <= length && length <= fields.width - filled &&
-                    copy_run(from, block, &window, runs.starts[run], length, record, fields, filled);
-            if (!whole || !length) continue;
-            if (runs.begins && runs.begins[run] && fields.doc_start >= 0)
-                record[fields.doc_start + filled / 8] |= (uint8_t)(0x80 >> filled % 8);
-            filled += length;
+/* Copy runs of tokens end to end, correct their lengths, and return their sum or -1. A window
+ * that comes with blocks holds all of them, and no file is read. */
+int64_t read_runs(Shards from, Fields block, Window window, const int64_t *starts, Tokens out) {
+    if (!window.blocks) {
+        for (int64_t run = 0; run < out.count; run++) { /* give up before any work is wasted */
+            int64_t shard = part_of(from.edges, from.count, starts[run]);
+            if (out.lengths[run] && (shard < 0 || from.shards[shard].descriptor < 0)) return -1;
         }
-        pad_record(record, fields, filled, pad_id);
+        window = (Window){NULL, READ_BYTES / block.size + 2, -1, 0, 0};
+        if (!(window.blocks = malloc((size_t)(window.room * block.size)))) return -1;
     }
-    free(window.blocks);
-    return whole && run == runs.count;
+    int64_t at = 0;
+    for (int64_t run = 0; at >= 0 && run < out.count; run++) {
+        int64_t length = out.lengths[run];
+        bool fits = 0 <= length && length <= out.size - at;
+        length = fits ? copy_run(from, block, &window, starts[run], length, out, at) : -1;
+        out.lengths[run] = length;
+        at = length < 0 ? -1 : at + length;
+    }
+    if (window.room) free(window.blocks);
+    return at;
 }
-
-static void set_bit(uint8_t *field, int64_t at) { field[at / 8] |= (uint8_t)(0x80 >> at % 8); }
 
 VECTORIZED static int64_t largest_id(const uint8_t *ids, int64_t count, int64_t id_size) {
     uint16_t narrow, most_narrow = 0;
@@ -180,46 +145,25 @@ VECTORIZED static int64_t largest_id(const uint8_t *ids, int64_t count, int64_t 
     return id_size == 2 ? most_narrow : most_wide;
 }
 
-/* Read a run that is not empty to column `at` of a record, and mark where documents start. */
-static bool read_id_run(IdFile from, int64_t start, int64_t length, uint8_t *record, Fields fields,
-                        int64_t at) {
-    int64_t document = part_of(from.edges, from.documents, start), offset;
-    if (document < 0 || length > from.edges[from.documents] - start) return false;
-    if (__builtin_mul_overflow(start, fields.id_size, &offset)) return false;
-    if (__builtin_add_overflow(offset, from.offset, &offset) || offset < 0) return false;
-    int64_t size = length * fields.id_size;
-    if (pread(from.descriptor, record + fields.ids + at * fields.id_size, (size_t)size, offset) != size)
-        return false;
-    for (; document < from.documents && from.edges[document] < start + length; document++)
-        if (from.edges[document] >= start)
-            set_bit(record + fields.doc_start, at + from.edges[document] - start);
-    return true;
-}
-
-/* Fill `count` text records with runs of a file's ids, which are as wide as the records' own. */
-bool read_ids(IdFile from, Runs runs, Fields fields, int64_t pad_id, uint8_t *out, int64_t count) {
-    if (fields.loss_mask < 0 || fields.doc_start < 0 || from.documents < 1) return false;
-    if (from.edges[from.documents] < 0 || pad_id < 0 || pad_id >> 8 * fields.id_size) return false;
-    int64_t run = 0;
-    for (int64_t slot = 0; slot < count; slot++) {
-        uint8_t *record = out + slot * fields.size, *mask = record + fields.loss_mask;
-        int64_t filled = 0;
-        memset(record + fields.doc_start, 0, (size_t)(fields.width + 7) / 8);
-        for (; run < runs.count && runs.slots[run] == slot; run++) {
-            int64_t length = runs.lengths[run];
-            if (length < 0 || length > fields.width - filled) return false;
-            if (!length) continue;
-            if (!read_id_run(from, runs.starts[run], length, record, fields, filled)) return false;
-            if (runs.begins && runs.begins[run]) set_bit(record + fields.doc_start, filled);
-            filled += length;
-        }
-        if (largest_id(record + fields.ids, filled, fields.id_size) >= from.id_limit) return false;
-        memset(mask, 0, (size_t)(fields.width + 7) / 8);
-        memset(mask, 0xFF, (size_t)filled / 8);
-        if (filled % 8) mask[filled / 8] = (uint8_t)(0xFF00u >> filled % 8);
-        pad_record(record, fields, filled, pad_id);
+/* Read runs of a file's ids, which are all targets. Return their number or -1. */
+int64_t read_ids(IdFile from, const int64_t *starts, Tokens out) {
+    int64_t at = 0;
+    memset(out.flags, TARGET, (size_t)out.size);
+    for (int64_t run = 0; run < out.count; run++) {
+        int64_t start = starts[run], length = out.lengths[run], offset;
+        if (length < 0 || length > out.size - at) return -1;
+        if (!length) continue;
+        int64_t document = part_of(from.edges, from.documents, start), size = length * out.id_size;
+        if (document < 0 || from.edges[from.documents] < 0) return -1;
+        if (length > from.edges[from.documents] - start) return -1;
+        if (__builtin_mul_overflow(start, out.id_size, &offset)) return -1;
+        if (__builtin_add_overflow(offset, from.offset, &offset) || offset < 0) return -1;
+        if (pread(from.descriptor, out.ids + at * out.id_size, (size_t)size, offset) != size) return -1;
+        for (; document < from.documents && from.edges[document] < start + length; document++)
+            if (from.edges[document] >= start) out.flags[at + from.edges[document] - start] |= START;
+        at += length;
     }
-    return run == runs.count;
+    return largest_id(out.ids, at, out.id_size) < from.id_limit ? at : -1;
 }
 
 /* Find where documents' sequences lie among all tokens. Return -1 if a page is not at hand. */

@@ -20,13 +20,13 @@ def check_order(sources: Sources, shuffle: bool, window: int, group_by_length: b
         raise UsageError("shuffle_window needs shuffle=True.")
     if window and not sources.all_ours:
         raise UsageError("shuffle_window needs shards, so the data must be an HDF5Dataset.")
-    unpacked = all(view.store.schema.unit == "documents" for view in sources.views.values())
+    unpacked = all(view.store.width is None for view in sources.views.values())
     if group_by_length and not (sources.all_ours and unpacked):
         raise UsageError(
             "group_by_length needs unpacked documents: a store that was prepared without "
             "--seq-len, and no pack(). Rows all have one width."
         )
-    if group_by_length and not all(view.store.schema.fields for view in sources.views.values()):
+    if group_by_length and not all(view.store.layout.sequences for view in sources.views.values()):
         raise UsageError("group_by_length counts tokens, and fields of your own have none.")
 
 

@@ -3,39 +3,26 @@
 import copy
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import numpy as np
 
-from h5store.batching import builders, images
-from h5store.batching.added_columns import check_filter, with_added
-from h5store.batching.columns import BatchColumns
-from h5store.batching.view_pipeline import Transform, ViewPipeline
-from h5store.errors import UsageError
-from h5store.format.layouts import layout_of
+from h5store.batching import images
+from h5store.batching.columns import chosen_columns, with_added
+from h5store.batching.pipeline import Pipeline, Transform
+from h5store.batching.styles import choose_style
 from h5store.hashing import Indices
 from h5store.io.folder import Location
-from h5store.loading.sources import (
-    Batched,
-    PipelineChange,
-    Sources,
-    shared_last_step,
-    with_last_step,
-    with_pipeline,
-)
+from h5store.loading.spec import Batched, DatasetSpec, shared_last_step
 from h5store.loading.split import Split
+from h5store.opening import open_store
 from h5store.order import selection
-from h5store.stores import packed
-from h5store.stores import where as filters
-from h5store.stores.base import Store
-from h5store.stores.derived import stored_parts
-from h5store.stores.documents import DocumentStore
-from h5store.stores.formats import open_store
-from h5store.stores.removal.without import without
-from h5store.stores.views import View
+from h5store.source import Store
 from h5store.validation import checked_index, integer
-
-D = TypeVar("D", bound="BaseDataset")
+from h5store.views import packed
+from h5store.views.view import View
+from h5store.views.where import where
+from h5store.views.without import without
 
 
 class BaseDataset(Batched):
@@ -45,8 +32,8 @@ class BaseDataset(Batched):
     attending to each other, and is the default for best-fit stores. `varlen` also joins a batch
     into one row without padding, with the boundaries that flash and linear attention take.
     `with_index` adds `index`, the sample's row in `dataset.store`. `columns` names the kept
-    columns that reach a batch. With `keep_last_target`, shifted `concat` rows read one token more,
-    so that their last position has a target too.
+    columns that reach a batch. With `keep_last_target`, a shifted row in which a document goes
+    on reads one token more, so that its last position has a target too.
 
     Images become `pixel_values` through a list of `image_transforms`, a transformers
     `image_processor` (or its name), or one after the other. `image_dir` holds those that are
@@ -56,7 +43,6 @@ class BaseDataset(Batched):
     The other keywords, such as `seq_len` and `cache_dir`, are those of `h5store.open`.
     """
 
-    _pipeline: ViewPipeline
     _split_type = Split
 
     def __init__(
@@ -91,14 +77,9 @@ class BaseDataset(Batched):
             cache_size=cache_size,
             storage_options=storage_options,
         )
-        builder = builders.builder_of(store.schema)
-        chosen = builders.choose_style(
-            builder, store.schema, style, isolate_documents, varlen, mlm_probability
+        chosen = choose_style(
+            store, style, isolate_documents, varlen, mlm_probability, keep_last_target
         )
-        if keep_last_target and (style != "shifted" or layout_of(store.schema).paired):
-            raise UsageError("keep_last_target is for text in style='shifted'.")
-        of_documents = any(isinstance(part, DocumentStore) for part in stored_parts(store))
-        chosen = replace(chosen, boundaries=of_documents, keep_last_target=bool(keep_last_target))
         token_id = images.token_of(store, image_token_id)
         image_loader = images.choose(
             store,
@@ -107,36 +88,41 @@ class BaseDataset(Batched):
             image_dir,
             blank_image,
             token_id,
-            self._backend,
+            self.backend,
         )
-        self._pipeline = ViewPipeline(
+        pipeline = Pipeline(
             View(store),
-            builder,
-            replace(chosen, image_token_id=token_id) if image_loader else chosen,
-            self._backend,
+            chosen,
+            self.backend,
             may_isolate=isolate_documents is None,
             with_index=with_index,
+            columns=chosen_columns(store, columns),
             images=image_loader,
-            columns=BatchColumns.chosen(store, columns),
+            image_token=token_id if image_loader else None,
         )
+        self.spec = DatasetSpec({"": pipeline}, self.backend)
+
+    @property
+    def pipeline(self) -> Pipeline:
+        return self.spec.pipelines[""]
 
     @property
     def store(self) -> Store:
         """The whole store behind this dataset or view."""
-        return self._pipeline.view.store
+        return self.pipeline.view.store
 
     @property
     def fingerprint(self) -> str:
         """Names the samples and their order, wherever the store lies."""
-        return self._pipeline.view.fingerprint
+        return self.pipeline.view.fingerprint
 
     @property
     def lengths(self) -> Indices:
         """The tokens in each document, EOS included. Both sides of a pair count."""
-        return filters.lengths(self._pipeline.view)
+        return self.pipeline.view.all_lengths()
 
     def __len__(self) -> int:
-        return self._pipeline.view.size
+        return self.pipeline.view.size
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} of {self.store.path}: {len(self):,} samples>"
@@ -144,18 +130,19 @@ class BaseDataset(Batched):
     def __getitem__(self, index: int | slice) -> Any:
         if isinstance(index, slice):
             return self.select(range(len(self))[index])
-        return self._pipeline.samples_at([index])[0]
+        return self.__getitems__([index])[0]
 
     def __add__(self, other: Any) -> Any:
         """Return two datasets or views, end to end, as one."""
         if not isinstance(other, BaseDataset):
             return NotImplemented
-        joined = with_pipeline(self, self._pipeline.followed_by(other._pipeline))
-        return with_last_step(joined, shared_last_step([self, other]))
+        joined = self.pipeline.followed_by(other.pipeline)
+        last_step = shared_last_step([self.spec, other.spec])
+        return self.with_spec(DatasetSpec({"": joined}, self.backend, last_step))
 
     def origin(self, index: int) -> list[tuple[str, int]]:
         """Return the file and line of each document in a sample."""
-        [row] = self._pipeline.rows(np.array([checked_index(index, len(self))])).tolist()
+        [row] = self.spec.rows(np.array([checked_index(index, len(self))])).tolist()
         return self.store.origin(row)
 
     def with_transform(self, fn: Callable[..., Any]) -> Self:
@@ -164,8 +151,8 @@ class BaseDataset(Batched):
         If `fn` has a parameter named `rng`, it gets a numpy Generator that depends only on the
         loader's seed and the sample's position, so a resumed run repeats it.
         """
-        transforms = (*self._pipeline.transforms, Transform.of(fn))
-        return with_pipeline(self, replace(self._pipeline, transforms=transforms))
+        transforms = (*self.pipeline.transforms, Transform.of(fn))
+        return self.with_pipeline(replace(self.pipeline, transforms=transforms))
 
     def with_columns(self, **columns: Any) -> Self:
         """Return these documents with more columns, which reach every batch.
@@ -173,17 +160,16 @@ class BaseDataset(Batched):
         Each has one entry for every document of this view: a number, a string, an array of one
         shape, or an array with a value for each of its tokens. They change no fingerprint.
         """
-        pipeline = self._pipeline
-        added = with_added(pipeline.columns, pipeline.view, columns)
-        return with_pipeline(self, replace(pipeline, columns=added))
+        view, added = with_added(self.pipeline.view, columns)
+        reaching = {**self.pipeline.columns, **added}
+        return self.with_pipeline(replace(self.pipeline, view=view, columns=reaching))
 
     def where(self, expression: str) -> Self:
         """Return the documents that match, as in "score >= 3 and lang in ('en', 'de')".
 
         The expression compares kept columns and `tokens`. It is parsed, and never run as Python.
         """
-        check_filter(self._pipeline.columns, expression)
-        return with_view(self, filters.where(self._pipeline.view, expression))
+        return self.with_view(where(self.pipeline.view, expression))
 
     def pack(
         self,
@@ -194,13 +180,14 @@ class BaseDataset(Batched):
         *,
         target_seq_len: int | None = None,
     ) -> Self:
-        """Return these documents in rows of `seq_len`, as `prepare --seq-len` would store them.
+        """Return these documents in rows of `seq_len`.
 
         `packing` is "concat", "best-fit" or "none", and `overlong` is "split", "truncate" or
-        "drop". `seed` shuffles each shard's documents first. What is lost is warned of.
+        "drop". Long text is split, and other long documents are an error until `overlong` is
+        given. `seed` shuffles each shard's documents first.
         """
-        rows = packed.pack(self._pipeline.view, seq_len, packing, overlong, seed, target_seq_len)
-        return with_pipeline(self, self._pipeline.packed(View(rows)))
+        rows = packed.pack(self.pipeline.view, seq_len, packing, overlong, seed, target_seq_len)
+        return self.with_pipeline(self.pipeline.packed(View(rows)))
 
     def without(self, documents: str | Iterable[tuple[str, int]]) -> Self:
         """Return this dataset with some documents blanked, and all else where it was.
@@ -208,14 +195,16 @@ class BaseDataset(Batched):
         Name them by (file, line), or by an expression as for `where`. Their ids become padding
         and their labels -100. Length, order and fingerprint stay, so a saved state resumes.
         """
-        if isinstance(documents, str):
-            check_filter(self._pipeline.columns, documents)
-        [view] = without([self._pipeline.view], documents)
-        return with_view(self, view)
+        [view] = without([self.pipeline.view], documents)
+        return self.with_view(view)
 
-    def split(self, ratios: Mapping[str, float], seed: int = 0) -> Split:
-        """Return disjoint random parts by name. Ratios that sum to 1 lose no sample."""
-        return self._split_type(self, ratios, seed)
+    def split(self, ratios: Mapping[str, float], seed: int = 0, *, by: str | None = None) -> Split:
+        """Return disjoint random parts by name. Ratios that sum to 1 lose no sample.
+
+        Where a record lies in several samples, it would be in several parts. That is refused,
+        unless `by="sample"` accepts it.
+        """
+        return self._split_type(self, ratios, seed, by=by)
 
     def subsample(self, count: int, seed: int = 0) -> Self:
         """Return `count` random samples in stored order, or all if there are no more."""
@@ -238,21 +227,10 @@ class BaseDataset(Batched):
         return self._selected(selection.subset(ranges, len(self)))
 
     def _selected(self, chosen: selection.Selection) -> Self:
-        return with_view(self, self._pipeline.view.picked(chosen))
+        return self.with_view(self.pipeline.view.picked(chosen))
 
-    def _sources(self) -> Sources:
-        return Sources({"": len(self)}, {"": self.fingerprint}, {"": self._pipeline.view})
+    def with_pipeline(self, pipeline: Pipeline) -> Self:
+        return self.with_spec(replace(self.spec, pipelines={"": pipeline}))
 
-    def _view_pipelines(self) -> list[ViewPipeline]:
-        return [self._pipeline]
-
-    def _with_each_pipeline(self, change: PipelineChange) -> Self:
-        return with_pipeline(self, change(self._pipeline))
-
-
-def view_pipeline(dataset: BaseDataset) -> ViewPipeline:
-    return dataset._pipeline
-
-
-def with_view(dataset: D, view: View) -> D:
-    return with_pipeline(dataset, replace(dataset._pipeline, view=view))
+    def with_view(self, view: View) -> Self:
+        return self.with_pipeline(replace(self.pipeline, view=view))

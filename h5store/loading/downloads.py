@@ -6,20 +6,23 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from typing import Generic, NamedTuple, TypeVar
 
-from h5store.batching.caching import cache_of
 from h5store.errors import Error
 from h5store.format.manifest import Shard
 from h5store.io import background, system
 from h5store.io.cache import Cache
 from h5store.io.folder import Folder
-from h5store.stores.hdf5_base import HDF5Store
 
 T = TypeVar("T")
-StoredShard = tuple[HDF5Store, Shard]
 
 _DOWNLOADS = 4  # at a time, so that one's latency hides behind the others' transfers
 _POLL_SECONDS = 0.1  # between looks at a shard that another process holds up
 _MOST_PINS = 1024
+
+
+class StoredShard(NamedTuple):
+    folder: Folder
+    shard: Shard
+    cache: Cache | None
 
 
 class CachedShard(NamedTuple):
@@ -34,10 +37,9 @@ class CachedShard(NamedTuple):
 
 
 def cached(shards: Iterable[StoredShard]) -> Iterator[CachedShard]:
-    for store, shard in shards:
-        cache = cache_of(store)
+    for folder, shard, cache in shards:
         if cache:
-            yield CachedShard(cache, store.folder, shard)
+            yield CachedShard(cache, folder, shard)
 
 
 class ShardWorkers(ABC, Generic[T]):

@@ -7,7 +7,8 @@ from typing import Any, TypeVar
 from h5store.errors import UsageError
 from h5store.loading.prefetch import with_next_shards
 from h5store.loading.sampler import Sampler, committed, next_block, plans_of
-from h5store.loading.sources import Batched, fingerprint_of, size_of, sources_of
+from h5store.loading.sources import fingerprint_of, size_of
+from h5store.loading.spec import Batched, sources_of
 from h5store.order.sharding import SampleBlock
 
 S = TypeVar("S", bound=Sampler)
@@ -91,7 +92,7 @@ class ResumableLoader(BaseLoader):
         return self.batch_sampler.trace(step, accumulation=accumulation, world_size=world_size)
 
     def progress(self, step: int | None = None) -> dict[str, dict[str, float]]:
-        """Return each source's `samples`, `tokens`, `share` and `passes`, so far or at `step`."""
+        """Return what each source has given. See `ResumableSampler.progress`."""
         return self.batch_sampler.progress(step)
 
 

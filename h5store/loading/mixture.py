@@ -3,32 +3,24 @@
 import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from h5store.batching.added_columns import check_filter
-from h5store.batching.mixing import DIRECT, MixturePipeline, alike
-from h5store.batching.view_pipeline import ViewPipeline
+from h5store.batching.columns import unified
+from h5store.batching.pipeline import Pipeline
 from h5store.errors import UsageError
+from h5store.format.schema import Schema
 from h5store.hashing import Indices, digest
-from h5store.loading.dataset import BaseDataset, view_pipeline, with_view
-from h5store.loading.sources import (
-    Batched,
-    PipelineChange,
-    Sources,
-    check_backend,
-    fingerprint_of,
-    shared_last_step,
-    size_of,
-    with_each_pipeline,
-    with_pipeline,
-)
+from h5store.loading.dataset import BaseDataset
+from h5store.loading.sources import Sources, fingerprint_of, size_of
+from h5store.loading.spec import DIRECT, Batched, DatasetSpec, check_backend, shared_last_step
 from h5store.loading.weights import limits_of, sample_sizes, samples_for, schedule_of
 from h5store.order.stream import Source, Stream, staged
-from h5store.stores.base import Store
-from h5store.stores.removal.without import without
+from h5store.source import Store
+from h5store.stores.tokenizer import require_tokenizer
+from h5store.views.without import without
 
 
 class BaseMixture(Batched):
@@ -37,7 +29,8 @@ class BaseMixture(Batched):
     Without weights, sources count by their sizes. Each is shuffled by itself, and repeats only
     after it is used up. `schedule` maps a position, in samples over all ranks, to the weights
     from there on. With `allow_change`, a state that was saved under other weights or sources
-    loads, and each source goes on at its next unseen sample. Sources `with_index` also give
+    loads, and each source goes on at its next unseen sample. A new source that shares documents
+    with what the run has read also needs `allow_repeats`. Sources `with_index` also give
     `source_index`, their place in `names`.
 
     With `unit="tokens"`, weights are shares of tokens, not of samples. `epochs` takes the place
@@ -54,6 +47,7 @@ class BaseMixture(Batched):
         *,
         schedule: Mapping[int, Mapping[str, float]] | None = None,
         allow_change: bool = False,
+        allow_repeats: bool = False,
         unit: str = "samples",
         epochs: Mapping[str, float] | None = None,
         max_epochs: float | Mapping[str, float] | None = None,
@@ -62,7 +56,8 @@ class BaseMixture(Batched):
             raise UsageError(f"Give the sources by name, as a dict, not {sources!r:.60}.")
         self.sources = {name: self._source(name, given) for name, given in sources.items()}
         self.names = list(self.sources)
-        ours = {name: view_pipeline(source) for name, source in self._ours().items()}
+        specs = {n: s.spec for n, s in self.sources.items() if isinstance(s, BaseDataset)}
+        ours = {name: spec.pipelines[""] for name, spec in specs.items()}
         sizes = {name: len(source) for name, source in self.sources.items()}
         views = {name: pipeline.view for name, pipeline in ours.items()}
         counts = None
@@ -74,79 +69,65 @@ class BaseMixture(Batched):
             weights = counts = samples_for(epochs, sizes)
         self._sample_sizes = sample_sizes(unit, sizes, views)
         shares = schedule_of(sizes, weights, schedule or {}, self._sample_sizes)
-        idle = sizes.keys() - {name for stage in shares.values() for name in stage}
-        for name, pipeline in alike(ours, idle).items():
-            self.sources[name] = with_pipeline(self.sources[name], pipeline)
-        self._described = Sources(
+        described = Sources(
             sizes,
             {name: fingerprint_of(source) for name, source in self.sources.items()},
             views,
             dict(zip(sizes, accumulate(sizes.values(), initial=DIRECT), strict=False)),
             shares,
             allow_change,
+            allow_repeats,
+            by_size=counts or (sizes if weights is None and not schedule else {}),
             planned_epoch=sum(counts.values()) if counts else None,
             limits=limits_of(max_epochs, sizes),
         )
-        stages = staged(self._described.schedule)
+        stages = staged(shares)
         self.fingerprint = digest(
-            self._described.fingerprints, [[stage.position, stage.weights] for stage in stages]
+            described.fingerprints, [[stage.position, stage.weights] for stage in stages]
         )
         plain = {name: Source("", size, name) for name, size in sizes.items()}
-        self._unshuffled = Stream(0, False, 0, plain, stages)
-        self._pipeline = self._mixed(self.sources)
-        self._last_step = shared_last_step(self.sources.values())
+        self._take(
+            DatasetSpec(
+                _alike(ours, [name for name in described.active if name in ours]),
+                self.backend,
+                shared_last_step(specs.values()),
+                described,
+                {name: source for name, source in self.sources.items() if name not in ours},
+                Stream(0, False, 0, plain, stages),
+            )
+        )
 
     def __len__(self) -> int:
-        return self._described.epoch_size
+        return self.spec.sources.epoch_size
 
     def __repr__(self) -> str:
         return f"<Mixture of {', '.join(self.names)}: {len(self):,} samples>"
 
     def __getitem__(self, index: int) -> Any:
-        return self._pipeline.samples_at([index])[0]
+        return self.__getitems__([index])[0]
 
     def with_transform(self, fn: Callable[..., Any]) -> Self:
         """Return this mixture with `fn` added to each source's transforms."""
-        if not self._described.all_ours:
+        if self.spec.foreign:
             raise UsageError("with_transform needs every source to be an HDF5Dataset.")
-        return self._with_sources({n: s.with_transform(fn) for n, s in self.sources.items()})
+        pipelines = {n: source.with_transform(fn).pipeline for n, source in self.sources.items()}
+        return self.with_spec(replace(self.spec, pipelines=pipelines))
 
     def without(self, documents: str | Iterable[tuple[str, int]]) -> Self:
         """Return this mixture with some documents blanked, in whichever sources they lie."""
-        ours = self._ours()
-        if isinstance(documents, str):
-            for source in ours.values():
-                check_filter(view_pipeline(source).columns, documents)
-        views = without([view_pipeline(source).view for source in ours.values()], documents)
-        blanked = dict(zip(ours, map(with_view, ours.values(), views), strict=True))
-        return self._with_sources(self.sources | blanked)
+        ours = self.spec.pipelines
+        views = without([pipeline.view for pipeline in ours.values()], documents)
+        blanked = {n: replace(ours[n], view=view) for n, view in zip(ours, views, strict=True)}
+        return self.with_spec(replace(self.spec, pipelines=blanked))
 
-    def _with_sources(self, sources: dict[str, Any]) -> Self:
-        changed = with_pipeline(self, self._mixed(sources))
-        changed.sources = sources
-        views = {name: view_pipeline(source).view for name, source in changed._ours().items()}
-        changed._described = replace(self._described, views=views)
+    def with_spec(self, spec: DatasetSpec) -> Self:
+        changed = super().with_spec(spec)
+        changed._take(spec)
         return changed
 
-    def _sources(self) -> Sources:
-        return self._described
-
-    def _view_pipelines(self) -> list[ViewPipeline]:
-        return [view_pipeline(source) for source in self._ours().values()]
-
-    def _with_each_pipeline(self, change: PipelineChange) -> Self:
-        changed = {name: with_each_pipeline(s, change) for name, s in self._ours().items()}
-        return self._with_sources(self.sources | changed)
-
-    def _ours(self) -> dict[str, BaseDataset]:
-        return {name: s for name, s in self.sources.items() if isinstance(s, BaseDataset)}
-
-    def _mixed(self, sources: Mapping[str, Any]) -> MixturePipeline:
-        parts = {
-            name: view_pipeline(source) if isinstance(source, BaseDataset) else source
-            for name, source in sources.items()
-        }
-        return MixturePipeline(parts, self._unshuffled, len(self), self._backend)
+    def _take(self, spec: DatasetSpec) -> None:
+        ours = {name: self.sources[name].with_pipeline(one) for name, one in spec.pipelines.items()}
+        self.spec, self.sources = spec, self.sources | ours
 
     def _source(self, name: str, given: Any) -> Any:
         if not isinstance(name, str) or not name:
@@ -155,7 +136,7 @@ class BaseMixture(Batched):
             raise UsageError(f"Source {name!r} is a Mixture. List its sources in this one instead.")
         if isinstance(given, str | os.PathLike | Store):
             given = self._dataset_type(given)
-        check_backend(given, self._backend, f"Source {name!r}")
+        check_backend(given, self.backend, f"Source {name!r}")
         if not size_of(given, f"Source {name!r}"):
             raise UsageError(f"Source {name!r} is empty. Leave it out.")
         return given
@@ -167,7 +148,8 @@ def slots_by_source(mixture: BaseMixture, count: int, equal_lengths: bool) -> di
     With `equal_lengths` the samples will be made equally long, so that a share of tokens is the
     same share of samples.
     """
-    stream = mixture._unshuffled
+    stream = mixture.spec.unshuffled
+    assert stream
     if equal_lengths:
         shares = stream.stages[0].weights
         in_unit = {name: shares[name] * float(mixture._sample_sizes[name]) for name in shares}
@@ -175,3 +157,56 @@ def slots_by_source(mixture: BaseMixture, count: int, equal_lengths: bool) -> di
         stream = replace(stream, stages=staged({0: {n: s / total for n, s in in_unit.items()}}))
     drawn = stream.draw(np.arange(count), {})
     return {name: drawn[name][0] for name in mixture.names if name in drawn}
+
+
+def _alike(pipelines: Mapping[str, Pipeline], active: list[str]) -> dict[str, Pipeline]:
+    """Return sources whose samples fit in one batch, or say why they do not.
+
+    Only the `active` ones decide. The others may have the rows and the style of an earlier stage.
+    """
+    if not active:
+        return dict(pipelines)
+    deciding = [pipelines[name] for name in active]
+    isolated = any(pipeline.style.isolated for pipeline in deciding)
+    columns = unified([pipeline.columns for pipeline in deciding])
+    adjusted = {}
+    for name, pipeline in pipelines.items():
+        if isolated and pipeline.can_isolate:
+            pipeline = replace(pipeline, style=replace(pipeline.style, isolated=True))
+        if name in active:
+            pipeline = _with_images(replace(pipeline, columns=columns), deciding)
+        adjusted[name] = pipeline
+    for first, second in pairwise(active):
+        one, other = adjusted[first], adjusted[second]
+        for pipeline in (one, other):  # else ids of two vocabularies could share a batch
+            require_tokenizer(pipeline.view.store, "A Mixture")
+        differences = _batch_schema(one).differences(_batch_schema(other))
+        if (one.style, one.with_index) != (other.style, other.with_index):
+            differences.append(
+                "their style, isolate_documents, varlen, keep_last_target or with_index differ"
+            )
+        if differences:
+            raise UsageError(f"{first!r} and {second!r} cannot be mixed: {'; '.join(differences)}.")
+    return adjusted
+
+
+def _batch_schema(pipeline: Pipeline) -> Schema:
+    """Return the schema of h5store's own rows that give batches of the same keys and shapes."""
+    schema, layout, width = pipeline.schema, pipeline.view.store.layout, pipeline.view.store.width
+    if layout.name == schema.layout or not width:
+        return schema
+    return schema.model_copy(
+        update={"layout": layout.name, "fields": layout.fields("uint32", width)}
+    )
+
+
+def _with_images(pipeline: Pipeline, others: list[Pipeline]) -> Pipeline:
+    """Return a source that can collate the images of any other."""
+    loaders = [other.images for other in others if other.images]
+    if not loaders:
+        return pipeline
+    if pipeline.schema.images and not pipeline.images:
+        path = pipeline.view.store.path
+        raise UsageError(f"Other sources load images, so those of {path} must load.")
+    blank = next((loader.blank for loader in loaders if loader.blank), None)
+    return replace(pipeline, images=replace(pipeline.images or loaders[0], blank=blank))

@@ -6,28 +6,26 @@ import warnings
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from functools import cached_property
-from itertools import accumulate, chain
+from itertools import chain
 from typing import Any
 
 import numpy as np
 
-from h5store.batching.caching import caches_of, rows_cross_shards
 from h5store.batching.request import BatchRequest
 from h5store.errors import UsageError
+from h5store.format.runs import Partition
 from h5store.hashing import Indices, key
 from h5store.io import background
 from h5store.loading import warming
 from h5store.loading.downloads import Downloader, ShardWorkers, StoredShard, cached
 from h5store.loading.sources import Sources
+from h5store.loading.spec import DatasetSpec
 from h5store.order.cursor import EpochPlan
 from h5store.order.stream import Stream
 from h5store.order.timeline import LAST, StepRange
 from h5store.order.windows import Window, windows_from
-from h5store.stores.base import BaseStore
-from h5store.stores.derived import stored_parts
-from h5store.stores.hdf5_base import HDF5Store
-from h5store.stores.views import View
 from h5store.urls import is_url
+from h5store.views.view import View
 
 _ROWS_IN_FLIGHT = 256
 _LEAST_BATCHES, _MOST_BATCHES = 2, 16  # in flight
@@ -36,14 +34,14 @@ _SHARDS_AHEAD = 3  # without a shuffle, where one is read at a time
 
 
 def map_ahead(
-    read: Callable[[BatchRequest], Any], requests: Iterator[BatchRequest], sources: Sources
+    read: Callable[[BatchRequest], Any], requests: Iterator[BatchRequest], spec: DatasetSpec
 ) -> Generator[Any, None, None]:
     """Yield what `read` makes of each request, in threads that keep some batches ahead."""
     for first in requests:
-        if any(part.uncached_remote for part in _stored_parts(sources)):
+        if any(view.store.uncached_remote for view in spec.sources.views.values()):
             depth = min(max(_ROWS_IN_FLIGHT // len(first), _LEAST_BATCHES), _MOST_BATCHES)
             threads = depth
-        elif any(rows_cross_shards(view.store) for view in sources.views.values()):
+        elif any(pipeline.rows_cross_shards for pipeline in spec.pipelines.values()):
             depth, threads = _BATCHES_TO_HIDE_A_REQUEST, 1
         else:
             depth, threads = _LEAST_BATCHES, 1
@@ -51,11 +49,7 @@ def map_ahead(
 
 
 def reads_from_network(sources: Sources) -> bool:
-    return any(is_url(part.path) for part in _stored_parts(sources))
-
-
-def _stored_parts(sources: Sources) -> list[BaseStore]:
-    return [part for view in sources.views.values() for part in stored_parts(view.store)]
+    return any(is_url(leaf.path) for view in sources.views.values() for leaf in view.store.leaves)
 
 
 def with_next_shards(
@@ -67,7 +61,7 @@ def with_next_shards(
     """
     if not plan.runs:
         return batches
-    views = {name: view for name, view in sources.views.items() if caches_of(view.store)}
+    views = {n: v for n, v in sources.views.items() if any(leaf.cache for leaf in v.store.leaves)}
     if views:
         schedule = _Schedule(plan, views)
         schedule.warn_of_small_caches()
@@ -101,8 +95,8 @@ class _SourceShards:
     def __init__(self, view: View, stream: Stream, name: str) -> None:
         self._view, self._stream = view, stream
         self._key = key("order", stream.seed, stream.sources[name].salt) if stream.shuffle else None
-        self._parts = stored_parts(view.store)
-        self._firsts = list(accumulate((len(part.shard_sizes) for part in self._parts), initial=0))
+        self._stores = view.store.leaves
+        self._shards = Partition.of(len(store.shards) for store in self._stores)
         self._later: Iterator[Window] = iter(())
         self._windows: deque[tuple[Window, list[StoredShard]]] = deque()
 
@@ -131,10 +125,10 @@ class _SourceShards:
     def stored(self, shards: Indices) -> Iterator[StoredShard]:
         """Find the files of some of the view's shards. A derived store keeps its source's."""
         for number in self._stored_shards[shards].tolist():
-            place = int(np.searchsorted(self._firsts, number, "right")) - 1
-            part = self._parts[place]
-            if isinstance(part, HDF5Store):
-                yield part, part.manifest.shards[number - self._firsts[place]]
+            place, own_number = self._shards.locate(number)
+            store = self._stores[place]
+            if store.manifest and store.folder:
+                yield StoredShard(store.folder, store.manifest.shards[own_number], store.cache)
 
     @cached_property
     def _shard_rows(self) -> Indices:
@@ -147,7 +141,7 @@ class _SourceShards:
     def _stored_shards(self) -> Indices:
         """The store's number for each shard that the view has samples in."""
         rows = self._view.rows(np.cumsum(self._shard_rows) - self._shard_rows)
-        return np.searchsorted(np.cumsum(self._view.store.shard_sizes), rows, "right")
+        return self._view.store.shards.parts(rows)
 
 
 class _Schedule:

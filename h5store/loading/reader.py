@@ -1,16 +1,19 @@
 """From a sampler's blocks to batches. Every loader does it through this, in a worker or not."""
 
-from collections.abc import Callable, Iterable, Iterator
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing
 from typing import Any
 
 from h5store.batching.backend import Backend
-from h5store.batching.pipeline import Pipeline
-from h5store.batching.request import STORED_PADDING, BatchRequest, Padding, requests_of
+from h5store.batching.collate import finish, has_own_mask
+from h5store.batching.request import DEFAULT_PADDING, BatchRequest, Padding, requests_of
 from h5store.errors import UsageError
 from h5store.loading import prefetch
-from h5store.loading.sources import Batched, finished, pipeline_of, samples_at, sources_of
+from h5store.loading.sources import samples_at
+from h5store.loading.spec import Batched, DatasetSpec, Read, spec_of
 from h5store.order.sharding import SampleBlock
+from h5store.packing.fit import LONGEST_ROW
 from h5store.validation import integer
 
 
@@ -25,66 +28,98 @@ class BatchReader:
         backend: Backend,
     ) -> None:
         self.dataset, self.padding = dataset, padding
-        self.pipeline = pipeline_of(dataset)
-        self._collate_fn = collate_fn or (dataset.collate if self.pipeline else backend.collate)
-        # The pipeline may go straight from records to a batch, unless the user's code is between.
+        self.spec = spec = spec_of(dataset)
+        self._collate_fn = collate_fn or (dataset.collate if spec else backend.collate)
+        # Samples may go straight into a batch, unless the user's collate function is between.
         own = getattr(self._collate_fn, "__func__", None) is Batched.collate
-        self._direct = own and self.pipeline is not None and self._collate_fn == dataset.collate
-        if not self._direct and padding._replace(trim=False) != STORED_PADDING:
+        self._direct = spec if spec and own and self._collate_fn == dataset.collate else None
+        if not self._direct and (padding.multiple > 1 or padding.side == "left"):
             raise UsageError(
                 "pad_to_multiple_of and padding_side need the dataset's own collate. With a "
                 "collate_fn, do the padding there."
             )
 
     @property
-    def records_suffice(self) -> bool:
-        """Whether a worker need only read records, from which the loader can make the batch."""
-        return self._direct and self.pipeline is not None and self.pipeline.records_suffice
+    def samples_suffice(self) -> bool:
+        """Whether a worker need only read samples, of which the loader can make the batch."""
+        return bool(self._direct and self._direct.joined and not self._direct.calls_users_code)
 
     def requests(self, blocks: Iterable[SampleBlock]) -> Iterator[BatchRequest]:
         for block in blocks:
-            rows = self.pipeline.rows(block.indices) if self.pipeline else None
+            rows = self.spec.rows(block.indices) if self.spec else block.indices
             yield from requests_of(block, rows, self.padding)
 
-    def load(self, request: BatchRequest) -> Any:
-        if self._direct and self.pipeline:
-            return self.batch(self.pipeline.records_of(request), request)
-        return finished(self.dataset, self._collate_fn(samples_at(self.dataset, request)))
-
-    def batch(self, records: Any, request: BatchRequest) -> Any:
-        """Make a batch of records that have been read, with the dataset's own collate."""
-        assert self.pipeline is not None
-        return finished(self.dataset, self.pipeline.batch(records, request))
+    def load(self, request: BatchRequest, read: Read | None = None) -> Any:
+        """Return a request's batch. Its samples may have been `read` ahead."""
+        if self._direct:
+            return self._direct.batch(self._direct.read(request) if read is None else read, request)
+        if not self.spec:
+            return self._collate_fn(samples_at(self.dataset, request))
+        dicts = (
+            samples_at(self.dataset, request) if read is None else self.spec.dicts_at(request, read)
+        )
+        return collated(self.spec, self._collate_fn, dicts)
 
     def batches(self, requests: Iterator[BatchRequest]) -> Iterator[Any]:
         """Load the requests without workers. Threads fetch remote data some batches ahead."""
-        if self.pipeline is None or not prefetch.reads_from_network(sources_of(self.dataset)):
+        if not self.spec or not prefetch.reads_from_network(self.spec.sources):
             return map(self.load, requests)
-        if self._direct and not self.pipeline.calls_users_code:
-            return prefetch.map_ahead(self.load, requests, sources_of(self.dataset))
-        return self._from_records_read_ahead(requests, self.pipeline)
+        if self._direct and not self.spec.calls_users_code:
+            return prefetch.map_ahead(self.load, requests, self.spec)
+        return self._read_ahead(requests, self.spec)
 
-    def _from_records_read_ahead(
-        self, requests: Iterator[BatchRequest], pipeline: Pipeline
-    ) -> Iterator[Any]:
-        def read(request: BatchRequest) -> BatchRequest:
-            request.records = pipeline.read(request.rows)
-            return request
-
-        with closing(prefetch.map_ahead(read, requests, sources_of(self.dataset))) as ready:
-            yield from map(self.load, ready)
+    def _read_ahead(self, requests: Iterator[BatchRequest], spec: DatasetSpec) -> Iterator[Any]:
+        with closing(
+            prefetch.map_ahead(lambda one: (one, spec.read(one)), requests, spec)
+        ) as ready:
+            for request, read in ready:
+                yield self.load(request, read)
 
 
-def checked_padding(dataset: Any, trim: bool, multiple: int | None, side: str) -> Padding:
+def collated(spec: DatasetSpec, collate_fn: Callable[[list[Any]], Any], dicts: list[Any]) -> Any:
+    """Return what another's function makes of samples, with all that keeps documents apart."""
+    packed = [
+        one["position_ids"] for one in dicts if isinstance(one, Mapping) and "position_ids" in one
+    ]
+    batch = collate_fn(dicts)
+    of_model_input = isinstance(batch, Mapping) and spec.backend.is_array(batch.get("input_ids"))
+    unfinished = of_model_input and "use_cache" not in batch and not has_own_mask(batch)
+    if spec.lead and spec.isolated and unfinished:
+        _refuse_lost_positions(batch, packed)
+        batch = finish(dict(batch), spec.lead.style, spec.backend)
+    return spec.finished(batch)
+
+
+def _refuse_lost_positions(batch: Mapping[str, Any], given: list[Any]) -> None:
+    """With an attention mask, a transformers model ignores where documents start."""
+    positions = batch.get("position_ids")
+    if positions is not None and "attention_mask" not in batch:
+        is_cut = math.prod(positions.shape) < sum(map(len, given))
+        if is_cut or int((positions == 0).sum()) >= sum(int((row == 0).sum()) for row in given):
+            return
+    raise UsageError(
+        "These rows are packed, and after this collate function their documents would attend to "
+        "each other: it changes or drops position_ids, or adds an attention_mask. Pass "
+        "dataset.collate as collate_fn or data_collator, or use RestartableTrainer. To let "
+        "documents see each other, pass isolate_documents=False."
+    )
+
+
+def checked_padding(dataset: object, trim: bool, multiple: int | None, side: str | None) -> Padding:
     """Check a loader's arguments on padding against its dataset."""
-    if side not in ("left", "right"):
+    if side not in ("left", "right", None):
         raise UsageError(f"padding_side is 'right' or 'left', not {side!r}.")
-    padding = Padding(bool(trim), integer("pad_to_multiple_of", multiple or 1, 1), side)
-    pipeline = pipeline_of(dataset)
-    if padding == STORED_PADDING:
-        return padding
-    if pipeline is None:
+    padding = Padding(
+        bool(trim), integer("pad_to_multiple_of", multiple or 1, 1, LONGEST_ROW), side
+    )
+    spec = spec_of(dataset)
+    if spec and spec.lead:
+        if trim and spec.lead.view.store.width == ():
+            raise UsageError(
+                "A store of your own fields does not say what is padding, so none is trimmed."
+            )
+        spec.lead.check_padding(padding)
+    elif not spec and padding not in (DEFAULT_PADDING, Padding(side="right")):
         name = "trim_padding" if trim else "pad_to_multiple_of or padding_side"
         raise UsageError(f"{name} needs an HDF5Dataset or a Mixture.")
-    pipeline.check_padding(padding)
     return padding

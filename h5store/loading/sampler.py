@@ -9,8 +9,9 @@ from h5store.errors import StateError, UsageError
 from h5store.hashing import digest
 from h5store.inspection import tracing
 from h5store.loading import checks
-from h5store.loading.overlap import warn_of_overlap
-from h5store.loading.sources import Sources, sources_of
+from h5store.loading.joining import problems_of_new, view_of
+from h5store.loading.sources import Sources
+from h5store.loading.spec import sources_of
 from h5store.order import state
 from h5store.order.cursor import Cursor, EpochPlan
 from h5store.order.grouping import LengthGroups
@@ -19,9 +20,9 @@ from h5store.order.resume import resumed
 from h5store.order.sharding import SampleBlock, Sharding
 from h5store.order.stream import Source, Stream, staged
 from h5store.order.timeline import LAST, BatchConfig
-from h5store.stores.removal.without import removals
-from h5store.stores.totals import mean_tokens
 from h5store.validation import integer
+from h5store.views.removed import removed_from
+from h5store.views.without import removals
 
 _FIXED = ("seed", "shuffle", "shuffle_window", "group_by_length", "permute_batch")
 
@@ -76,6 +77,7 @@ class Sampler(Ranks):
             LengthGroups.of(self._config) if group_by_length else None,
             bool(permute_batch),
             {name: calls for name, calls in removed.items() if calls},
+            removed_from(sources.views.values()),
         )
         # Then the first epoch will be read whole, so a limit that it passes can be said at once.
         self._length_known = num_samples is not None or sources.planned_epoch is not None
@@ -117,10 +119,9 @@ class Sampler(Ranks):
         current, restored = timeline.at(step).epoch, self._cursor.restored
         begun = any(timeline.runs(timeline.first_step(current), step))
         if restored and begun and epoch > current:
-            warnings.warn(
-                f"The loader resumed within epoch {current}, and set_epoch({epoch}) drops the "
-                "rest of it. Count from loader.epoch; with Lightning, add RestartableCallback.",
-                stacklevel=2,
+            raise UsageError(
+                f"The loader resumed within epoch {current}, and set_epoch({epoch}) would drop the "
+                "rest of it. Count epochs from loader.epoch. To leave steps out, call seek()."
             )
         if epoch > current or (epoch < current and not restored):
             self._cursor.move(self._config, epoch, in_epochs=True)
@@ -147,14 +148,17 @@ class Sampler(Ranks):
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> None:
         """Go on from a saved state. Other data, seed or shuffle is refused if `strict`."""
         saved, timeline, step = state.load(state_dict)
-        position = timeline.at(step).start
-        stream, differences = resumed(self._declared, saved, position, self._sources.allow_change)
+        place, sources = timeline.at(step), self._sources
+        stream, differences = resumed(
+            self._declared, saved, place, sources.allow_change, sources.by_size
+        )
+        if "" not in sources.sizes and not differences:
+            differences = problems_of_new(saved, stream, place.start, sources)
         if differences:
             problem = f"This state belongs to another run: {'; '.join(differences)}."
             if strict:
                 raise StateError(f"{problem} To keep its position anyway, pass strict=False.")
             warnings.warn(f"{problem} Samples may repeat or be missed.", stacklevel=2)
-        warn_of_overlap(saved, stream, position, self._sources.views)
         self._cursor.restore(state.Snapshot(stream, timeline, step))
         self._empty_pass = False
 
@@ -176,7 +180,8 @@ class Sampler(Ranks):
         """Return what each source has given so far, or will have given before `step`.
 
         That is its `samples`, their `share`, its `passes` and, where its store counts them, an
-        estimate of its `tokens`: the samples times their mean length. The cursor does not move.
+        estimate of its `tokens`: the samples times their mean length. If all have that, each has
+        its `token_share` too. The cursor does not move.
         """
         stream, timeline, current = snapshot_of(self)
         step = current if step is None else timeline.reachable(integer("step", step, 0))
@@ -185,10 +190,13 @@ class Sampler(Ranks):
         for name, count in stream.draws_at(position).items():
             passes = count / stream.sources[name].size
             report[name] = {"samples": count, "share": count / max(position, 1), "passes": passes}
-            view = self._sources.views.get(name)
-            mean = mean_tokens(view) if view else None
-            if mean:
-                report[name]["tokens"] = round(count * mean)
+            view = view_of(stream, name, self._sources.views)
+            if view and view.mean_tokens:
+                report[name]["tokens"] = round(count * view.mean_tokens)
+        if all("tokens" in entry for entry in report.values()):
+            total = sum(entry["tokens"] for entry in report.values())
+            for entry in report.values():
+                entry["token_share"] = entry["tokens"] / max(total, 1)
         return report
 
     @property

@@ -2,22 +2,22 @@
 
 import os
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from typing import Any, Literal, Self
 
 import numpy as np
 import yaml
 from pydantic import BaseModel, StrictInt, ValidationError
 
-from h5store.batching.view_pipeline import ViewPipeline
 from h5store.errors import StateError, UnknownNameError, UsageError
 from h5store.hashing import Indices, digest
 from h5store.io.folder import Location, replace_file
-from h5store.loading.sources import fingerprint_of, pipeline_of, samples_at, size_of, with_pipeline
+from h5store.loading.sources import fingerprint_of, samples_at, size_of
+from h5store.loading.spec import spec_of
 from h5store.order import selection
 from h5store.order.stream import Source
 from h5store.urls import is_url, redact
 from h5store.validation import checked_index, explain, integer, read_yaml
+from h5store.views.sharing import shared_record
 
 _FORMAT, _VERSION = "h5store-split", 1
 
@@ -55,8 +55,20 @@ class Split(Mapping[str, Any]):
 
     _part_type = SplitPart
 
-    def __init__(self, dataset: Any, ratios: Mapping[str, float], seed: int = 0) -> None:
+    def __init__(
+        self, dataset: Any, ratios: Mapping[str, float], seed: int = 0, *, by: str | None = None
+    ) -> None:
+        if by not in (None, "sample"):
+            raise UsageError(f"by is 'sample' or None, not {by!r:.60}.")
         self._attach(dataset)
+        spec = spec_of(dataset)
+        shared = spec and by is None and shared_record(spec.pipelines[""].view)
+        if shared:
+            raise UsageError(
+                f"{shared}, so parts of it would be both trained on and held out. Split the "
+                "documents before pack(), or the records with prepare --splits. To split the "
+                "samples even so, as a saved run may have, pass by='sample'."
+            )
         self._selections = selection.split(len(dataset), ratios, integer("seed", seed))
         self._made_by: dict[str, Any] = {"seed": int(seed)}
         self._made_by["ratios"] = {name: float(ratio) for name, ratio in ratios.items()}
@@ -64,9 +76,8 @@ class Split(Mapping[str, Any]):
     def __getitem__(self, name: str) -> Any:
         part = self._dataset
         for chosen in self._named(name):
-            pipeline = pipeline_of(part)
-            if isinstance(pipeline, ViewPipeline):
-                part = with_pipeline(part, replace(pipeline, view=pipeline.view.picked(chosen)))
+            if spec_of(part):
+                part = part.with_view(part.pipeline.view.picked(chosen))
             else:
                 part = self._part_type(part, chosen)
         return part
@@ -120,7 +131,7 @@ class Split(Mapping[str, Any]):
         try:
             if saved.indices:
                 return cls._listed(dataset, saved.indices)
-            return cls(dataset, saved.ratios, saved.seed)
+            return cls(dataset, saved.ratios, saved.seed, by="sample")
         except UsageError as error:
             raise StateError(f"{path}: {error}") from None
 
@@ -145,7 +156,8 @@ class Split(Mapping[str, Any]):
 
     def _attach(self, dataset: Any) -> None:
         size_of(dataset)
-        if not isinstance(pipeline_of(dataset), ViewPipeline | None):
+        spec = spec_of(dataset)
+        if spec and spec.mixture:
             raise UsageError("A Mixture repeats samples, so split its sources, then mix the parts.")
         self._dataset = dataset
 

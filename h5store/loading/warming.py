@@ -25,16 +25,16 @@ class Warmer(ShardWorkers[StoredShard]):
 
     def want(self, shards: Iterable[StoredShard]) -> None:
         wanted, size = {}, 0
-        for store, shard in shards:
-            length = _end_of_tokens(shard) - shard.offset
+        for stored in shards:
+            length = _end_of_tokens(stored.shard) - stored.shard.offset
             size += length
             if length >= _LEAST_BYTES and size <= self._room:
-                wanted[store.folder.path(shard.name)] = store, shard
+                wanted[stored.folder.path(stored.shard.name)] = stored
         self._replace_wanted(wanted)
 
     def _fetch(self, one: StoredShard) -> None:
-        store, shard = one
-        descriptor = store.folder.open(shard.name)
+        folder, shard, _ = one
+        descriptor = folder.open(shard.name)
         try:
             for offset in range(shard.offset, _end_of_tokens(shard), _STEP_BYTES):
                 system.read_ahead(descriptor, offset, _STEP_BYTES)

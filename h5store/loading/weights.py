@@ -6,9 +6,8 @@ from fractions import Fraction
 from h5store.errors import UsageError
 from h5store.order import selection
 from h5store.order.timeline import LAST
-from h5store.stores.totals import mean_tokens
-from h5store.stores.views import View
 from h5store.validation import integer, suggest
+from h5store.views.view import View
 
 
 def schedule_of(
@@ -23,7 +22,7 @@ def schedule_of(
     """
     if not isinstance(later, Mapping):
         raise UsageError(f"A schedule is a dict of weights by position, not {later!r:.60}.")
-    given = {integer("A position in the schedule", at, 0): some for at, some in later.items()}
+    given = {integer("A position in the schedule", at, 0): stage for at, stage in later.items()}
     last = max(given, default=0)
     if last > LAST:
         raise UsageError(f"The schedule names position {last:,}, and a run ends at {LAST:,}.")
@@ -32,8 +31,8 @@ def schedule_of(
     by_size = weights is None and 0 not in given
     given.setdefault(0, sizes if weights is None else weights)
     schedule = {}
-    for position, some in given.items():
-        shares = selection.shares(some, "weight")
+    for position, stage in given.items():
+        shares = selection.shares(stage, "weight")
         _check_names(shares, sizes, "a weight")
         if position or not by_size:
             shares = {name: share / sample_size[name] for name, share in shares.items()}
@@ -41,8 +40,9 @@ def schedule_of(
         schedule[position] = {
             n: float(s / total) for n, s in sorted(shares.items()) if s / total > 1e-300
         }
-    for name in sorted(sizes.keys() - {name for some in given.values() for name in some}):
-        raise UsageError(f"Source {name!r} has no weight. Give it one, even if that is 0.")
+    unnamed = sizes.keys() - {name for stage in given.values() for name in stage}
+    if unnamed:
+        raise UsageError(f"Source {min(unnamed)!r} has no weight. Give it one, even if that is 0.")
     return schedule
 
 
@@ -56,7 +56,7 @@ def sample_sizes(
         raise UsageError(f"unit is 'samples' or 'tokens', not {unit!r}.")
     means = {}
     for name in sizes:
-        mean = mean_tokens(views[name]) if name in views else None
+        mean = views[name].mean_tokens if name in views else None
         if not mean:
             raise UsageError(f"Source {name!r} does not count its tokens, so use unit='samples'.")
         means[name] = mean
@@ -67,9 +67,10 @@ def samples_for(epochs: Mapping[str, float], sizes: Mapping[str, int]) -> dict[s
     """Return the samples that make so many passes over each source, rounded to nearest."""
     passes = selection.shares(epochs, "number of epochs")
     _check_names(passes, sizes, "a number of epochs")
-    for name in sorted(sizes.keys() - passes.keys()):
+    unnamed = sizes.keys() - passes.keys()
+    if unnamed:
         raise UsageError(
-            f"Source {name!r} has no number of epochs. Give it one, even if that is 0."
+            f"Source {min(unnamed)!r} has no number of epochs. Give it one, even if that is 0."
         )
     counts = {name: round(passes[name] * size) for name, size in sizes.items()}
     for name, count in counts.items():
@@ -93,5 +94,7 @@ def limits_of(
 
 
 def _check_names(given: Mapping[str, Fraction], sizes: Mapping[str, int], what: str) -> None:
-    for name in sorted(given.keys() - sizes.keys()):
+    unknown = given.keys() - sizes.keys()
+    if unknown:
+        name = min(unknown)
         raise UsageError(f"There is {what} for {name!r}, but no source{suggest(name, sizes)}.")

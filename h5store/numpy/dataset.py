@@ -9,11 +9,11 @@ from h5store.loading.split import Split as Split
 class Dataset(BaseDataset):
     __doc__ = BaseDataset.__doc__
 
-    _backend = NUMPY
+    backend = NUMPY
 
 
 class Mixture(BaseMixture):
     __doc__ = BaseMixture.__doc__
 
-    _backend = NUMPY
+    backend = NUMPY
     _dataset_type = Dataset

@@ -11,7 +11,7 @@ from h5store.errors import UsageError
 from h5store.loading.loader import ResumableLoader, sampler_for
 from h5store.loading.reader import BatchReader, checked_padding
 from h5store.loading.sampler import Sampler
-from h5store.loading.sources import check_backend
+from h5store.loading.spec import check_backend
 from h5store.order.sharding import SampleBlock
 from h5store.validation import integer
 
@@ -50,7 +50,7 @@ class Loader(ResumableLoader):
         batch_sampler: Sampler | None = None,
         trim_padding: bool = False,
         pad_to_multiple_of: int | None = None,
-        padding_side: str = "right",
+        padding_side: str | None = None,
         collate_fn: Callable[[list[Any]], Any] | None = None,
         num_workers: int = 0,
         prefetch_factor: int | None = None,

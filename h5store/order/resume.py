@@ -4,13 +4,17 @@ from dataclasses import replace
 from typing import Any
 
 from h5store.order.stream import Schedule, Source, Stream, staged
+from h5store.order.timeline import StepRange
 
 
 def resumed(
-    declared: Stream, saved: Stream, position: int, allow_change: bool
+    declared: Stream, saved: Stream, step: StepRange, allow_change: bool, by_size: dict[str, int]
 ) -> tuple[Stream, list[str]]:
-    """Return the declared stream as the sequel of a saved one, and every way in which it is not."""
-    saved = _named_like(declared, saved)
+    """Return the declared stream as the sequel of a saved one, and every way in which it is not.
+
+    `by_size` has each source's samples in an epoch, where the weights follow from those.
+    """
+    saved, position = _named_like(declared, saved), step.start
     differences = _order_differences(declared, saved)
     if ("" in saved.sources) != ("" in declared.sources):
         change = "a mixture, and is now one dataset (a Mixture may have a single source)"
@@ -23,20 +27,46 @@ def resumed(
         differences += _source_differences(name, declared, saved)
         sources[name] = replace(source, salt=saved.sources.get(name, source).salt)
     retired = {name: calls for name, calls in saved.without.items() if name not in declared.sources}
-    sequel = replace(declared, sources=sources, without=retired | declared.without)
+    removed = tuple(sorted({*saved.removed, *declared.removed}))
+    sequel = replace(declared, sources=sources, without=retired | declared.without, removed=removed)
     if declared.length_groups and saved.length_groups:
         sequel = replace(sequel, length_groups=saved.length_groups)
 
     old, new = saved.schedule_from(position), declared.schedule_from(position)
-    if old == new:
+    if old == new or (by_size and saved.stages[-1].weights == new[position]):
         return replace(sequel, stages=saved.stages), differences
     change = f"the weights were {_shown(old)}, and are now {_shown(new)}"
     if saved.length_groups:
         differences.append(f"{change} (under group_by_length they cannot change)")
     elif not allow_change:
         differences.append(f"{change} (if that is meant, build the Mixture with allow_change=True)")
+    entry = declared.stage_at(position).position
+    is_new = all(stage.position != entry for stage in saved.stages)
+    if entry < position and is_new and old[position] != new[position]:
+        differences.append(
+            f"the schedule has a new entry at {entry:,}, and the run is at {position:,} already "
+            "(give it that position or a later one)"
+        )
+    if by_size:
+        new = _by_what_remains(saved, step, by_size, new[position])
     past = tuple(stage for stage in saved.stages if stage.position < position)
     return replace(sequel, stages=staged(new, past)), differences
+
+
+def _by_what_remains(
+    saved: Stream, step: StepRange, by_size: dict[str, int], shares: dict[str, float]
+) -> Schedule:
+    """Return weights under which every source ends its epoch at once, and then those by size."""
+    before, now = saved.draws_at(step.epoch_start), saved.draws_at(step.start)
+    remaining = {}
+    for name in shares:
+        left, begun = -now.get(name, 0) % by_size[name], now.get(name) != before.get(name)
+        remaining[name] = left if begun or left else by_size[name]
+    total = sum(remaining.values())
+    if all(left == by_size[name] for name, left in remaining.items()) or not total:
+        return {step.start: shares}
+    until_then = {name: left / total for name, left in remaining.items() if left}
+    return {step.start: until_then, step.start + total: shares}
 
 
 def _named_like(declared: Stream, saved: Stream) -> Stream:
@@ -75,7 +105,7 @@ def _source_differences(name: str, declared: Stream, saved: Stream) -> list[str]
             for old, source in saved.sources.items()
             if old not in declared.sources and now.fingerprint and now.same_data(source)
         ]
-        return renamed or _lost_removals(name, declared, saved)
+        return renamed or ([] if saved.removed else _lost_removals(name, declared, saved))
     if not was.same_data(now):
         hint = " (give new data a new name)" if name else ""
         return [f"{label} had {_described(was)}, and now has {_described(now)}{hint}"]
@@ -91,20 +121,15 @@ def _source_differences(name: str, declared: Stream, saved: Stream) -> list[str]
 
 
 def _lost_removals(name: str, declared: Stream, saved: Stream) -> list[str]:
-    """A new source must repeat the calls of `without` that the run made on the same stores."""
-    stores = stores_in(declared.sources[name].recipe)
+    """A state of version 2 knows only its calls of `without`, so a new source must repeat them."""
+    stores, calls = stores_in(declared.sources[name].recipe), set(declared.without.get(name, ()))
     return [
-        f"source {name!r} reads the same store as {old!r} and lacks its calls of without(), so "
-        "removed documents could come back (repeat each call on the new source)"
-        for old in lacking_calls(name, declared, saved)
-        if stores_in(saved.sources[old].recipe) == stores
+        f"source {name!r} reads a store of {old!r} and lacks its calls of without(), so removed "
+        "documents could come back (repeat each call on the new source, or first save the run "
+        "again with its old sources)"
+        for old, source in saved.sources.items()
+        if stores_in(source.recipe) & stores and set(saved.without.get(old, ())) - calls
     ]
-
-
-def lacking_calls(name: str, declared: Stream, saved: Stream) -> list[str]:
-    """Return the saved sources that have a call of `without` which a declared one lacks."""
-    own = set(declared.without.get(name, ()))
-    return [old for old in saved.sources if set(saved.without.get(old, ())) - own]
 
 
 def stores_in(recipe: Any) -> set[str]:

@@ -11,7 +11,7 @@ import numpy as np
 import xxhash
 
 from h5store.errors import OutOfRangeError, StateError, UsageError
-from h5store.format.tokens import ranges
+from h5store.format.runs import Runs
 from h5store.hashing import Indices, derive, key
 
 _LISTED_IN_STATE = 256
@@ -114,8 +114,8 @@ class Sampled:
             low = np.maximum(before, first)
             wanted = np.minimum(before + size, stop) - low
             full = (wanted > 0) & (size == width)
-            places = ranges(low[full] - first, wanted[full])
-            picked[places] = ranges((start + low - before)[full], wanted[full])
+            places = Runs(low[full] - first, wanted[full]).numbers()
+            picked[places] = Runs((start + low - before)[full], wanted[full]).numbers()
             mixed = (wanted > 0) & ~full
             start, width, chosen, before = start[mixed], width[mixed], chosen[mixed], before[mixed]
             half, left = self._halve(start, width, chosen)

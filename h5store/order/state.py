@@ -10,11 +10,11 @@ from pydantic import BaseModel, ValidationError
 from h5store.errors import StateError
 from h5store.hashing import canonical, digest
 from h5store.order.grouping import LengthGroups
-from h5store.order.stream import Source, Stage, Stream
+from h5store.order.stream import Removal, Source, Stage, Stream
 from h5store.order.timeline import LAST, Segment, Timeline
 from h5store.validation import explain
 
-VERSION = 2  # only for a run that uses something that version 1 cannot say
+VERSION = 3  # a state has the lowest version that can hold it
 ORDER = "feistel8-huffman"
 _UNREAL = "This loader state is damaged: no run could have saved it."
 
@@ -39,6 +39,8 @@ class _History(BaseModel, extra="forbid", strict=True):
     length_groups: LengthGroups | None = None
     permute_batch: bool = False
     without: dict[str, tuple[str, ...]] = {}
+    # Version 3
+    removed: tuple[Removal, ...] = ()
 
 
 class _State(BaseModel, strict=True):
@@ -71,9 +73,11 @@ def _history(stream: Stream, timeline: Timeline) -> tuple[int, str]:
         "length_groups": stream.length_groups,
         "permute_batch": stream.permute_batch,
         "without": stream.without,
+        "removed": stream.removed,
     }
     used = {name: value for name, value in newer.items() if value}
-    return VERSION if used else 1, canonical(history | used).decode()
+    version = 3 if stream.removed else 1 + bool(used)
+    return version, canonical(history | used).decode()
 
 
 def dump(snapshot: Snapshot) -> dict[str, Any]:
@@ -100,7 +104,7 @@ def load(saved: Mapping[str, Any]) -> Snapshot:
     if any(isinstance(value, int) and value.bit_length() > 4096 for value in saved.values()):
         raise StateError(_UNREAL)  # Python refuses even to print such a number
     version, order = saved.get("version"), saved.get("order")
-    known = version in (1, VERSION) and order == ORDER
+    known = version in range(1, VERSION + 1) and order == ORDER
     if isinstance(version, int) and isinstance(order, str) and not known:
         raise StateError(
             f"This loader state has version {version} and order {order!r:.60}, and this h5store "
@@ -126,6 +130,7 @@ def load(saved: Mapping[str, Any]) -> Snapshot:
         history.length_groups,
         history.permute_batch,
         history.without,
+        history.removed,
     )
     timeline = Timeline(history.legs, history.skips)
     if not (_real_stream(stream) and _real_timeline(timeline) and _real_step(state, timeline)):

@@ -7,10 +7,11 @@ from bisect import bisect_right
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from h5store.format.runs import groups
 from h5store.hashing import Indices, key
 from h5store.order.blend import Blend
 from h5store.order.grouping import LengthGroups
@@ -40,6 +41,16 @@ class Source:
 
     def same_data(self, other: "Source") -> bool:
         return (self.fingerprint, self.size) == (other.fingerprint, other.size)
+
+
+class Removal(NamedTuple):
+    """A document that `without` blanked. With no line, all of a file's that `content` matches."""
+
+    path: str
+    file_hash: str
+    line: int
+    tokens: int
+    content: str  # a hash of its ids, if it was a sample by itself; with no line, an expression
 
 
 @dataclass(frozen=True)
@@ -87,6 +98,7 @@ class Stream:
     length_groups: LengthGroups | None = None
     permute_batch: bool = False  # it changes which rank gets a sample, and nothing else
     without: dict[str, tuple[str, ...]] = field(default_factory=dict)  # digests, by source
+    removed: tuple[Removal, ...] = ()  # by those calls, to be looked for in new sources
 
     def draw(self, positions: Indices, data: Mapping[str, SourceData]) -> Drawn:
         """Return by source where it stands among some positions, and its indices there."""
@@ -103,14 +115,15 @@ class Stream:
             sources, draws = stage.blend.draw(positions[staged_slots] - stage.position)
             for source, slots in groups(sources):
                 name = stage.names[source]
-                indices = self._indices(name, draws[slots] + stage.draws.get(name, 0), data)
+                indices = self.indices(name, draws[slots] + stage.draws.get(name, 0), data)
                 parts.setdefault(name, []).append((staged_slots[slots], indices))
         return {
             name: (np.concatenate([p[0] for p in some]), np.concatenate([p[1] for p in some]))
             for name, some in parts.items()
         }
 
-    def _indices(self, name: str, draws: Indices, data: Mapping[str, SourceData]) -> Indices:
+    def indices(self, name: str, draws: Indices, data: Mapping[str, SourceData]) -> Indices:
+        """Return the sample that a source gives at each of its draws, counted from 0."""
         source = self.sources[name]
         if not self.shuffle:
             return draws % source.size
@@ -135,15 +148,3 @@ class Stream:
     def schedule_from(self, position: int) -> Schedule:
         later = {s.position: s.weights for s in self.stages if s.position > position}
         return {position: self.stage_at(position).weights} | later
-
-
-def groups(labels: Indices) -> list[tuple[int, Indices]]:
-    """Return each label that occurs, with the ascending places where it does."""
-    if not len(labels):
-        return []
-    if labels.min() == labels.max():
-        return [(int(labels[0]), np.arange(len(labels)))]
-    # numpy sorts 16-bit integers in linear time
-    order = np.argsort(labels.astype(np.min_scalar_type(labels.max())), kind="stable")
-    parts = np.split(order, np.flatnonzero(np.diff(labels[order])) + 1)
-    return [(int(labels[part[0]]), part) for part in parts]

@@ -8,7 +8,7 @@ import numpy as np
 from h5store.errors import UsageError
 from h5store.format.layouts import LAYOUTS
 from h5store.hashing import Indices
-from h5store.packing.best_fit import WINDOW, assign_rows
+from h5store.packing.best_fit import WINDOW, best_fit
 from h5store.packing.fit import PACKINGS, Fit, choose_fit
 from h5store.packing.rules import Rules
 
@@ -103,5 +103,5 @@ def _best_fit_rows(values: Indices, counts: Indices, width: int) -> float:
     size = min(documents, WINDOW)
     places = (np.arange(size) + 0.5) * (documents / size)
     sample = np.sort(values[np.searchsorted(np.cumsum(counts), places)])[::-1]
-    rows = int(assign_rows(sample, width).max()) + 1
+    rows = len(best_fit(sample, width)[1])
     return rows * float((values * counts).sum() / sample.sum())

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from h5store.format.runs import Partition, Pieces, Runs
 from h5store.hashing import Indices, derive, key
 from h5store.packing.best_fit import WINDOW, best_fit
-from h5store.packing.slicing import Parts, cut_at, spread
 
 Counts = NDArray[np.integer[Any]]  # in the smallest type that holds them
 
@@ -46,8 +46,8 @@ class Plan(Protocol):
     def shard_sizes(self) -> list[int]:
         """The rows whose first token lies in each shard."""
 
-    def parts(self, rows: Indices, width: int) -> Parts:
-        """Return the documents of some rows. A part may reach past the end of its document."""
+    def pieces(self, rows: Indices, width: int) -> Pieces:
+        """Return the documents of some rows. A piece may reach past the end of its document."""
 
 
 @dataclass(frozen=True)
@@ -55,14 +55,14 @@ class ConcatPlan:
     """The documents end to end, with a row starting every `stride` tokens."""
 
     documents: Counts
-    edges: Indices
+    tokens: Partition  # by document
     stride: int
     shard_sizes: list[int]
 
-    def parts(self, rows: Indices, width: int) -> Parts:
+    def pieces(self, rows: Indices, width: int) -> Pieces:
         starts = rows * self.stride
-        parts = cut_at(self.edges, starts, np.minimum(starts + width, self.edges[-1]))
-        return parts._replace(holders=self.documents[parts.holders].astype(np.int64))
+        pieces = self.tokens.cut(Runs(starts, np.minimum(width, self.tokens.total - starts)))
+        return pieces._replace(parts=self.documents[pieces.parts].astype(np.int64))
 
 
 @dataclass(frozen=True)
@@ -74,12 +74,13 @@ class ListedPlan:
     edges: Counts  # the first chunk of each row, and then the number of chunks
     shard_sizes: list[int]
 
-    def parts(self, rows: Indices, width: int) -> Parts:
+    def pieces(self, rows: Indices, width: int) -> Pieces:
         firsts = self.edges[rows].astype(np.int64)
-        slots, places = spread(firsts, self.edges[rows + 1].astype(np.int64) - firsts)
+        listed = Runs(firsts, self.edges[rows + 1].astype(np.int64) - firsts)
+        places = listed.numbers()
         documents = self.documents[places].astype(np.int64)
         offsets = self.chunks[places].astype(np.int64) * width
-        return Parts(slots, documents, offsets, np.full(len(places), width))
+        return Pieces(listed.owners(), documents, offsets, np.full(len(places), width))
 
 
 def plan_concat(groups: Iterable[Group], shards: int, width: int) -> ConcatPlan:
@@ -90,7 +91,8 @@ def plan_concat(groups: Iterable[Group], shards: int, width: int) -> ConcatPlan:
         shard_tokens[group.shard] = int(group.lengths.sum(dtype=np.int64))
     edges = np.concatenate(lengths, dtype=np.int64)
     np.cumsum(edges, out=edges)
-    return ConcatPlan(np.concatenate(documents), edges, width, rows_by_shard(shard_tokens, width))
+    shard_sizes = rows_by_shard(shard_tokens, width)
+    return ConcatPlan(np.concatenate(documents), Partition(edges), width, shard_sizes)
 
 
 def plan_listed(groups: Iterable[Group], shards: int, width: int, share_rows: bool) -> ListedPlan:
@@ -118,7 +120,8 @@ def _chunks(documents: Counts, lengths: Indices, width: int) -> tuple[Counts, Co
     """Return each chunk's document, its number within that, and its length."""
     if lengths.max(initial=0) <= width:
         return documents, np.zeros(len(documents), np.uint8), lengths
-    owners, chunk = spread(np.zeros_like(lengths), -(-lengths // width))
+    chunks = Runs(np.zeros_like(lengths), -(-lengths // width))
+    owners, chunk = chunks.owners(), chunks.numbers()
     return documents[owners], compact(chunk), np.minimum(lengths[owners] - chunk * width, width)
 
 

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from h5store.format.layouts import LAYOUTS
+from h5store.format.runs import Runs
 from h5store.hashing import Indices
 from h5store.packing.fit import Fit
 from h5store.packing.rules import FIRST_DIFFERENCE, FIRST_TARGET, IMAGE_END, SEAM, WRAPPED, Marks
@@ -15,13 +16,6 @@ EMPTY, OVERLONG, TRUNCATED = "empty", "longer than a row", "cut off"
 NO_TARGET, SAME_SIDES, IMAGE_CUT = "no target", "both sides are the same", "an image would be cut"
 
 MOST_RUNS = 5  # two texts, and the special tokens around them
-
-
-class Runs(NamedTuple):
-    """Runs of each document's tokens in order, as [documents, runs]. Some are empty."""
-
-    offsets: Indices
-    lengths: Indices
 
 
 class Fitted(NamedTuple):
@@ -61,18 +55,21 @@ def fit_lengths(fit: Fit, lengths: Indices, marks: Marks) -> Fitted:
 
 
 def kept_runs(fit: Fit, sequence: int, lengths: Indices, marks: Marks) -> Runs:
-    """Return what truncation keeps of one sequence of each document: all of it, if it fits."""
+    """Return what truncation keeps of one sequence of each document: all of it, if it fits.
+
+    The runs are [documents, runs], in order, and some are empty.
+    """
     if fit.rules.pair:
         runs = _pair_runs(fit, lengths, marks[SEAM].astype(np.int64))
     else:
         wrapped = marks[WRAPPED] > 0 if WRAPPED in marks else np.ones(len(lengths), bool)
         runs = _text_runs(fit, sequence, lengths, wrapped)
     fits = lengths <= fit.widths[sequence]
-    runs.offsets[fits], runs.lengths[fits] = 0, 0
+    runs.starts[fits], runs.lengths[fits] = 0, 0
     runs.lengths[fits, 0] = lengths[fits]
-    for later in range(runs.offsets.shape[1] - 1, 0, -1):  # join runs that touch
-        ends = runs.offsets[:, later - 1] + runs.lengths[:, later - 1]
-        touch = ends == runs.offsets[:, later]
+    for later in range(runs.starts.shape[1] - 1, 0, -1):  # join runs that touch
+        ends = runs.starts[:, later - 1] + runs.lengths[:, later - 1]
+        touch = ends == runs.starts[:, later]
         runs.lengths[touch, later - 1] += runs.lengths[touch, later]
         runs.lengths[touch, later] = 0
     return runs
@@ -84,7 +81,7 @@ def slice_runs(runs: Runs, skipped: Indices, most: Indices) -> Runs:
     begins = ends - runs.lengths
     lows = np.maximum(begins, skipped[:, None])
     highs = np.minimum(ends, (skipped + most)[:, None])
-    return Runs(runs.offsets + lows - begins, np.maximum(highs - lows, 0))
+    return Runs(runs.starts + lows - begins, np.maximum(highs - lows, 0))
 
 
 def _text_runs(fit: Fit, sequence: int, lengths: Indices, wrapped: NDArray[np.bool_]) -> Runs:

@@ -14,7 +14,7 @@ from h5store.format.schema import TokenizerInfo
 from h5store.hashing import digest
 from h5store.io.folder import Folder
 from h5store.io.publish import read_manifest
-from h5store.stores.base import BaseStore
+from h5store.source import Source
 from h5store.stores.decoding import BYTES, BYTES_EOS, decode_bytes
 
 # Part of every tokenizer's fingerprint, so it never changes.
@@ -52,7 +52,7 @@ class NamedTokenizer:
         return decode_bytes(listed) if loaded is None else str(loaded.decode(listed))
 
 
-def require_tokenizer(store: BaseStore, purpose: str) -> None:
+def require_tokenizer(store: Source, purpose: str) -> None:
     """Refuse a store of ids whose tokenizer is not known."""
     if store.schema.tokenizer is None and layout_of(store.schema).sequences:
         raise UsageError(

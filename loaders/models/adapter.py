@@ -6,19 +6,18 @@ from typing import Any
 
 import torch
 
-from h5store.batching.collate import boundaries_of
+from h5store.batching.collate import finish
 from h5store.batching.image_keys import ImageKeys
 from h5store.batching.styles import Style
 from h5store.errors import UsageError
 from h5store.loaders.backend import TORCH
-from h5store.loading.sources import last_step_of
+from h5store.loading.spec import spec_of
 
 Batch = dict[str, Any]
 
 CHECKS = ("isolation", "vocabulary", "images", "labels")
 BOUNDARY_KEYS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
-_SCALAR_KEYS = ("use_cache", "max_length_q", "max_length_k")
-_WITH_BOUNDARIES = Style("hf", isolated=True, boundaries=True)
+_ISOLATED = Style("hf", isolated=True)
 
 
 def if_checked(check: str, condition: str) -> str:
@@ -59,17 +58,15 @@ class ModelAdapter:
         adapted = dict(batch)
         for prefix in prefixes:
             self._check_ids(adapted[f"{prefix}input_ids"])
-            if self.adds_positions:
-                _add_positions(adapted, prefix)
+            _set_positions(adapted, prefix, self.adds_positions)
         if isolated and self.adds_boundaries and "cu_seq_lens_q" not in adapted:
-            adapted |= boundaries_of(_positions_in(adapted), _WITH_BOUNDARIES, TORCH)
+            adapted = finish(adapted, _ISOLATED, TORCH)
         for key in self.unwanted_keys:
             adapted.pop(key, None)
         if self.image_keys:
             adapted |= self.image_keys.of(adapted, TORCH)
-        for key in _SCALAR_KEYS:  # as tensors, they would make each layer wait for the device
-            if isinstance(adapted.get(key), torch.Tensor):
-                adapted[key] = adapted[key].item()
+        if "use_cache" in adapted:  # as a tensor, it would make each layer wait for the device
+            adapted["use_cache"] = bool(adapted["use_cache"])
         return adapted
 
     def _check_packed(self, width: int) -> None:
@@ -96,7 +93,8 @@ class ModelAdapter:
 
 def checked_by_user(dataset: object) -> frozenset[str]:
     """Return the `checked` of a dataset's last call of `for_model`."""
-    step = last_step_of(dataset)
+    spec = spec_of(dataset)
+    step = spec.last_step if spec else None
     return step.checked if isinstance(step, ModelAdapter) else frozenset()
 
 
@@ -114,20 +112,13 @@ def _labels_repeat_input(batch: Mapping[str, object]) -> bool:
     return bool(targets.any()) and torch.equal(ids[targets], labels[targets])
 
 
-def _positions_in(batch: Batch) -> torch.Tensor:
-    if "position_ids" not in batch:
-        raise UsageError(
-            "These rows are packed, and a transform or collate_fn has removed the position_ids "
-            "that keep their documents apart. Keep them, or pass isolate_documents=False."
-        )
-    positions: torch.Tensor = batch["position_ids"]
-    return positions[0] if positions.ndim == 3 else positions  # the first axis is that of the text
-
-
-def _add_positions(batch: Batch, prefix: str) -> None:
-    """A model counts positions from the start of the row, whatever the mask says."""
-    mask = batch.get(f"{prefix}attention_mask")
-    if f"{prefix}position_ids" in batch or not isinstance(mask, torch.Tensor) or mask.ndim != 2:
+def _set_positions(batch: Batch, prefix: str, wanted: bool) -> None:
+    """Under padding on the left, most models need positions. The others count in their own way."""
+    mask, name = batch.get(f"{prefix}attention_mask"), f"{prefix}position_ids"
+    if not isinstance(mask, torch.Tensor) or mask.ndim != 2 or (name in batch) == wanted:
         return
-    if not mask[:, 0].all():
-        batch[f"{prefix}position_ids"] = (mask.long().cumsum(1) - 1).clamp(min=0)
+    positions = (mask.long().cumsum(1) - 1).clamp(min=0)
+    if wanted and not mask[:, 0].all():
+        batch[name] = positions
+    elif not wanted and torch.equal(batch[name], positions):
+        del batch[name]

@@ -2,18 +2,20 @@
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
+from typing import TypeVar
 
 from torch.nn import Module
 from torch.utils.data import DataLoader
 
-from h5store.batching.view_pipeline import ViewPipeline
+from h5store.batching.pipeline import Pipeline
 from h5store.errors import UsageError
-from h5store.format.layouts import layout_of
 from h5store.loaders.models import probe, vision
 from h5store.loaders.models.adapter import BOUNDARY_KEYS, CHECKS, ModelAdapter, checked_by_user
 from h5store.loaders.models.inspection import ModelInfo, inspect_model, is_a
 from h5store.loaders.models.vocabulary import check_embeddings, check_pretrained_vocabulary
-from h5store.loading.sources import B, Batched, view_pipelines, with_each_pipeline, with_last_step
+from h5store.loading.spec import Batched
+
+B = TypeVar("B", bound=Batched)
 
 # A model that does not take one of these has no use for it. The isolation check then tells
 # whether documents stay apart all the same.
@@ -33,22 +35,22 @@ def for_model(
     if not checked <= set(CHECKS):
         raise UsageError(f"checked may name {', '.join(CHECKS)}, not {sorted(checked)}.")
     info = inspect_model(model)
-    dataset = with_each_pipeline(
-        dataset, lambda pipeline: vision.with_checked_images(pipeline, info, "images" in checked)
+    spec = dataset.spec.with_pipelines(
+        lambda pipeline: vision.with_checked_images(pipeline, info, "images" in checked)
     )
-    sources = view_pipelines(dataset)
+    sources = [spec.pipelines[name] for name in spec.sources.active if name in spec.pipelines]
     adapter = _adapter(info, sources, checked)
-    if any(source.isolated for source in sources):
+    if spec.isolated:
         problem = _isolation_problem(adapter, info, sources)
         if problem:
             raise UsageError(problem)
-    elif not in_trainer and any(one.may_isolate and one.builder.isolates for one in sources):
+    elif not in_trainer and any(source.can_isolate for source in sources):
         # While the model is at hand.
         adapter = replace(adapter, isolation_problem=_isolation_problem(adapter, info, sources))
     if in_trainer and not info.scattered:
         unwanted = frozenset(filter(info.takes, adapter.unwanted_keys))
         adapter = replace(adapter, unwanted_keys=unwanted)
-    return with_last_step(dataset, adapter)
+    return dataset.with_spec(replace(spec, last_step=adapter))
 
 
 def adapt_loader(loader: DataLoader[object], model: Module) -> None:
@@ -88,7 +90,7 @@ def plain_adapter(model: ModelInfo, varlen: bool) -> ModelAdapter:
 
 
 def _adapter(
-    model: ModelInfo, sources: Sequence[ViewPipeline], checked: frozenset[str]
+    model: ModelInfo, sources: Sequence[Pipeline], checked: frozenset[str]
 ) -> ModelAdapter:
     has_images = any(source.images for source in sources)
     if has_images and model.splits_batches:
@@ -99,7 +101,7 @@ def _adapter(
     id_limit = check_embeddings(model, stores)
     if "vocabulary" not in checked:
         check_pretrained_vocabulary(model, stores)
-    causal = any(layout_of(one.schema).next_token and one.style.name != "mlm" for one in sources)
+    causal = any(one.view.store.layout.next_token and one.style.name != "mlm" for one in sources)
     return replace(
         plain_adapter(model, varlen=any(source.style.varlen for source in sources)),
         image_keys=vision.image_keys(model, has_images),
@@ -132,9 +134,7 @@ def _counts_positions_from_zero(model: ModelInfo) -> bool:
     return True
 
 
-def _isolation_problem(
-    adapter: ModelAdapter, model: ModelInfo, sources: Sequence[ViewPipeline]
-) -> str:
+def _isolation_problem(adapter: ModelAdapter, model: ModelInfo, sources: Sequence[Pipeline]) -> str:
     """Say what speaks against isolated rows in this model, and what to do."""
     varlen = any(source.style.varlen for source in sources)
     if model.splits_batches and (adapter.adds_boundaries or varlen):

@@ -73,7 +73,7 @@ class _Probe:
         if model.embedding is None:
             raise _CannotCheckError("it has no token embedding")
         self._model, self._embedding = model, model.embedding
-        self._style = Style("hf", isolated=True, varlen=varlen, boundaries=True)
+        self._style = Style("hf", isolated=True, varlen=varlen)
         self._adapter = replace(adapter, id_limit=None, may_copy=False, longest_packed_row=None)
 
     def problem(self) -> str:

@@ -8,16 +8,17 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
+import numpy as np
+
 from h5store.batching import image_slots
-from h5store.batching.columns import BatchColumns
 from h5store.batching.image_collate import pixels_of
 from h5store.batching.image_keys import ImageKeys
 from h5store.batching.image_slots import Pixels, SlotCounter
 from h5store.batching.images import ImageLoader, smallest_image_row
+from h5store.batching.pipeline import Pipeline
 from h5store.batching.request import BatchRequest
-from h5store.batching.view_pipeline import ViewPipeline
 from h5store.errors import DataError, UsageError
-from h5store.format.layouts import layout_of
+from h5store.interop.modelzoo.rows import is_model_zoo
 from h5store.loaders.models.adapter import if_checked
 from h5store.loaders.models.inspection import ModelInfo
 from h5store.loaders.models.probe import SEPARATE_ROWS
@@ -152,7 +153,7 @@ def _positions_problem(model: ModelInfo) -> str:
     return f"h5store does not know which positions {model.name} gives to image slots."
 
 
-def with_checked_images(pipeline: ViewPipeline, model: ModelInfo, checked: bool) -> ViewPipeline:
+def with_checked_images(pipeline: Pipeline, model: ModelInfo, checked: bool) -> Pipeline:
     """Return a pipeline that checks each sample's slots against the model, and try it on one.
 
     `checked` says that the user has seen to what cannot be known of the model.
@@ -180,7 +181,7 @@ def with_checked_images(pipeline: ViewPipeline, model: ModelInfo, checked: bool)
     loader = replace(loader, token_id=token_id, slot_counter=counter)
     if pipeline.schema.images:  # else it is a mixture's text, which only collates images
         _check_token(pipeline, model, token_id)
-        pipeline = replace(pipeline, style=replace(pipeline.style, image_token_id=token_id))
+        pipeline = replace(pipeline, image_token=token_id)
         _check_a_sample(pipeline, loader, model, family)
     if loader.blank:
         slots = sum(counter(loader.blank.pixels)) if counter else loader.blank.slots
@@ -200,7 +201,7 @@ def _names(model: ModelInfo, key: str) -> bool:
     return key in inspect.signature(type(model.pretrained).forward).parameters
 
 
-def _check_support(pipeline: ViewPipeline, model: ModelInfo, checked: bool) -> None:
+def _check_support(pipeline: Pipeline, model: ModelInfo, checked: bool) -> None:
     problem = _positions_problem(model)
     if problem and pipeline.style.name == "shifted":
         raise UsageError(f"{problem} Use style='hf', in which the model works them out.")
@@ -216,8 +217,8 @@ def _check_support(pipeline: ViewPipeline, model: ModelInfo, checked: bool) -> N
         )
 
 
-def _check_token(pipeline: ViewPipeline, model: ModelInfo, token_id: int) -> None:
-    if layout_of(pipeline.schema).foreign:
+def _check_token(pipeline: Pipeline, model: ModelInfo, token_id: int) -> None:
+    if is_model_zoo(pipeline.schema):
         return  # Model Zoo's slots take any token
     stored = pipeline.schema.details["image_token_id"]
     # Older stores for Gemma 3 name the token before the slots.
@@ -230,18 +231,18 @@ def _check_token(pipeline: ViewPipeline, model: ModelInfo, token_id: int) -> Non
 
 
 def _check_a_sample(
-    pipeline: ViewPipeline, loader: ImageLoader, model: ModelInfo, family: Family
+    pipeline: Pipeline, loader: ImageLoader, model: ModelInfo, family: Family
 ) -> None:
     store = pipeline.view.store
-    smallest = smallest_image_row(store, limit=_ROWS_TO_SEARCH)
+    stored_id = store.schema.details.get("image_token_id", 0)  # Model Zoo's slots take any
+    smallest = smallest_image_row(store, stored_id, limit=_ROWS_TO_SEARCH)
     if smallest is None:
         return
     row, _ = smallest
     # Without the checks of slots, which need the very key that may be missing.
-    unchecked = replace(
-        pipeline, images=replace(loader, token_id=None), transforms=(), columns=BatchColumns()
-    )
-    [sample] = unchecked.samples(unchecked.read([row]), BatchRequest([row], [0], rows=[row]))
+    unchecked = replace(pipeline, images=replace(loader, token_id=None), transforms=(), columns={})
+    request = BatchRequest.of_rows(np.array([row]))
+    [sample] = unchecked.dicts(unchecked.read(request.rows), request)
     if family.pixel_key not in sample:
         raise UsageError(
             f"{model.name} needs {family.pixel_key}, which the images of {store.path} do not "

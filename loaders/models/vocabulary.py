@@ -10,9 +10,8 @@ from h5store.format.layouts import layout_of
 from h5store.format.schema import TokenizerInfo
 from h5store.loaders.models.adapter import checked_by_user, if_checked
 from h5store.loaders.models.inspection import ModelInfo
-from h5store.loading.sources import sources_of
-from h5store.stores.base import BaseStore
-from h5store.stores.derived import stored_parts
+from h5store.loading.spec import sources_of
+from h5store.source import Source
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -35,7 +34,7 @@ def check_tokenizer(dataset: object, tokenizer: Any) -> None:
         _compare(store, stored, tokenizer)
 
 
-def check_pretrained_vocabulary(model: ModelInfo, stores: Sequence[BaseStore]) -> None:
+def check_pretrained_vocabulary(model: ModelInfo, stores: Sequence[Source]) -> None:
     """Hold the stores against the tokenizer that lies with a model, or else against its EOS."""
     name = getattr(model.config, "name_or_path", "")
     others = {
@@ -57,8 +56,8 @@ def check_pretrained_vocabulary(model: ModelInfo, stores: Sequence[BaseStore]) -
             )
 
 
-def _by_tokenizer(stores: Sequence[BaseStore]) -> dict[TokenizerInfo, BaseStore]:
-    parts = (part for store in stores for part in stored_parts(store))
+def _by_tokenizer(stores: Sequence[Source]) -> dict[TokenizerInfo, Source]:
+    parts = (part for store in stores for part in store.leaves)
     return {part.schema.tokenizer: part for part in parts if part.schema.tokenizer}
 
 
@@ -76,7 +75,7 @@ def _tokenizer_at_hand(name: str) -> "PreTrainedTokenizerBase | None":
     return tokenizer if len(tokenizer) > len(tokenizer.added_tokens_decoder) + 1 else None
 
 
-def _compare(store: BaseStore, stored: TokenizerInfo, tokenizer: "PreTrainedTokenizerBase") -> None:
+def _compare(store: Source, stored: TokenizerInfo, tokenizer: "PreTrainedTokenizerBase") -> None:
     name = tokenizer.name_or_path or type(tokenizer).__name__
     try:
         store.decode([0])
@@ -109,7 +108,7 @@ def _compare(store: BaseStore, stored: TokenizerInfo, tokenizer: "PreTrainedToke
                 )
 
 
-def check_embeddings(model: ModelInfo, stores: Sequence[BaseStore]) -> int | None:
+def check_embeddings(model: ModelInfo, stores: Sequence[Source]) -> int | None:
     """Raise if the model lacks embeddings that the stores need.
 
     Return its number of embeddings if the batches must be checked against it: some models have

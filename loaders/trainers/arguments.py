@@ -11,7 +11,7 @@ from h5store.errors import UsageError
 from h5store.loaders.evaluation import OnceLoader
 from h5store.loaders.loader import RestartableDataLoader
 from h5store.loading.sampler import snapshot_of
-from h5store.loading.sources import sources_of
+from h5store.loading.spec import sources_of
 
 F = TypeVar("F", bound=Callable[..., None])
 

@@ -6,32 +6,29 @@ from functools import partial
 
 from torch.nn import Module
 
-from h5store.batching.view_pipeline import ViewPipeline
-from h5store.format.layouts import layout_of
+from h5store.batching.pipeline import Pipeline
 from h5store.loaders.models.choosing import OPTIONAL_KEYS
 from h5store.loaders.models.inspection import inspect_model
-from h5store.loading.sources import Batched, view_pipelines
+from h5store.loading.spec import Batched
 
 # A model does without these, and they do no harm to one that takes any keyword.
 _DISPENSABLE = {"index", "source_index", "completion_mask", "label", *OPTIONAL_KEYS}
 
 
-def pipelines_of(dataset: object) -> list[ViewPipeline]:
+def pipelines_of(dataset: object) -> list[Pipeline]:
     """Another library's dataset has none."""
-    return view_pipelines(dataset) if isinstance(dataset, Batched) else []
+    return list(dataset.spec.pipelines.values()) if isinstance(dataset, Batched) else []
 
 
 def column_keys(dataset: object) -> set[str]:
     """Return the keys of a batch that come from columns."""
     keys: set[str] = set()
     for pipeline in pipelines_of(dataset):
-        columns, prefixes = pipeline.columns, layout_of(pipeline.schema).prefixes
-        if not pipeline.schema.fields:  # the user's own fields are all that a model can get
-            keys |= columns.of_kind("string")
+        kinds = pipeline.batcher.kinds
+        if not pipeline.view.store.layout.sequences:  # the user's own fields are all there is
+            keys |= {name for name, kind in kinds.items() if kind == "listed"}
             continue
-        keys |= columns.infos.keys()
-        keys |= {prefix + name for prefix in prefixes for name in columns.of_kind("token")}
-        keys |= {f"{name}_length" for name in columns.of_kind("ragged")}
+        keys |= {*kinds, *(f"{name}_length" for name, kind in kinds.items() if kind == "ragged")}
     return keys
 
 

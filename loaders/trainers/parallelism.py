@@ -4,7 +4,7 @@ from transformers import Trainer
 
 from h5store.errors import UsageError
 from h5store.loaders.base_loader import TorchLoader
-from h5store.loading.sources import pipeline_of
+from h5store.loading.spec import spec_of
 
 
 def processes_per_batch(trainer: Trainer) -> int:
@@ -44,8 +44,8 @@ def _check_mode(trainer: Trainer, loader: TorchLoader, name: str) -> None:
         )
     if trainer.get_cp_size() == 1:
         return
-    pipeline = pipeline_of(loader.dataset)
-    if pipeline and pipeline.isolated:
+    spec = spec_of(loader.dataset)
+    if spec and spec.isolated:
         raise UsageError(
             f"Context parallelism drops the attention mask, so the documents in {name}'s rows "
             "would attend to each other. Pack with 'none', or pass isolate_documents=False if "

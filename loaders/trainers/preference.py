@@ -8,21 +8,15 @@ import numpy as np
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from h5store.batching.columns import BatchColumns
+from h5store.batching.columns import chosen_columns
 from h5store.batching.image_collate import PIXEL_KEYS
-from h5store.batching.view_pipeline import ViewPipeline
+from h5store.batching.pipeline import Pipeline
 from h5store.errors import DataError, UsageError
 from h5store.format.schema import IGNORE
 from h5store.hashing import Indices
 from h5store.loaders.trainers.columns import column_keys
-from h5store.loading.sources import (
-    Batched,
-    samples_at,
-    sources_of,
-    view_pipelines,
-    with_each_pipeline,
-)
-from h5store.stores.derived import stored_parts
+from h5store.loading.sources import samples_at
+from h5store.loading.spec import Batched, sources_of
 
 Batch = dict[str, Any]
 
@@ -77,18 +71,18 @@ def reward_batch(batch: Batch, dataset: object, pad_id: int) -> Batch:
 def with_kept_margin(dataset: Batched) -> Batched:
     """Stock TRL subtracts a column `margin` in the reward loss, so a kept one reaches the batch."""
 
-    def has_margin(pipeline: ViewPipeline) -> bool:
-        parts = stored_parts(pipeline.view.store)
-        return any("margin" in getattr(part, "columns", ()) for part in parts)
+    def has_margin(pipeline: Pipeline) -> bool:
+        return "margin" in pipeline.view.store.columns
 
-    def with_margin(pipeline: ViewPipeline) -> ViewPipeline:
-        margin = BatchColumns.chosen(pipeline.view.store, ["margin"]).infos
-        columns = replace(pipeline.columns, infos={**pipeline.columns.infos, **margin})
-        return replace(pipeline, columns=columns)
+    def with_margin(pipeline: Pipeline) -> Pipeline:
+        margin = chosen_columns(pipeline.view.store, ["margin"])
+        return replace(pipeline, columns={**pipeline.columns, **margin})
 
-    if "margin" in column_keys(dataset) or not any(map(has_margin, view_pipelines(dataset))):
+    if "margin" in column_keys(dataset) or not any(
+        map(has_margin, dataset.spec.pipelines.values())
+    ):
         return dataset
-    return with_each_pipeline(dataset, with_margin)
+    return dataset.with_spec(dataset.spec.with_pipelines(with_margin))
 
 
 def kto_batch(batch: Batch) -> Batch:

@@ -4,7 +4,7 @@ import math
 
 from h5store.loading.loader import ResumableLoader
 from h5store.loading.sampler import check_run_length, snapshot_of
-from h5store.loading.sources import sources_of
+from h5store.loading.spec import sources_of
 
 
 def check_updates(loader: ResumableLoader, updates: int, accumulation: int) -> None:

@@ -20,7 +20,7 @@ from h5store.loaders.trainers.parallelism import use_trainer_ranks
 from h5store.loaders.trainers.preference import Batch, KLPartners
 from h5store.loaders.trainers.unfilled import PreferencePass, without_filler
 from h5store.loading.sampler import next_block
-from h5store.loading.sources import Batched
+from h5store.loading.spec import Batched
 
 SFT, DPO, REWARD, KTO = "SFTTrainer", "DPOTrainer", "RewardTrainer", "KTOTrainer"
 _REFERENCE_KEYS = {

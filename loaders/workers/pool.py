@@ -16,22 +16,21 @@ from h5store.errors import StoreError
 from h5store.loaders.workers import failures
 from h5store.loaders.workers.ring import ReadOrder, Ring
 from h5store.loading.reader import BatchReader
-from h5store.loading.sources import last_step_of
 
 
 class WorkerPool:
-    """Workers hand over raw records where those suffice to make a batch, and else whole batches."""
+    """Workers hand over samples where those suffice to make a batch, and else whole batches."""
 
     def __init__(self, loader: DataLoader[Any], reader: BatchReader, seed: int) -> None:
         self._reader, self._made_for = reader, _purpose(loader, reader)
         self._prefetched = loader.num_workers * (loader.prefetch_factor or 1)
         self._watch = failures.DeathWatch()
         self._ring = None
-        if reader.records_suffice:
+        if reader.samples_suffice:
             self._ring = Ring(reader, loader.batch_size or 1, self._prefetched)
         self._feed = _Feed()
         self._workers: DataLoader[Any] | None = DataLoader(
-            _Work(reader, self._ring),  # type: ignore[arg-type]
+            WorkerTask(reader, self._ring),  # type: ignore[arg-type]
             batch_sampler=self._feed,
             collate_fn=_as_it_is,
             num_workers=loader.num_workers,
@@ -89,7 +88,7 @@ class WorkerPool:
 
 def _purpose(loader: DataLoader[Any], reader: BatchReader) -> tuple[Any, ...]:
     sizes = loader.batch_size, loader.num_workers, loader.prefetch_factor
-    return reader.pipeline, last_step_of(reader.dataset), loader.collate_fn, *sizes
+    return reader.spec, loader.collate_fn, *sizes
 
 
 class _Feed:
@@ -101,7 +100,7 @@ class _Feed:
         return iter(self.messages)
 
 
-class _Work:
+class WorkerTask:
     """What a worker does with a message. It stands where torch expects the dataset."""
 
     def __init__(self, reader: BatchReader, ring: Ring | None) -> None:

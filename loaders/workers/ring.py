@@ -1,9 +1,10 @@
-"""Shared memory through which workers hand over raw records.
+"""Shared memory through which workers hand over samples.
 
-Records are a tenth of their tensors' size. A pipe, or new shared memory for every batch as torch
+Samples are an eighth of their tensors' size. A pipe, or new shared memory for every batch as torch
 makes it, costs several times more than reading them does.
 """
 
+import pickle
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,38 +14,40 @@ from typing import Any
 import numpy as np
 import torch
 
+from h5store.batching.pipeline import Pipeline
 from h5store.batching.request import BatchRequest
 from h5store.errors import Error
-from h5store.format.schema import Records
+from h5store.hashing import Indices
 from h5store.loading.reader import BatchReader
 
-_SLOT_BYTES, _SLOT_BATCHES = 2 << 20, 16  # a message costs more than a batch's reads
-_DOCUMENT_BYTES = 4 << 10  # a guess; what does not fit in a slot goes through the pipe
+_SLOT_BYTES, _SLOT_BATCHES = 3 << 20, 16  # a message costs more than a batch's reads
+_DOCUMENT_BYTES = 6 << 10  # a guess; what does not fit in a slot goes through the pipe
+_ALIGNMENT = 64
 
 
 @dataclass(frozen=True)
 class ReadOrder:
-    """Asks a worker for the records of several batches, in a slot of the ring."""
+    """Asks a worker for the samples of several batches, in a slot of the ring."""
 
-    reads: list[list[int]]  # the rows of each read
+    batches: list[Indices]  # the rows of each
     slot: int
 
 
 @dataclass(frozen=True)
 class _Reply:
     slot: int
-    # For each read, the type and number of the records in the slot, or the records themselves.
-    reads: list[tuple[np.dtype[np.void], int] | Records]
+    pickled: bytes  # the samples of each batch, without the arrays that lie in the slot
+    arrays: list[slice]
 
 
 class Ring:
     """A slot for each order that a DataLoader can have out, and for the one being read."""
 
     def __init__(self, reader: BatchReader, batch_size: int, prefetched: int) -> None:
-        assert reader.pipeline is not None
-        self._reader, self._pipeline = reader, reader.pipeline
-        self._record_size = reader.pipeline.record_size
-        size = (self._record_size or _DOCUMENT_BYTES) * batch_size
+        assert reader.spec and reader.spec.joined
+        self._reader, self._pipeline = reader, reader.spec.joined
+        size = _sample_bytes(self._pipeline) * batch_size + 4 * _ALIGNMENT
+        size += -size % _ALIGNMENT
         self._batches = max(1, min(_SLOT_BATCHES, _SLOT_BYTES * 4 // max(prefetched, 4) // size))
         shape = prefetched + 1, self._batches * size
         try:
@@ -60,41 +63,36 @@ class Ring:
     ) -> Iterator[ReadOrder]:
         """Ask for several batches at a time, and note them in `waiting`."""
         for number in count():
-            some = list(islice(requests, self._batches))
-            if not some:
+            batches = list(islice(requests, self._batches))
+            if not batches:
                 return
-            waiting.append(some)
-            reads = [list(request.rows) for request in some]
-            if self._record_size:  # documents' records are as wide as their own batch
-                reads = [[row for rows in reads for row in rows]]
-            yield ReadOrder(reads, number % len(self._slots))
+            waiting.append(batches)
+            yield ReadOrder([request.rows for request in batches], number % len(self._slots))
 
     def fill(self, order: ReadOrder) -> _Reply:
-        """In a worker: read the records into their slot."""
-        free, reply = self._slots.numpy()[order.slot], _Reply(order.slot, [])
-        for rows in order.reads:
-            records = self._pipeline.read(rows)
-            if records.nbytes > len(free):
-                reply.reads.append(records)
-                continue
-            free[: records.nbytes] = records.view(np.uint8)
-            free = free[records.nbytes :]
-            reply.reads.append((records.dtype, len(records)))
-        return reply
+        """In a worker: read the samples, and put their arrays in the slot."""
+        memory, arrays = self._slots.numpy()[order.slot].data, [slice(0, 0)]
+
+        def stays_in_pickle(buffer: pickle.PickleBuffer) -> bool:
+            data, start = buffer.raw(), arrays[-1].stop + -arrays[-1].stop % _ALIGNMENT
+            if start + len(data) > len(memory):
+                return True
+            arrays.append(slice(start, start + len(data)))
+            memory[arrays[-1]] = data
+            return False
+
+        samples = list(map(self._pipeline.read, order.batches))
+        pickled = pickle.dumps(samples, protocol=5, buffer_callback=stays_in_pickle)
+        return _Reply(order.slot, pickled, arrays[1:])
 
     def batches(self, reply: _Reply, requests: list[BatchRequest]) -> Iterator[Any]:
-        """Make batches from copies, so that none can change when the slot is filled again."""
-        reads, left = self._records(reply), np.empty(0)
-        for request in requests:
-            left = left if len(left) else next(reads)
-            records, left = left[: len(request)], left[len(request) :]
-            yield self._reader.batch(records.view(np.uint8).copy().view(records.dtype), request)
-
-    def _records(self, reply: _Reply) -> Iterator[Any]:
         memory = self._slots.numpy()[reply.slot]
-        for read in reply.reads:
-            if isinstance(read, tuple):
-                dtype, number = read
-                size = dtype.itemsize * number
-                read, memory = memory[:size].view(dtype), memory[size:]
-            yield read
+        buffers = [memory[place] for place in reply.arrays]
+        if self._pipeline.columns:  # which a batch may hold as they are, when the slot is refilled
+            buffers = list(map(np.copy, buffers))
+        yield from map(self._reader.load, requests, pickle.loads(reply.pickled, buffers=buffers))
+
+
+def _sample_bytes(pipeline: Pipeline) -> int:
+    width, record = pipeline.view.store.width, pipeline.schema.dtype.itemsize
+    return _DOCUMENT_BYTES if width is None else record + sum(width) + 16

@@ -7,9 +7,9 @@ from typing import Any
 from numpy.typing import DTypeLike
 
 from h5store.errors import UsageError
+from h5store.interop.token_files.finding import open_token_files
 from h5store.io.folder import Location
 from h5store.preprocess.api import prepare
-from h5store.stores.token_files.finding import open_token_files
 from h5store.stores.tokenizer import NamedTokenizer
 
 

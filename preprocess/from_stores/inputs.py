@@ -7,25 +7,23 @@ import re
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import accumulate, pairwise
+from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from h5store.errors import Error, UsageError
 from h5store.format import manifest
 from h5store.format.layouts import layout_of
 from h5store.format.schema import Schema
 from h5store.hashing import digest
+from h5store.interop.token_files import megatron
+from h5store.interop.token_files.store import TokenFileStore
 from h5store.io.locations import folder_at
+from h5store.opening import open_store
 from h5store.preprocess.stages.documents import rules_for
 from h5store.preprocess.tokenize import tokenizer as tokenizers
-from h5store.stores.base import BaseStore, JoinedStore
-from h5store.stores.documents import DocumentStore
-from h5store.stores.formats import open_store
-from h5store.stores.hdf5 import RowStore
-from h5store.stores.hdf5_base import HDF5Store
-from h5store.stores.token_files import megatron
-from h5store.stores.token_files.store import TokenFileStore
+from h5store.shards.store import HDF5Store
+from h5store.source import Source, TokenSource
 from h5store.urls import is_url
 
 _SIGNATURE = re.compile(rb'\s*\{\s*"format":\s*"h5store"')
@@ -37,7 +35,7 @@ class StorePiece:
     """Some samples of a store, which hold whole documents."""
 
     input: int
-    store: BaseStore
+    store: Source
     first: int
     stop: int
     tokens: int
@@ -58,15 +56,15 @@ class StorePiece:
 
 def find_stores(
     inputs: Any, tokenizer: str, storage_options: Mapping[str, Any]
-) -> list[BaseStore] | None:
+) -> list[Source] | None:
     """Open the stores that `inputs` names, or return None if it names other things."""
     items = list(inputs) if isinstance(inputs, list | tuple) else [inputs]
-    if any(isinstance(getattr(item, "store", None), BaseStore) for item in items[:1]):
+    if any(isinstance(getattr(item, "store", None), Source) for item in items[:1]):
         raise UsageError(
             "A dataset or a view cannot be prepared. Pass its store, and choose among the "
             "documents with where= or splits=."
         )
-    if not items or not isinstance(items[0], BaseStore | str | os.PathLike):
+    if not items or not isinstance(items[0], Source | str | os.PathLike):
         return None
     # Asking a server about each of many files would be slow, so the first decides.
     first = _stores_named(items[0], storage_options)
@@ -81,7 +79,7 @@ def find_stores(
             f"{getattr(store, 'path', store)} is a store and {other!s:.200} is not. Prepare the "
             "other inputs first, and then pass both stores."
         )
-    stores: list[BaseStore] = []
+    stores: list[Source] = []
     for item in (item for some in named for item in some):
         for_ids = tokenizer if tokenizer and _is_megatron(item) else None
         stores += _parts(open_store(item, tokenizer=for_ids, storage_options=storage_options))
@@ -92,7 +90,7 @@ def find_stores(
 
 def _stores_named(item: Any, storage_options: Mapping[str, Any] | None) -> list[Any]:
     """Return the stores that one input stands for. Without options, URLs are not looked at."""
-    if isinstance(item, BaseStore):
+    if isinstance(item, Source):
         return [item]
     if not isinstance(item, str | os.PathLike):
         return []
@@ -125,17 +123,17 @@ def _has_manifest(path: str, storage_options: Mapping[str, Any] | None) -> bool:
     return False
 
 
-def _parts(store: BaseStore) -> list[BaseStore]:
-    if isinstance(store, JoinedStore):
-        return [part for inner in store.stores for part in _parts(inner)]
+def _parts(store: Source) -> list[Source]:
+    if len(store.children) > 1:
+        return [part for inner in store.children for part in _parts(inner)]
     return [store]
 
 
-def _check_usable(store: BaseStore) -> None:
+def _check_usable(store: Source) -> None:
     if not layout_of(store.schema).sequences:
         raise UsageError(f"{store.path} holds no token documents, so prepare cannot read it.")
-    concat = isinstance(store, RowStore) and store.schema.packing == "concat"
-    if not concat and not isinstance(store, DocumentStore):
+    concat = store.manifest and store.schema.packing == "concat"
+    if not concat and store.width is not None:
         raise UsageError(
             f"{store.path} holds finished rows, whose documents may have been cut or dropped. "
             "Only a store of documents, or of concat rows as it lies on disk, can be an input. "
@@ -143,7 +141,7 @@ def _check_usable(store: BaseStore) -> None:
         )
 
 
-def document_schema(store: BaseStore) -> Schema:
+def document_schema(store: Source) -> Schema:
     """Return the schema of a store's whole documents."""
     schema = Schema(**{name: getattr(store.schema, name) for name in Schema.model_fields})
     if schema.unit == "documents":
@@ -163,7 +161,7 @@ def document_schema(store: BaseStore) -> Schema:
     return schema.with_widths([1]).model_copy(update=changes)
 
 
-def tokenizer_files(store: BaseStore) -> dict[str, bytes]:
+def tokenizer_files(store: Source) -> dict[str, bytes]:
     """Return the files of a store's tokenizer, by their names in a store."""
     if isinstance(store, HDF5Store):
         names = [name for name in store.manifest.files if re.match(manifest.TOKENIZER, name)]
@@ -173,24 +171,24 @@ def tokenizer_files(store: BaseStore) -> dict[str, bytes]:
     return {}
 
 
-def content_digest(store: BaseStore) -> str:
+def content_digest(store: Source) -> str:
     """Name all that a store holds. Its fingerprint leaves out columns and origins."""
     if isinstance(store, HDF5Store):
         return digest([(shard.hash, shard.first_line) for shard in store.manifest.shards])
     return store.fingerprint
 
 
-def origin_files(store: BaseStore) -> tuple[manifest.InputFile, ...]:
+def origin_files(store: Source) -> tuple[manifest.InputFile, ...]:
     """Return the files that a store came from. If it names none, its documents are its lines."""
     if store.inputs:
         return store.inputs
-    size = sum(_shard_tokens(store)) * _id_size(store)
+    size = store.tokens * _id_size(store)
     return (
         manifest.InputFile(path=store.path, size=size, lines=len(store), hash=store.fingerprint),
     )
 
 
-def plan(stores: Sequence[BaseStore], shuffle: bool) -> Iterator[list[StorePiece]]:
+def plan(stores: Sequence[Source], shuffle: bool) -> Iterator[list[StorePiece]]:
     """Yield tasks. A task a shard keeps the cuts, and so the fingerprint of a plain copy."""
     task: list[StorePiece] = []
     tokens = 0
@@ -203,13 +201,13 @@ def plan(stores: Sequence[BaseStore], shuffle: bool) -> Iterator[list[StorePiece
     yield task
 
 
-def _pieces(stores: Sequence[BaseStore]) -> Iterator[StorePiece]:
+def _pieces(stores: Sequence[Source]) -> Iterator[StorePiece]:
     lines = 0
     for number, store in enumerate(stores):
-        samples = list(accumulate(store.shard_sizes, initial=0))
-        tokens = list(accumulate(_shard_tokens(store), initial=0))
+        samples = store.shards.edges.tolist()
+        tokens = cast(TokenSource, store).token_shards.edges.tolist()
         cuts = list(range(len(samples)))
-        if isinstance(store, RowStore):  # a document may go on in its task's next shard
+        if store.width and store.manifest:  # a document may go on in its task's next shard
             tasks = [shard.name.split("-")[1] for shard in store.manifest.shards]
             cuts = [0, *(n for n in cuts[1:-1] if tasks[n] != tasks[n - 1]), len(tasks)]
         for first, stop in pairwise(cuts):
@@ -218,13 +216,6 @@ def _pieces(stores: Sequence[BaseStore]) -> Iterator[StorePiece]:
         lines += sum(file.lines for file in origin_files(store))
 
 
-def _shard_tokens(store: BaseStore) -> list[int]:
-    if isinstance(store, DocumentStore):
-        return store.shard_tokens
-    assert isinstance(store, RowStore)
-    return store.manifest.column("tokens")
-
-
-def _id_size(store: BaseStore) -> int:
+def _id_size(store: Source) -> int:
     ids = layout_of(store.schema).id_fields(store.schema)[0]
     return ids.stored[1].itemsize

@@ -11,15 +11,15 @@ from h5store.format.columns import Column, unify_columns
 from h5store.format.conditions import Condition
 from h5store.format.schema import ColumnInfo, Schema
 from h5store.hashing import digest
+from h5store.interop.token_files.store import TokenFileStore
 from h5store.packing.rules import rules_of
 from h5store.preprocess.from_stores import inputs as store_inputs
 from h5store.preprocess.jobs.base import BaseJob, fit_of, fitted_schema, with_fit
 from h5store.preprocess.jobs.identity import deciding_settings
 from h5store.preprocess.settings import Settings, flag
-from h5store.stores.base import BaseStore, record_differences
-from h5store.stores.documents import DocumentStore
-from h5store.stores.token_files.store import TokenFileStore
+from h5store.source import Source
 from h5store.validation import suggest
+from h5store.views.joined import record_differences
 
 _FOR_STORES = {
     *("where", "shuffle", "splits", "keep_columns", "compress", "workers", "on_error"),
@@ -41,12 +41,12 @@ class StoreJob(BaseJob):
         return f"the documents of {self.described}"
 
 
-def make_store_job(settings: Settings, stores: Sequence[BaseStore]) -> StoreJob:
+def make_store_job(settings: Settings, stores: Sequence[Source]) -> StoreJob:
     schema = _common_schema(stores)
     _refuse_settings(settings, stores, schema)
     fit = fit_of(settings, schema.layout, rules_of(schema))
     settings = with_fit(settings, fit)
-    names = list(dict.fromkeys(name for store in stores for name in _columns(store)))
+    names = list(dict.fromkeys(name for store in stores for name in store.columns))
     kept = tuple(names) if settings.keep_columns is None else settings.keep_columns
     left_out: tuple[str, ...] = ()
     if settings.seq_len is not None:
@@ -75,7 +75,7 @@ def make_store_job(settings: Settings, stores: Sequence[BaseStore]) -> StoreJob:
     )
 
 
-def _common_schema(stores: Sequence[BaseStore]) -> Schema:
+def _common_schema(stores: Sequence[Source]) -> Schema:
     first = store_inputs.document_schema(stores[0])
     for store in stores[1:]:
         differences = record_differences(first, store_inputs.document_schema(store))
@@ -87,7 +87,7 @@ def _common_schema(stores: Sequence[BaseStore]) -> Schema:
     return first
 
 
-def _refuse_settings(settings: Settings, stores: Sequence[BaseStore], schema: Schema) -> None:
+def _refuse_settings(settings: Settings, stores: Sequence[Source], schema: Schema) -> None:
     path = stores[0].path
     for name in settings.model_dump(exclude_defaults=True).keys() - _FOR_STORES:
         raise UsageError(f"{flag(name)} is for records, and {path} is a store. Leave it out.")
@@ -111,21 +111,17 @@ def _refuse_settings(settings: Settings, stores: Sequence[BaseStore], schema: Sc
         )
 
 
-def _columns(store: BaseStore) -> dict[str, ColumnInfo]:
-    return dict(store.columns) if isinstance(store, DocumentStore) else {}
-
-
-def _column_info(name: str, stores: Sequence[BaseStore], names: list[str]) -> ColumnInfo:
-    holders = [store for store in stores if name in _columns(store)]
+def _column_info(name: str, stores: Sequence[Source], names: list[str]) -> ColumnInfo:
+    holders = [store for store in stores if name in store.columns]
     if not holders:
         raise UsageError(
             f"{stores[0].path} has no column {name!r}{suggest(name, names)}. Its columns are: "
             f"{', '.join(names) or 'none'}."
         )
-    info = _columns(holders[0])[name]
+    info = holders[0].columns[name]
     for store in holders[1:]:
         try:
-            [info] = unify_columns([info, _columns(store)[name]])
+            [info] = unify_columns([info, store.columns[name]])
         except DataError as error:
             raise DataError(f"{store.path} differs from the stores before it. {error}") from None
     return info

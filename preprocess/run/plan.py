@@ -21,7 +21,7 @@ from h5store.preprocess.run import receipts
 from h5store.preprocess.run.receipts import Claim, Covered, Receipt
 from h5store.preprocess.settings import Settings
 from h5store.preprocess.sources import Input, Piece
-from h5store.stores.base import BaseStore
+from h5store.source import Source
 
 
 class Task(NamedTuple):
@@ -181,7 +181,7 @@ class RecordRun(Run):
 @dataclass(frozen=True, kw_only=True)
 class StoreRun(Run):
     job: StoreJob
-    stores: Sequence[BaseStore]
+    stores: Sequence[Source]
 
     @property
     def input_names(self) -> list[str]:

@@ -15,7 +15,7 @@ from h5store.io.document_writer import DocumentWriter
 from h5store.io.folder import Folder
 from h5store.order.shuffle import shuffled
 from h5store.preprocess.from_stores.reading import read_documents
-from h5store.stores.hdf5_documents import HDF5Documents
+from h5store.shards.documents import DocumentStore
 
 _AT_ONCE = 1 << 16  # documents whose places are worked out together
 
@@ -45,7 +45,7 @@ class Shuffler:
         if not self._writer.shards:
             return
         manifest = Manifest.of(self._schema, self._writer.shards, columns=self._writer.columns)
-        store = HDF5Documents(self._folder, manifest)
+        store = DocumentStore(self._folder, manifest)
         for start in range(0, len(store), _AT_ONCE):
             positions = np.arange(start, min(start + _AT_ONCE, len(store)))
             numbers = shuffled(positions, len(store), self._order)

@@ -9,6 +9,7 @@ import numpy as np
 from h5store.errors import DataError
 from h5store.format.columns import Column
 from h5store.format.documents import Documents
+from h5store.format.samples import Fields
 from h5store.hashing import Indices
 from h5store.io.folder import Folder
 from h5store.packing.truncation import EMPTY
@@ -22,8 +23,6 @@ from h5store.preprocess.run.receipts import Covered, Receipt
 from h5store.preprocess.stages.documents import fit_documents
 from h5store.preprocess.stages.record_loop import SplitChooser
 from h5store.preprocess.stages.stats import Stats
-from h5store.stores.documents import DocumentStore
-from h5store.stores.hdf5 import RowStore
 
 NOT_CHOSEN = "left out by --where"
 _AT_ONCE = 1 << 16  # documents whose lengths and columns are read together
@@ -61,31 +60,25 @@ def copy_documents(
 def chosen_documents(job: StoreJob, piece: StorePiece, stats: Stats) -> Iterator[Documents]:
     """Yield the documents that the job keeps of a piece, and count the others in `stats`."""
     store = piece.store
-    if isinstance(store, RowStore):
+    if store.width:
         for documents in read_concat_rows(store, piece.first, piece.stop):
             lengths = documents.sequences[0].lengths
             nulls = {name: Column.nulls(info, len(lengths)) for name, info in job.columns.items()}
             documents.marks["line"] += piece.lines_before
             yield documents.take(_choose(job, nulls, lengths, stats))
         return
-    assert isinstance(store, DocumentStore)
     marks = ["line", "label", *job.fit.rules.marks(job.fit.layout, bool(job.schema.images))]
     kept = [name for name in job.kept if name in store.columns]
     for first in range(piece.first, piece.stop, _AT_ONCE):
         numbers = np.arange(first, min(first + _AT_ONCE, piece.stop))
         names = job.condition.names if job.condition else ()
-        columns = {name: _column(job, store, name, numbers) for name in names}
+        infos = {name: store.columns.get(name, job.columns[name]) for name in names}
+        columns = store.read(numbers, Fields(tokens=False, columns=infos)).columns
         numbers = numbers[_choose(job, columns, store.lengths(numbers), stats)]
         for some, documents in read_documents(store, numbers, marks, kept):
             lines = documents.marks["line"] if store.inputs else some + 1
             documents.marks["line"] = lines + piece.lines_before
             yield documents
-
-
-def _column(job: StoreJob, store: DocumentStore, name: str, numbers: Indices) -> Column:
-    if name in store.columns:
-        return store.column(name, numbers)
-    return Column.nulls(job.columns[name], len(numbers))
 
 
 def _choose(job: StoreJob, columns: dict[str, Column], lengths: Indices, stats: Stats) -> Indices:

@@ -6,8 +6,8 @@ from made import documents_of
 
 from h5store.packing.lengths import length_histogram, length_report
 from h5store.packing.rules import Rules
-from h5store.stores.packed import pack
-from h5store.stores.views import View
+from h5store.views.packed import pack
+from h5store.views.view import View
 
 LENGTHS = np.random.default_rng(0).lognormal(5, 0.8, 600).astype(np.int64) + 1
 

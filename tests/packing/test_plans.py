@@ -10,8 +10,8 @@ from made import documents_of
 from h5store.hashing import digest
 from h5store.order.selection import Listed
 from h5store.packing import plans
-from h5store.stores.packed import pack
-from h5store.stores.views import View
+from h5store.views.packed import pack
+from h5store.views.view import View
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 

@@ -6,9 +6,9 @@ from faults import contents, corpus, stamps
 from made import GPT2, documents, jsonl, pretrained, store_of, summary
 
 from h5store import DataError, UsageError
+from h5store.interop.token_files.exporting import export_tokens
 from h5store.numpy import Dataset
 from h5store.preprocess import prepare
-from h5store.stores.token_files.exporting import export_tokens
 
 pytestmark = pytest.mark.filterwarnings("ignore::h5store.preprocess.api.SummaryWarning")
 

@@ -13,7 +13,7 @@ from h5store.format.manifest import InputFile
 from h5store.format.tokens import SECOND, START, TARGET
 from h5store.io import document_writer, table_reader
 from h5store.io.folder import Folder
-from h5store.stores.writer import new_document_store
+from h5store.shards.writer import new_document_store
 
 both = pytest.mark.parametrize("compress", [False, True])
 

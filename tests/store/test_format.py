@@ -17,7 +17,7 @@ import h5store
 from h5store.format.schema import Field, Schema
 from h5store.io.folder import Folder
 from h5store.preprocess import prepare
-from h5store.stores.writer import new_store
+from h5store.shards.writer import new_store
 
 pytestmark = pytest.mark.filterwarnings("ignore::h5store.preprocess.api.SummaryWarning")
 

@@ -5,8 +5,8 @@ from made import document_schema, documents_of, store_of
 import h5store
 from h5store.order.selection import Ranges
 from h5store.stores.concat_rows import with_next_token
-from h5store.stores.packed import pack
-from h5store.stores.views import View
+from h5store.views.packed import pack
+from h5store.views.view import View
 
 TEXTS = ["abcdefghijk", "lm", "nopqrstuvwxyz0123", "456", "789"]
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")

@@ -10,11 +10,11 @@ from transformers import BertTokenizer
 
 import h5store
 from h5store.order.selection import Sampled
-from h5store.stores.base import JoinedStore
-from h5store.stores.packed import pack
-from h5store.stores.recipes import rebuild
-from h5store.stores.views import View
-from h5store.stores.where import where
+from h5store.source import JoinedStore
+from h5store.views.packed import pack
+from h5store.views.recipes import rebuild
+from h5store.views.view import View
+from h5store.views.where import where
 
 WORDS = ["a", "the", "cat", "dog", "sat", "on", "mat", "tree"]
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")

@@ -10,9 +10,9 @@ from made import document_schema, in_memory
 import h5store
 from h5store import StoreError
 from h5store.io.locations import folder_at
-from h5store.stores.views import View
-from h5store.stores.where import lengths, matching
-from h5store.stores.writer import new_document_store
+from h5store.shards.writer import new_document_store
+from h5store.views.view import View
+from h5store.views.where import lengths, matching
 
 IDS = [[number] * (3000 + number) for number in range(12)]
 URLS = ["s3://bucket/plain", "s3://bucket/compressed"]

@@ -14,9 +14,9 @@ from h5store import StateError, UsageError
 from h5store.format.conditions import Condition
 from h5store.order.selection import Ranges
 from h5store.stores import where as filters
-from h5store.stores.recipes import rebuild
-from h5store.stores.views import View
-from h5store.stores.where import lengths, matching, where
+from h5store.views.recipes import rebuild
+from h5store.views.view import View
+from h5store.views.where import lengths, matching, where
 
 LENGTHS = [1, 2, 3, 4, 5, 6]
 COLUMNS = {

@@ -12,9 +12,9 @@ from h5store.format.layouts import layout_of
 from h5store.order.selection import Ranges
 from h5store.preprocess import prepare
 from h5store.stores.concat_rows import with_next_token
-from h5store.stores.packed import pack
-from h5store.stores.removal.without import removals, without
-from h5store.stores.views import View
+from h5store.views.packed import pack
+from h5store.views.view import View
+from h5store.views.without import removals, without
 
 # Each document repeats a letter of its own, so a token tells where it came from.
 TEXTS = ["a" * 5, "b" * 19, "c" * 2, "d" * 7, "e", "f" * 11, "g" * 3]

@@ -12,12 +12,12 @@ from token_samples import DOCUMENTS, EOS, IDS, REAL, TEXTS, ids_of, megatron
 
 import h5store
 from h5store import StoreError, UsageError, export_tokens
+from h5store.interop.token_files import exporting, flat
+from h5store.interop.token_files import store as token_store
+from h5store.interop.token_files.finding import open_token_files
 from h5store.modelzoo import export_store
 from h5store.preprocess import import_tokens, prepare
 from h5store.preprocess.run import processes
-from h5store.stores.token_files import exporting, flat
-from h5store.stores.token_files import store as token_store
-from h5store.stores.token_files.finding import open_token_files
 
 REPLIES = [{"prompt": "Hi", "completion": "yo"}] * 2
 

@@ -13,10 +13,10 @@ from token_samples import DOCUMENTS, EOS, IDS, REAL, TEXTS, ids_of, megatron
 
 import h5store
 from h5store import StoreError, UsageError
+from h5store.interop.token_files import index as paging
+from h5store.interop.token_files import store as token_store
 from h5store.numpy import Dataset, Loader, Mixture
 from h5store.stores.documents import DocumentStore
-from h5store.stores.token_files import index as paging
-from h5store.stores.token_files import store as token_store
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ import h5store
 from h5store.loading.dataset import view_pipeline
 from h5store.numpy import Dataset, Loader, Mixture
 from h5store.preprocess import import_tokens
-from h5store.stores.recipes import rebuild
+from h5store.views.recipes import rebuild
 
 
 @pytest.fixture

@@ -12,21 +12,20 @@ from h5store.display.markup import Html, table, tag
 from h5store.display.runs import Decode
 from h5store.display.sample import class_name, decoder_of, show_sample
 from h5store.display.text import counted
-from h5store.format.layouts import layout_of
 from h5store.inspection import lengths
 from h5store.inspection.description import describe, schema_in, what_would_be_smaller
 from h5store.inspection.report.page import histogram, page
 from h5store.inspection.report.survey import Survey, survey_of
+from h5store.interop.modelzoo.rows import is_model_zoo
 from h5store.io.folder import Location
-from h5store.stores.base import BaseStore
-from h5store.stores.derived import stored_parts
+from h5store.source import Source
 
 _MOST_CLASSES, _MOST_INPUTS, _REJECTED_READ, _REJECTED_BY_REASON = 20, 20, 100_000, 3
 
 
-def report(store: BaseStore, rows: int, image_dir: Location | None, decode: Decode | None) -> str:
+def report(store: Source, rows: int, image_dir: Location | None, decode: Decode | None) -> str:
     info, survey = lengths.info_with_lengths(store), survey_of(store)
-    parts = [part.info() for part in stored_parts(store)]
+    parts = [part.info() for part in store.leaves]
     body = [
         tag("h1", store.path),
         tag("p", _about(store), kind="soft"),
@@ -43,7 +42,7 @@ def report(store: BaseStore, rows: int, image_dir: Location | None, decode: Deco
     return page(f"{store.path} · h5store report", body)
 
 
-def _about(store: BaseStore) -> str:
+def _about(store: Source) -> str:
     schema = store.schema
     about = [f"{schema.layout} layout"]
     about.append(f"packing {schema.packing}" if schema.unit == "rows" else "whole documents")
@@ -106,7 +105,7 @@ def _warnings(parts: list[dict[str, Any]], survey: Survey, unit: str) -> Iterato
         yield f"{idle:,} of the {read:,} {unit} read have no target, so teach nothing."
 
 
-def _charts(store: BaseStore, survey: Survey) -> Iterator[Html]:
+def _charts(store: Source, survey: Survey) -> Iterator[Html]:
     units = store.schema.unit
     unit, tokens = units.removesuffix("s"), np.array(survey.tokens)
     charts = []
@@ -132,7 +131,7 @@ def _charts(store: BaseStore, survey: Survey) -> Iterator[Html]:
     yield tag("div", *charts, kind="charts")
 
 
-def _classes(store: BaseStore, survey: Survey) -> Iterator[Html]:
+def _classes(store: Source, survey: Survey) -> Iterator[Html]:
     counts, total = Counter(survey.labels), len(survey.labels)
     if not counts:
         return
@@ -161,7 +160,7 @@ def _row_lengths(info: dict[str, Any]) -> Iterator[Html]:
     yield table(head, lines)
 
 
-def _dropped(store: BaseStore, parts: list[dict[str, Any]]) -> Iterator[Html]:
+def _dropped(store: Source, parts: list[dict[str, Any]]) -> Iterator[Html]:
     summaries = [part["summary"] for part in parts if "dropped" in (part.get("summary") or {})]
     if not summaries:
         return
@@ -188,7 +187,7 @@ def _dropped(store: BaseStore, parts: list[dict[str, Any]]) -> Iterator[Html]:
 
 
 def _rows(
-    store: BaseStore,
+    store: Source,
     survey: Survey,
     count: int,
     image_dir: Location | None,
@@ -216,6 +215,6 @@ def _making(info: dict[str, Any]) -> Iterator[Html]:
         yield tag("details", title, table(("Path", "Lines", "Bytes"), islice(lines, _MOST_INPUTS)))
     # Another program's settings can hold an access token, and this page gets passed around.
     settings = info.get("settings")
-    if settings and not layout_of(schema_in(info)).foreign:
+    if settings and not is_model_zoo(schema_in(info)):
         given = ((k, f"{json.dumps(v):.2000}") for k, v in settings.items() if v is not None)
         yield tag("details", tag("summary", "Settings"), table((), given))

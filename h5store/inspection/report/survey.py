@@ -5,14 +5,13 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from h5store.display.runs import record_tokens
-from h5store.format.layouts import layout_of
-from h5store.format.schema import Records, Schema
-from h5store.stores.base import BaseStore
-from h5store.stores.documents import DocumentStore
+from h5store.display.runs import sample_tokens
+from h5store.format.samples import LABEL, Fields, Samples
+from h5store.hashing import Indices
+from h5store.source import Source
 
 _MOST_SAMPLES, _MOST_BYTES, _BYTES_AT_ONCE = 5000, 128 << 20, 4 << 20
-_BYTES_A_TOKEN = 8  # while a document is read
+_BYTES_A_TOKEN = 8  # so that few long documents are read
 
 
 @dataclass
@@ -33,40 +32,40 @@ class Survey:
         return [sum(lengths) for lengths in zip(*self.lengths.values(), strict=True)]
 
 
-def survey_of(store: BaseStore) -> Survey:
-    schema = store.schema
-    sample_bytes, step = schema.dtype.itemsize, max(1, _BYTES_AT_ONCE // schema.dtype.itemsize)
-    if isinstance(store, DocumentStore):
-        sample_bytes += _BYTES_A_TOKEN * sum(store.shard_tokens) // len(store)
-        step = 1  # documents that are read together are all padded to the longest
+def survey_of(store: Source) -> Survey:
+    sample_bytes = store.schema.dtype.itemsize
+    if store.width is None:
+        sample_bytes += _BYTES_A_TOKEN * store.tokens // len(store)
     count = min(len(store), _MOST_SAMPLES, max(8, _MOST_BYTES // sample_bytes))
-    survey = Survey(sorted(np.random.default_rng(0).choice(len(store), count, False).tolist()))
-    add = _add_tokens if layout_of(schema).widths(schema) else _add_fields
-    for start in range(0, count, step):
-        records = store.read(survey.samples[start : start + step])
-        for slot in range(len(records)):
-            add(survey, records[slot : slot + 1], schema)
-    if isinstance(store, DocumentStore):
-        _add_columns(survey, store)
+    chosen = np.sort(np.random.default_rng(0).choice(len(store), count, False))
+    survey, step = Survey(chosen.tolist()), max(1, _BYTES_AT_ONCE // sample_bytes)
+    for indices in np.split(chosen, range(step, count, step)):
+        if store.layout.sequences:
+            samples = store.read(indices, Fields(marks=(LABEL,) * store.layout.labelled))
+            for slot in range(len(indices)):
+                _add_tokens(survey, samples.take(np.array([slot])), store)
+        if store.width is None or not store.layout.sequences:
+            _add_columns(survey, store, indices)
     return survey
 
 
-def _add_fields(survey: Survey, record: Records, schema: Schema) -> None:
-    with np.errstate(all="ignore"):
-        for name, values in schema.unpack(record).items():
-            title = f"{name}, a row's mean" if values.ndim > 1 else name
-            survey.numbers[title].append(float(np.mean(values, dtype=np.float64)))
+def _add_columns(survey: Survey, store: Source, indices: Indices) -> None:
+    """Of a document's columns, single numbers are charted. So is the mean of a row's field."""
+    numbers = {
+        name: info
+        for name, info in store.columns.items()
+        if info.kind == "number" and (store.width is not None or not info.shape)
+    }
+    read = store.read(indices, Fields(tokens=False, columns=numbers))
+    for name, (values, valid, _) in read.columns.items():
+        title = f"{name}, a row's mean" if values.ndim > 1 else name
+        with np.errstate(all="ignore"):
+            means = values.reshape(len(values), -1).mean(axis=1, dtype=np.float64)
+        survey.numbers[title] += means[valid].tolist()
 
 
-def _add_columns(survey: Survey, store: DocumentStore) -> None:
-    for name, info in store.columns.items():
-        if info.kind == "number" and not info.shape:
-            values, valid, _ = store.column(name, np.array(survey.samples))
-            survey.numbers[name] = values[valid].astype(np.float64).tolist()
-
-
-def _add_tokens(survey: Survey, record: Records, schema: Schema) -> None:
-    sequences = record_tokens(record, schema)
+def _add_tokens(survey: Survey, sample: Samples, store: Source) -> None:
+    schema, sequences = store.schema, sample_tokens(sample, store.layout, store.width)
     for tokens in sequences:
         length = len(tokens.ids)
         survey.lengths[tokens.name].append(length)
@@ -76,7 +75,7 @@ def _add_tokens(survey: Survey, record: Records, schema: Schema) -> None:
         if schema.unit == "rows" and schema.packing != "none":
             starts = np.flatnonzero(tokens.starts[1:]) + 1
             survey.documents += np.diff(starts, prepend=0, append=length).tolist()
-    if layout_of(schema).labelled:
-        survey.labels.append(int(record["label"][0]))
+    if store.layout.labelled:
+        survey.labels.append(int(sample.marks[LABEL][0]))
     else:
         survey.targets.append(sum(int(tokens.targets.sum()) for tokens in sequences))

@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from h5store.errors import UsageError
 from h5store.inspection.report.sections import report
 from h5store.io.folder import Location, replace_file
-from h5store.stores.base import Store
-from h5store.stores.formats import open_store
+from h5store.opening import open_store
+from h5store.source import Store
 from h5store.urls import is_url
 from h5store.validation import integer
 

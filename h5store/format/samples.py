@@ -1,0 +1,73 @@
+"""Samples in memory: what `prepare` makes, what a source reads, and what a batch is made of."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from h5store.format.columns import Column
+from h5store.format.schema import ColumnInfo
+from h5store.format.tokens import Tokens
+from h5store.hashing import Indices
+
+# Marks that loading knows
+LINE = "line"  # of its record, from 1, in all of a store's inputs end to end. 0 is not known.
+LABEL = "label"  # its class
+BLANK = "blank"  # 1 if `without` blanked it
+PAD_ID = "pad_id"  # what another program padded it with
+
+
+class Samples(NamedTuple):
+    """Documents or rows, never padded. Each has one run of tokens for every sequence."""
+
+    sequences: tuple[Tokens, ...]
+    # One integer a sample, by name: those above, and what truncation must respect.
+    marks: dict[str, NDArray[Any]]
+    images: list[tuple[bytes, ...]]  # encoded, or their paths. Empty where the store has none.
+    columns: dict[str, Column]
+    # For each sequence, a label for each token, where a target is not simply the token's own id.
+    labels: tuple[NDArray[Any], ...] = ()
+
+    @property
+    def size(self) -> int:
+        if self.sequences:
+            return len(self.sequences[0].lengths)
+        return len(next(iter(self.columns.values())).valid)
+
+    def take(self, order: Indices) -> "Samples":
+        labelled = zip(self.sequences, self.labels, strict=False)
+        return Samples(
+            tuple(tokens.take(order) for tokens in self.sequences),
+            {name: values[order] for name, values in self.marks.items()},
+            [self.images[number] for number in order.tolist()] if self.images else [],
+            {name: column.take(order) for name, column in self.columns.items()},
+            tuple(tokens._replace(ids=labels).take(order).ids for tokens, labels in labelled),
+        )
+
+    @staticmethod
+    def join(parts: "Sequence[Samples]") -> "Samples":
+        first = parts[0]
+        return Samples(
+            tuple(map(Tokens.join, zip(*(part.sequences for part in parts), strict=True))),
+            {name: np.concatenate([part.marks[name] for part in parts]) for name in first.marks},
+            [images for part in parts for images in part.images],
+            {name: Column.join([part.columns[name] for part in parts]) for name in first.columns},
+            tuple(map(np.concatenate, zip(*(part.labels for part in parts), strict=True))),
+        )
+
+
+class Fields(NamedTuple):
+    """What to read of some samples."""
+
+    tokens: bool = True
+    marks: tuple[str, ...] = ()  # one that a store does not keep is 0
+    # Each in a type that holds it. One that a store does not keep is null.
+    columns: Mapping[str, ColumnInfo] = {}
+    images: bool = False
+    encoded: bool = False  # give strings as runs of UTF-8 bytes, which a filter compares faster
+    next_token: bool = False  # a row in which a document goes on gets one token more
+    downloads: bool = True  # if not, a shard that has no cached copy is read where it lies
+    # For rows whose labels and image slots are stored beside their ids:
+    shifted: bool = False  # give each label at the position that predicts it
+    image_token: int | None = None  # the id to put in the slots

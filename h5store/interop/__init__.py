@@ -1,0 +1,1 @@
+"""Other programs' files as sources: token files, and Model Zoo's shards."""

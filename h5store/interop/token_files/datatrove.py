@@ -1,0 +1,77 @@
+"""datatrove's files: NAME.ds holds the ids, and NAME.ds.index the end of each document."""
+
+import os
+
+import numpy as np
+
+from h5store.errors import StoreError
+from h5store.hashing import Indices, digest
+from h5store.interop.token_files.index import DocumentIndex
+from h5store.interop.token_files.plain_file import PlainFile
+from h5store.interop.token_files.store import REPAIR, IdFile, TokenFileStore
+from h5store.io.folder import Folder
+from h5store.stores.tokenizer import NamedTokenizer
+
+IDS, INDEX, LOSS_MASK, METADATA = ".ds", ".index", ".loss", ".metadata"
+
+
+def has_index(path: str) -> bool:
+    return path.endswith(IDS) and os.path.isfile(os.path.expanduser(path + INDEX))
+
+
+def open_datatrove(path: str, tokenizer: NamedTokenizer | None) -> TokenFileStore:
+    parent, name = os.path.split(path)
+    folder = Folder(parent or os.curdir)
+    file, index = PlainFile(folder, name), DatatroveIndex(PlainFile(folder, name + INDEX))
+    id_bytes = stated_id_bytes(path) or file.size // index.tokens
+    if id_bytes not in (2, 4) or file.size != id_bytes * index.tokens:
+        raise StoreError(
+            f"{file.shown} has {file.size:,} bytes, which is not the {index.tokens:,} tokens of "
+            f"{index.file.shown}. It is cut short, or they do not belong together. {REPAIR}"
+        )
+    files, loss_mask = [file, index.file], None
+    if os.path.exists(folder.path(name + LOSS_MASK)):
+        loss_mask = IdFile(PlainFile(folder, name + LOSS_MASK), np.dtype("u1"))
+        files.append(loss_mask.file)
+        if loss_mask.tokens != index.tokens:
+            raise StoreError(
+                f"{loss_mask.file.shown} has {loss_mask.tokens:,} values for {index.tokens:,} "
+                f"tokens. {REPAIR}"
+            )
+    fingerprint = digest("datatrove", [one.id for one in files])
+    ids = IdFile(file, np.dtype(f"<u{id_bytes}"))
+    return TokenFileStore(path, "datatrove", fingerprint, ids, index, tokenizer, loss_mask)
+
+
+def stated_id_bytes(path: str) -> int | None:
+    """Return the size of an id by the metadata, which starts with a line such as `gpt2|2`."""
+    parent, name = os.path.split(path)
+    first_line = (Folder(parent or os.curdir).read(name + METADATA) or b"").partition(b"\n")[0]
+    return {b"|2": 2, b"|4": 4}.get(first_line[-2:])
+
+
+class DatatroveIndex(DocumentIndex):
+    def __init__(self, file: PlainFile) -> None:
+        self.file, self.documents = file, file.size // 8
+        if file.size % 8:
+            raise StoreError(f"{file.shown} is cut short. {REPAIR}")
+        self.tokens = self._end_of(self.documents)
+        if self.tokens <= 0:
+            raise StoreError(f"{file.shown} describes no tokens.")
+
+    def first_token(self, page: int) -> int:
+        return self._end_of(self.first_document(page))
+
+    def read_page(self, page: int) -> Indices:
+        first, stop = self.first_document(page), self.first_document(page + 1)
+        edges = np.append(self._end_of(first), self.file.array(8 * first, stop - first, "<i8"))
+        if edges[0] < 0 or edges[-1] > self.tokens or (np.diff(edges) < 0).any():
+            raise StoreError(
+                f"{self.file.shown} is damaged: documents {first + 1:,} to {stop:,} are out of "
+                f"order. {REPAIR}"
+            )
+        return edges
+
+    def _end_of(self, documents: int) -> int:
+        """Return where the first so many documents end."""
+        return int(self.file.array(8 * (documents - 1), 1, "<i8")[0]) if documents else 0

@@ -1,0 +1,143 @@
+"""The kernel in numpy. It is the oracle of the compiled one, and says what each function does.
+
+A function that returns None has left the work to its caller, who opens files, waits for disks and
+reports damage. Here the reads always do.
+"""
+
+from bisect import bisect_left, insort
+
+import numpy as np
+from numpy.typing import NDArray
+
+from h5store.format.runs import Runs, pad_runs
+from h5store.format.schema import IGNORE, Records
+from h5store.format.tokens import FLAG_OF, START, TARGET, Tokens
+from h5store.hashing import Indices
+from h5store.kernel.arguments import IndexPages, OpenIds, OpenShards, RowForm, Rows
+
+
+def read_blocks(shards: OpenShards, dtype: np.dtype[np.void], blocks: Indices) -> Records | None:
+    """Return checked blocks by their numbers."""
+    return None
+
+
+def read_runs(shards: OpenShards, dtype: np.dtype[np.void], runs: Runs) -> Tokens | None:
+    """Return checked runs of tokens. A run ends where a block's padding begins."""
+    return None
+
+
+def read_ids(file: OpenIds, runs: Runs) -> Tokens | None:
+    """Return runs of a file's ids, as targets."""
+    return None
+
+
+def find_spans(index: IndexPages, documents: Indices) -> Runs | None:
+    """Return where the documents' sequences lie among all tokens, as [documents, sequences]."""
+    return None
+
+
+def unpack(blocks: Records, prefix: str, runs: Runs) -> Tokens:
+    """Return runs of the tokens that blocks hold, end to end, in the fields with a prefix."""
+    ids = blocks[f"{prefix}input_ids"]
+    flags = np.zeros(ids.shape, np.uint8)
+    for name, flag in FLAG_OF.items():
+        if prefix + name in (blocks.dtype.names or ()):
+            bits = np.unpackbits(blocks[prefix + name], -1, ids.shape[1])
+            bits *= flag
+            flags |= bits
+    tokens = Tokens(ids.ravel(), flags.ravel(), np.full(len(ids), ids.shape[1]))
+    is_whole = runs.lengths.sum() == ids.size and np.array_equal(runs.starts, tokens.starts)
+    return tokens if is_whole else tokens.runs(*runs)
+
+
+def build_batch(tokens: Tokens, form: RowForm) -> Rows:
+    """Return the arrays of a batch that has a row for each sequence, or one for all."""
+    ids, flags, lengths = tokens
+    starts = tokens.starts[lengths > 0]
+    targets = (flags & TARGET).view(bool)
+    if form.isolated:  # no document is asked to predict the next one
+        begins = (flags & START) != 0
+        begins[starts] = True
+        targets &= ~begins
+    labels = ids.astype(np.int32 if ids.itemsize < 4 else np.int64)
+    np.putmask(labels, ~targets, IGNORE)
+    if form.shifted:
+        labels[starts] = IGNORE
+        labels = np.roll(labels, -1)
+    if lengths.max(initial=0) > form.width:
+        kept = Runs(tokens.starts, np.minimum(lengths, form.width))
+        (ids, labels, flags), lengths = kept.take_each(ids, labels, flags), kept.lengths
+
+    def laid_out(values: NDArray[np.generic], padding: int) -> Indices:
+        if form.padded:
+            return pad_runs(values, lengths, form.width, padding, form.left, np.int64)
+        return values.astype(np.int64)[None]
+
+    rows = Rows(laid_out(ids, form.pad_id), laid_out(labels, IGNORE), None, None)
+    if form.shifted:
+        rows = rows._replace(mask=(rows.labels != IGNORE).astype(np.int64))
+    elif not form.isolated:
+        rows = rows._replace(mask=laid_out(np.ones(len(ids), bool), 0))
+    if form.isolated:
+        return _isolated(rows, Tokens(ids, flags, lengths), form)
+    if form.padded and form.shifted:
+        return rows._replace(positions=np.tile(np.arange(form.width), (len(lengths), 1)))
+    if form.left or form.shifted:
+        return rows._replace(positions=laid_out(Runs(0 * lengths, lengths).numbers(), 0))
+    return rows
+
+
+def _isolated(rows: Rows, tokens: Tokens, form: RowForm) -> Rows:
+    """Count positions from 0 in each document, and in each row's padding."""
+    lengths, starts, size = tokens.lengths, tokens.starts, rows.ids.size
+    firsts = starts  # where each sequence begins in the flattened batch
+    seams = [firsts]
+    if form.padded:
+        row_starts = np.arange(len(lengths)) * form.width
+        firsts = row_starts + (form.width - lengths) * form.left
+        seams = [row_starts, firsts, firsts + lengths]
+    begins = np.flatnonzero((tokens.flags & START) != 0)
+    begins += (firsts - starts)[starts.searchsorted(begins, "right") - 1]
+    edges = np.unique(np.concatenate([*seams, begins, [size]]))
+    sizes = np.diff(edges)
+    documents = None
+    if not form.padded:
+        documents = np.arange(len(sizes), dtype=np.int32).repeat(sizes)[None]
+    return rows._replace(
+        positions=Runs(0 * sizes, sizes).numbers().reshape(rows.ids.shape),
+        edges=edges.astype(np.int32),
+        longest=int(sizes.max(initial=0)),
+        documents=documents,
+    )
+
+
+def best_fit(lengths: Indices, longest_first: Indices, width: int) -> tuple[Indices, Indices]:
+    """Put each document in turn in the fullest row with room for it.
+
+    Of equally full rows, the last to get so is taken. Return the documents in the order of their
+    rows, and how many each row has. Rows, and the documents in each, go by input order.
+    """
+    rooms: list[int] = []  # distinct and ascending
+    rows_with: dict[int, list[int]] = {}
+    assigned, opened = [], 0
+    for length in lengths[longest_first].tolist():
+        place = bisect_left(rooms, length)
+        if place == len(rooms):
+            row, room = opened, width
+            opened += 1
+        else:
+            room = rooms[place]
+            row = rows_with[room].pop()
+            if not rows_with[room]:
+                del rooms[place], rows_with[room]
+        assigned.append(row)
+        room -= length
+        if room in rows_with:
+            rows_with[room].append(row)
+        elif room:
+            insort(rooms, room)
+            rows_with[room] = [row]
+    row_of = np.empty(len(lengths), np.int64)
+    row_of[longest_first] = assigned
+    _, first_document, counts = np.unique(row_of, return_index=True, return_counts=True)
+    return np.argsort(first_document[row_of], kind="stable"), counts[np.argsort(first_document)]

@@ -1,0 +1,14 @@
+"""Choose between h5store's two formats."""
+
+from h5store.format.manifest import Manifest
+from h5store.io.cache import Cache
+from h5store.io.folder import Folder
+from h5store.shards.documents import DocumentStore
+from h5store.shards.rows import RowStore
+from h5store.shards.store import HDF5Store
+
+
+def open_hdf5(folder: Folder, manifest: Manifest, cache: Cache | None = None) -> HDF5Store:
+    """Return the store that a manifest describes."""
+    kind = DocumentStore if manifest.unit == "documents" else RowStore
+    return kind(folder, manifest, cache)

@@ -1,1 +1,0 @@
-"""Remove documents from a running job by blanking them where they lie."""

@@ -1,0 +1,70 @@
+"""Which records of the input a view holds: whether samples share one, or two views do."""
+
+from collections.abc import Iterable
+
+import numpy as np
+from numpy.typing import NDArray
+
+from h5store.hashing import Indices
+from h5store.source import Source
+from h5store.views.view import View
+from h5store.views.without import all_origins
+
+Mask = NDArray[np.bool_]
+
+_SHARDS_LOOKED_AT = 256  # a setting that repeats lines does so all over a store
+
+
+def shared_record(view: View) -> str:
+    """Say how a record lies in several of a view's samples, or return "" if none is known to."""
+    store = view.store
+    if any(part.splits_documents for part in store.walk()):
+        return f"The rows of {store.path} cut documents, which go on in other rows"
+    distinct = len({leaf.fingerprint for leaf in store.leaves}) == len(store.leaves)
+    if store.width is None and not (view.whole and distinct):
+        held = held_samples(store, (rows for _, rows in view.steps()))
+        if sum(int(mask.sum()) for mask in held.values()) < view.size:
+            return f"This view of {store.path} holds a document twice"
+    return next(filter(None, map(_shared_line, store.leaves)), "")
+
+
+def held_samples(source: Source, each: Iterable[Indices]) -> dict[str, Mask]:
+    """Return by fingerprint which samples of each store on disk lie in some of a source's."""
+    held = {leaf.fingerprint: np.zeros(len(leaf), bool) for leaf in source.leaves}
+    for indices in each:
+        for leaf, samples in source.stored(indices):
+            held[leaf.fingerprint][samples] = True
+    return held
+
+
+def held_lines(source: Source, each: Iterable[Indices]) -> dict[str, Mask]:
+    """Return by the hash of each input file which of its lines lie in some of a source's samples.
+
+    A store that names no inputs stands for a file, with a line for each sample.
+    """
+    samples, lines = held_samples(source, each), {}
+    for leaf in source.leaves:
+        held = samples[leaf.fingerprint]
+        by_file = [(leaf.fingerprint, held)]
+        if leaf.inputs:
+            all_lines = np.zeros(leaf.lines.total, bool)
+            for owners, numbers in all_origins(leaf, range(len(leaf.shards))):
+                all_lines[numbers[held[owners]] - 1] = True
+            each_file = np.split(all_lines, leaf.lines.edges[1:-1])
+            by_file += zip([file.hash for file in leaf.inputs], each_file, strict=True)
+        for name, mask in by_file:
+            lines[name] = mask | lines[name] if name in lines else mask
+    return lines
+
+
+def _shared_line(store: Source) -> str:
+    """A record gives several documents under --per-turn, or through a --record-fn."""
+    seen, count = np.zeros(store.lines.total + 1, bool), len(store.shards)
+    for _, lines in all_origins(store, range(0, count, -(-count // _SHARDS_LOOKED_AT))):
+        lines = np.sort(lines)
+        repeated = lines[seen[lines] | (np.diff(lines, append=0) == 0)]
+        if len(repeated):
+            file, line = store.lines.locate(int(repeated[0]) - 1)
+            return f"{store.inputs[file].path}, line {line + 1} lies in several samples"
+        seen[lines] = True
+    return ""

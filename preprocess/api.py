@@ -70,7 +70,9 @@ def prepare(
     `overwrite`, and then stays whole until the new one is.
     """
     values = _configured(config)
-    inputs, out = _either(inputs, values.pop("inputs", None)), _either(out, values.pop("out", None))
+    configured_inputs, configured_out = values.pop("inputs", None), values.pop("out", None)
+    inputs = configured_inputs if inputs is None else inputs
+    out = configured_out if out is None else out
     if inputs is None or not (out or dry_run):
         raise UsageError("Name the inputs, and the folder for the store with --out.")
     checked, loaded, processor = settings_and_loaded(values | settings)
@@ -138,11 +140,11 @@ def settings_and_loaded(values: Mapping[str, Any]) -> tuple[Settings, Any, Any]:
     return settings_from(values), loaded, processor if _is_processor(processor) else None
 
 
-def _is_processor(value: Any) -> bool:
+def _is_processor(value: object) -> bool:
     return hasattr(value, "tokenizer") and not hasattr(value, "get_vocab")
 
 
-def _name_of(tokenizer: Any) -> str:
+def _name_of(tokenizer: object) -> str:
     return getattr(tokenizer, "name_or_path", "") or type(tokenizer).__name__
 
 
@@ -184,17 +186,14 @@ def _place(folder: Folder) -> str:
     return folder.root.rstrip("/") if is_url(folder.shown) else os.path.realpath(folder.root)
 
 
-def _either(given: Any, configured: Any) -> Any:
-    return configured if given is None else given
-
-
 def _configured(config: Location | Mapping[str, Any] | Settings | None) -> dict[str, Any]:
     if isinstance(config, Settings):
         return config.model_dump(exclude_unset=True)
     if config is None or isinstance(config, Mapping):
         return dict(config or {})
     values = {str(name).replace("-", "_"): value for name, value in read_yaml(config).items()}
-    for name in values.keys() & _NOT_IN_FILES:
+    name = min(values.keys() & _NOT_IN_FILES, default=None)
+    if name:
         raise UsageError(f"{config}: {name} cannot be set in a file. Pass {flag(name)}.")
     return values
 

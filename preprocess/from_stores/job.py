@@ -14,8 +14,7 @@ from h5store.hashing import digest
 from h5store.interop.token_files.store import TokenFileStore
 from h5store.packing.rules import rules_of
 from h5store.preprocess.from_stores import inputs as store_inputs
-from h5store.preprocess.jobs.base import BaseJob, fit_of, fitted_schema, with_fit
-from h5store.preprocess.jobs.identity import deciding_settings
+from h5store.preprocess.jobs.base import BaseJob, deciding_settings, fit_of, fitted_schema, with_fit
 from h5store.preprocess.settings import Settings, flag
 from h5store.source import Source
 from h5store.validation import suggest

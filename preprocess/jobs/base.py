@@ -1,6 +1,11 @@
-"""What every job has, whether it tokenizes records or reads other stores."""
+"""What every job has, whether it tokenizes records or reads other stores, and what names it.
+
+A job's identity names its receipts and `text_loader`'s caches, and finished stores are compared
+by it. So a new setting must change nothing for those who do not use it.
+"""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +15,10 @@ from h5store.format.schema import Schema
 from h5store.packing.fit import Fit, choose_fit
 from h5store.packing.rules import DETAIL, Rules
 from h5store.preprocess.settings import Settings
+
+# These decide how the work is done, and change no shard.
+_HOW_NOT_WHAT = {"workers", "on_error", "fast_tokenizer", "streaming"}
+_HASHED = {"tokenizer", "chat_template", "record_fn", "processor", "input_store"}
 
 
 @dataclass(frozen=True)
@@ -66,3 +75,32 @@ def fitted_schema(settings: Settings, documents: Schema, fit: Fit) -> Schema:
     details = {name: value for name, value in documents.details.items() if name != DETAIL}
     rows = documents.with_widths(fit.widths)
     return rows.model_copy(update={"packing": fit.packing, "details": details})
+
+
+def recorded_settings(settings: Settings) -> dict[str, object]:
+    """Return the settings as a manifest lists them."""
+    return settings.model_dump(mode="json", exclude={"workers"})
+
+
+def deciding_settings(settings: Settings) -> dict[str, object]:
+    """Return the settings that are part of a job's identity."""
+    given = settings.model_dump(mode="json", exclude_defaults=True, exclude=_HOW_NOT_WHAT)
+    if settings.special_as_text is False:  # older identities have False for the default too
+        given["special_as_tokens"] = True
+    # A job is named by the columns that were found, whether or not a flag pointed to them.
+    return {name: value for name, value in given.items() if not name.endswith("_column")}
+
+
+def changes(old: Mapping[str, object], new: Mapping[str, object]) -> list[str]:
+    """Say how two identities differ. A setting that one lacks is at its default."""
+    defaults = recorded_settings(Settings()) | {"special_as_text": False}
+    differences = []
+    for name in dict.fromkeys([*new, *old]):
+        was, now = old.get(name, defaults.get(name)), new.get(name, defaults.get(name))
+        if was == now:
+            continue
+        if name in _HASHED:
+            differences.append(f"{name} has changed")
+        else:
+            differences.append(f"{name} was {was!r:.80}, and is now {now!r:.80}")
+    return differences

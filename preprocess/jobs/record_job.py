@@ -12,15 +12,8 @@ from h5store.format.schema import ATTACHED_FIELD, Schema, id_dtype
 from h5store.hashing import digest
 from h5store.packing.fit import Fit
 from h5store.preprocess import chat
-from h5store.preprocess.jobs.base import BaseJob, fit_of, fitted_schema, with_fit
-from h5store.preprocess.jobs.identity import deciding_settings
-from h5store.preprocess.jobs.template import (
-    choose_template,
-    refuse_meant_tokens,
-    template_variables,
-    with_chat_by_default,
-    working_tags,
-)
+from h5store.preprocess.jobs import template
+from h5store.preprocess.jobs.base import BaseJob, deciding_settings, fit_of, fitted_schema, with_fit
 from h5store.preprocess.records import images as image_records
 from h5store.preprocess.records.cells import every_key
 from h5store.preprocess.records.classes import Classes, collected, declared_by
@@ -75,7 +68,9 @@ class Job(BaseJob):
     def context(self, fast: bool) -> Context:
         as_text = self.settings.special_as_text
         return Context(
-            Encoder(self.tokenizer, fast, as_text, working_tags(self.tokenizer, self.images)),
+            Encoder(
+                self.tokenizer, fast, as_text, template.working_tags(self.tokenizer, self.images)
+            ),
             self.template,
             self.classes,
             self.settings.per_turn,
@@ -158,13 +153,13 @@ def make_job(
         loaded = image_records.with_token(loaded, images.token)
     tokenizer = tokenizers.describe(loaded, settings.tokenizer)
     if processor_template or getattr(loaded, "chat_template", None) or settings.chat_template:
-        columns = with_chat_by_default(settings, columns, first, tokenizer)
-    refuse_meant_tokens(settings, columns, first, tokenizer, images, inputs[0].name)
+        columns = template.with_chat_by_default(settings, columns, first, tokenizer)
+    template.refuse_meant_tokens(settings, columns, first, tokenizer, images, inputs[0].name)
     fit = _fit(settings, columns, tokenizer)
     settings = with_fit(settings, fit)
-    chosen = choose_template(settings, columns, first, loaded, images, processor_template)
+    chosen = template.choose_template(settings, columns, first, loaded, images, processor_template)
     if chosen.source:
-        variables = template_variables(chosen.source)
+        variables = template.template_variables(chosen.source)
         columns = with_template_variables(columns, variables, first, inputs[0].name)
     classes = _find_classes(settings, columns, inputs, record_fn)
     schema = fitted_schema(settings, _schema(settings, fit, tokenizer, classes, images), fit)

@@ -1,30 +1,17 @@
 """Read a record's values by role, and account for every column that has none."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
-from functools import cached_property
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from typing import NamedTuple
 
 from h5store.errors import RecordError, UsageError
 from h5store.preprocess.keys import KeyRules, folded, is_empty
-from h5store.preprocess.records import unused
+from h5store.preprocess.records import cells, unused
 from h5store.preprocess.records.builders import BUILDERS, Builder
-from h5store.preprocess.records.cells import (
-    Place,
-    Values,
-    flags_of,
-    from_json_text,
-    holds_turns,
-    is_conversational,
-    is_null,
-    parse_turns,
-    places,
-    unread,
-    value_at,
-    verdict_of,
-)
+from h5store.preprocess.records.cells import Place, Values
 from h5store.preprocess.records.conversations import shows_images
 from h5store.preprocess.records.examples import Dropped, UnclearKey
 from h5store.preprocess.records.presets import TESTED_ROLES, Names, Preset, suits
@@ -49,10 +36,10 @@ _PLAIN_TYPES = (str, int)  # never null, and ready to use
 class _Plan(NamedTuple):
     """How to read all records that have the same keys, so that names are judged only once."""
 
-    single: tuple[tuple[str, str], ...]  # roles and keys, where only one column can have the role
-    others: tuple[tuple[str, list[Place]], ...]
-    spare: tuple[str, ...]  # keys that only a record's values show to be used or not
-    suspects: tuple[str, ...]  # unused keys whose values must be judged
+    single: list[tuple[str, str]]  # roles and keys, where only one column can have the role
+    others: list[tuple[str, list[Place]]]
+    spare: list[str]  # keys that only a record's values show to be used or not
+    suspects: list[str]  # unused keys whose values must be judged
     notes: tuple[str, ...]  # on the unused columns that the first records lack
 
 
@@ -66,14 +53,11 @@ class Columns:
     kept: frozenset[str] = frozenset()  # by --keep-columns, folded
     judges: bool = True  # an unused column may stop the run
     as_chat: bool = False  # plain text is to go through the chat template
-    unused: tuple[str, ...] = ()  # in the first records
+    not_used: tuple[str, ...] = ()  # in the first records
     variables: frozenset[str] = frozenset()  # that the chat template reads
-    _plans: dict[tuple[str, ...], _Plan] = field(
-        default_factory=dict, init=False, repr=False, compare=False
-    )
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_plans": {}}
+    def __getstate__(self) -> dict[str, object]:
+        return {name: value for name, value in vars(self).items() if name != "_plan"}
 
     @property
     def title(self) -> str:
@@ -114,7 +98,9 @@ class Columns:
         """Say whether these records need a chat template."""
         if self.as_chat or self.builder.always_chat:
             return True
-        return self.builder.may_chat and any(map(is_conversational, map(self.present, records)))
+        return self.builder.may_chat and any(
+            map(cells.is_conversational, map(self.present, records))
+        )
 
     def have_images(self, records: Sequence[Record]) -> bool:
         return any(shows_images(self.present(record), self.rules) for record in records)
@@ -122,7 +108,7 @@ class Columns:
     def present(self, record: Record) -> Values:
         """Return a record's values by role, and judge nothing."""
         try:
-            values, _ = self._read(record, self._plan(record))
+            values, _ = self._read(record, self._plan(tuple(record)))
             self._arrange(values)
         except RecordError:  # it is reported with its line when the record is prepared
             return {}
@@ -150,14 +136,12 @@ class Columns:
 
     def plain_notes(self, keys: tuple[str, ...]) -> tuple[str, ...] | None:
         """Return the notes on records with these keys, or None if their values need a look."""
-        plan = self._make_plan(keys)
-        if plan.suspects or plan.others:
-            return None
-        return plan.notes
+        plan = self._plan(keys)
+        return None if plan.suspects or plan.others else plan.notes
 
     def left_out(self, record: Record) -> list[str]:
         """Return the names of the columns, or of the parts of columns, that are not used."""
-        plan = self._plan(record)
+        plan = self._plan(tuple(record))
         try:
             _, read = self._read(record, plan)
         except RecordError:
@@ -171,19 +155,14 @@ class Columns:
                 names.append(str(key))
         return names
 
-    def _plan(self, record: Record) -> _Plan:
-        keys = tuple(record)
-        plan = self._plans.get(keys)
-        if plan is None:
-            if len(self._plans) >= _MOST_PLANS:
-                self._plans.clear()
-            plan = self._plans[keys] = self._make_plan(keys)
-        return plan
+    @cached_property
+    def _plan(self) -> Callable[[tuple[str, ...]], _Plan]:
+        return lru_cache(_MOST_PLANS)(self._make_plan)
 
     def _make_plan(self, keys: tuple[str, ...]) -> _Plan:
         single, others = [], []
         for role, choices in self.names.items():
-            options = [place for name in choices for place in places(keys, name)]
+            options = [place for name in choices for place in cells.places(keys, name)]
             is_simple = role not in GATHERED and role not in _FOR_THE_TEMPLATE
             is_simple = is_simple and not any(self._is_untested(role, one) for one in options)
             if is_simple and len(options) == 1 and not options[0].path:
@@ -194,7 +173,7 @@ class Columns:
         spare = {place.key for _, options in others for place in options} - used
         # What is kept or ignored of an object is accounted for, and the rest is judged key by key.
         for name in self._accounted_paths:
-            spare |= {place.key for place in places(keys, name) if place.path} - used
+            spare |= {place.key for place in cells.places(keys, name) if place.path} - used
         suspects = []
         notes: list[str] = []
         for key in keys:
@@ -202,13 +181,7 @@ class Columns:
                 notes += self._notes(str(key))
                 if key in self.variables or not unused.is_metadata(str(key), self.task):
                     suspects.append(key)
-        return _Plan(
-            tuple(single),
-            tuple(others),
-            tuple(key for key in keys if key in spare),
-            tuple(suspects),
-            tuple(notes),
-        )
+        return _Plan(single, others, [key for key in keys if key in spare], suspects, tuple(notes))
 
     @cached_property
     def _accounted_paths(self) -> frozenset[str]:
@@ -223,7 +196,7 @@ class Columns:
         return name != folded(self.by_role.get(role)) and name not in self.rules.meanings
 
     def _notes(self, name: str) -> tuple[str, ...]:
-        if name in self.unused:
+        if name in self.not_used:
             return ()
         name = re.sub(r"\d+", "N", name)  # or numbered keys would fill the summary
         return (f"the column {name:.80} was not used",)
@@ -236,12 +209,16 @@ class Columns:
             value = record[key]
             if type(value) in _PLAIN_TYPES:
                 values[role] = value
-            elif not is_null(value):
+            elif not cells.is_null(value):
                 values[role] = _usable(role, value)
         for role, options in plan.others:
             for place in options:
-                value = value_at(record[place.key], place.path) if place.path else record[place.key]
-                if is_null(value):
+                value = (
+                    cells.value_at(record[place.key], place.path)
+                    if place.path
+                    else record[place.key]
+                )
+                if cells.is_null(value):
                     continue
                 value = _usable(role, value)
                 if self._is_untested(role, place) and not suits(role, folded(place.name), value):
@@ -258,7 +235,7 @@ class Columns:
         if self.preset.rearrange:
             self.preset.rearrange(values)
         if self.builder.may_chat and "messages" not in values:
-            parse_turns(values)
+            cells.parse_turns(values)
         if self.as_chat or self.builder.always_chat:
             values["as_chat"] = True
 
@@ -268,7 +245,9 @@ class Columns:
         if not plan.spare:
             return []
         spare = []
-        if not (self.builder.may_chat and is_conversational(values)):  # no template will show them
+        if not (
+            self.builder.may_chat and cells.is_conversational(values)
+        ):  # no template will show them
             for role in values.keys() & _FOR_THE_TEMPLATE:
                 spare.append((self.by_role.get(role, self.names[role][0]), values.pop(role)))
             spare = [(name, value) for name, value in sorted(spare) if name not in self.kept]
@@ -278,29 +257,27 @@ class Columns:
         return [(name, value) for name, value in spare if not is_empty(value)]
 
     def _unread(self, key: str, value: object, read: set[str]) -> list[tuple[str, object]]:
-        if key in read or value is None:
+        if key in read or value is None or folded(key) in self.kept:
             return []
         paths = {path for path in read if str(path).startswith(folded(key) + ".")}
-        if folded(key) in self.kept:
-            return []
-        return list(unread(str(key), value, paths | self._accounted_paths))
+        return list(cells.unread(str(key), value, paths | self._accounted_paths))
 
     def _judged(self, record: Record) -> tuple[Values, list[Doubt]]:
-        plan = self._plan(record)
+        plan = self._plan(tuple(record))
         values, read = self._read(record, plan)
         self._require(values, record)
         self._arrange(values)
-        notes, cells = plan.notes, [(str(key), record[key]) for key in plan.suspects]
+        notes, judged = plan.notes, [(str(key), record[key]) for key in plan.suspects]
         for name, value in self._spare(record, plan, values, read):
             notes += self._notes(name)
-            cells.append((name, value))
+            judged.append((name, value))
         doubts: list[Doubt] = []
-        for name, value in cells if self.judges else ():
+        for name, value in judged if self.judges else ():
             if name in self.variables and folded(name) not in self.rules.ignored:
                 if not is_empty(value):
                     doubts.append(Doubt(name, "a variable of the chat template", "variable"))
             elif not unused.is_simple(name, value):
-                column = Column(name, from_json_text(value), values, self.task)
+                column = Column(name, cells.from_json_text(value), values, self.task)
                 doubts += unused.doubts_about(column, self.rules)
         if notes:
             values["notes"] = notes
@@ -308,7 +285,7 @@ class Columns:
 
     def _require(self, values: Values, record: Record) -> None:
         if "image" in values and len(self.names["image"]) > 1:
-            other = value_at(record, self.names["image"][-1])
+            other = cells.value_at(record, self.names["image"][-1])
             is_same = other is values["image"] or not other or values["image"] in (other, [other])
             if not is_same:
                 raise RecordError("it has both image and images", "tags and images differ")
@@ -318,12 +295,12 @@ class Columns:
             if values.keys().isdisjoint((*MASK_ROLES, "train", "skip")):
                 missing += [role for role in MASK_ROLES if role in self.by_role]
         elif "chosen" in values and "prompt" in self.by_role:
-            has_prompt = "prompt" in values or holds_turns(values["chosen"])
+            has_prompt = "prompt" in values or cells.holds_turns(values["chosen"])
             if not has_prompt:
                 missing.append("prompt")
         if missing:
             name = self.by_role[missing[0]]
-            if any(not place.path for place in places(record, name)):
+            if any(not place.path for place in cells.places(record, name)):
                 raise RecordError(f"{name} is null", "null value")
             columns = ", ".join(map(str, record)) or "none"
             raise RecordError(f"no column {name!r} (it has: {columns:.300})", "missing column")
@@ -332,7 +309,7 @@ class Columns:
         shown = [
             name if name == role else f"{name} as {role}" for role, name in self.by_role.items()
         ]
-        left_out = f"; not used: {', '.join(self.unused):.500}" if self.unused else ""
+        left_out = f"; not used: {', '.join(self.not_used):.500}" if self.not_used else ""
         return f"{self.title} (columns: {', '.join(shown)}{left_out})"
 
 
@@ -348,12 +325,12 @@ def _apply_flags(values: Values) -> None:
         marks.append(("loss mask", values["mask"], True))
     values.pop("mask", None)
     for name, value, trains in marks:
-        flag = verdict_of(value)
+        flag = cells.verdict_of(value)
         if flag is not None:
             if flag != trains:
                 raise Dropped(f"its {name} is {value}", "marked as not for training")
             continue
-        flags = flags_of(value)
+        flags = cells.flags_of(value)
         if flags is None or not ("messages" in values or "ids" in values):
             message = f"its {name} must be true, false, 1 or 0, not {value!r:.60}"
             if "messages" in values or "ids" in values:

@@ -7,26 +7,11 @@ from itertools import chain
 from h5store.errors import DataError, UsageError
 from h5store.format.layouts import LAYOUTS
 from h5store.preprocess.keys import KeyRules, folded, is_empty
+from h5store.preprocess.records import cells, presets
 from h5store.preprocess.records.builders import BUILDERS
-from h5store.preprocess.records.cells import (
-    from_json_text,
-    holds_turns,
-    leaves,
-    places,
-    spells_turns,
-    value_at,
-)
+from h5store.preprocess.records.cells import holds_turns, value_at
 from h5store.preprocess.records.columns import GATHERED, Columns
-from h5store.preprocess.records.presets import (
-    FLAGGED_ROLES,
-    INSTRUCTIONS,
-    MESSAGES,
-    PRESETS,
-    Names,
-    Preset,
-    is_per_token,
-    suits,
-)
+from h5store.preprocess.records.presets import INSTRUCTIONS, MESSAGES, Names, Preset
 from h5store.preprocess.settings import Settings, flag
 from h5store.preprocess.sources.inputs import Record
 
@@ -49,7 +34,7 @@ class _Evidence(list[Record]):
     def value(self, name: str) -> object:
         """Return the first value that says what a column holds, else an empty one, else None."""
         if name not in self._values:
-            self._values[name] = self._search(name) if places(self._keys, name) else None
+            self._values[name] = self._search(name) if cells.places(self._keys, name) else None
         return self._values[name]
 
     def _search(self, name: str) -> object:
@@ -75,17 +60,17 @@ def recognise(
     records = _Evidence(first)
     flagged = _flagged(records, settings, where)
     task = _task(settings, flagged)
-    presets = [p for p in PRESETS if task in (p.task, *p.also) or not (task or p.by_flag)]
+    choices = [p for p in presets.PRESETS if task in (p.task, *p.also) or not (task or p.by_flag)]
     if settings.wants_images:
-        presets = [preset for preset in presets if "image" in preset.needs | preset.takes]
-    for preset in presets:
+        choices = [preset for preset in choices if "image" in preset.needs | preset.takes]
+    for preset in choices:
         columns = _match(preset, flagged, records, settings.key_rules)
         if columns:
             columns = _with_settings(replace(columns, judges=judges), task, settings)
             if columns.task == "text" and not settings.task:
                 _refuse_turns_as_text(columns.by_role["text"], records, where)
             return _checked(columns, records, where)
-    usable = [p for p in presets if _as_roles_of(p, flagged).keys() <= (p.needs | p.takes).keys()]
+    usable = [p for p in choices if _as_roles_of(p, flagged).keys() <= (p.needs | p.takes).keys()]
     if usable:
         raise _unrecognised(records, usable, flagged, task, where)
     given = [flag(f"{role}_column") for role in flagged]
@@ -97,7 +82,7 @@ def recognise(
 
 
 def _refuse_turns_as_text(name: str, records: _Evidence, where: str) -> None:
-    if 2 * sum(spells_turns(value_at(record, name)) for record in records) > len(records):
+    if 2 * sum(cells.spells_turns(value_at(record, name)) for record in records) > len(records):
         raise UsageError(
             f"{where}: the column {name} holds conversations. Pass --messages-column {name} if "
             "they are JSON, or --task text to train on them as they are written."
@@ -106,7 +91,7 @@ def _refuse_turns_as_text(name: str, records: _Evidence, where: str) -> None:
 
 def _flagged(records: _Evidence, settings: Settings, where: str) -> Names:
     flagged: Names = {}
-    for role in FLAGGED_ROLES:
+    for role in presets.FLAGGED_ROLES:
         name = getattr(settings, f"{role}_column")
         if not name:
             continue
@@ -187,7 +172,11 @@ def _suited(
             inner = [f"{name}.{key}" for key in MESSAGES if holds_turns(value_at(value, key))]
             if inner:
                 name, value = inner[0], records.value(inner[0])
-        if is_trusted or value is None or (test(value) if test else suits(role, name, value)):
+        if (
+            is_trusted
+            or value is None
+            or (test(value) if test else presets.suits(role, name, value))
+        ):
             suited.append(name)
         elif is_empty(value) and role in preset.takes and name == choices[0]:
             suited.append(name)  # later records may fill it
@@ -196,7 +185,7 @@ def _suited(
 
 def _has_per_token_column(names: Names, records: _Evidence, taken: set[str]) -> bool:
     choices = [name for choices in names.values() for name in choices if name not in taken]
-    return any(is_per_token(records.value(name)) for name in choices)
+    return any(presets.is_per_token(records.value(name)) for name in choices)
 
 
 def _add_wrapped(names: Names, by_role: dict[str, str]) -> None:
@@ -244,7 +233,7 @@ def _with_meanings(columns: Columns, records: _Evidence) -> Columns:
             names[meaning] = (name, *names[meaning][:-1])
         if value is None:
             continue
-        is_list = isinstance(from_json_text(value), list)
+        is_list = isinstance(cells.from_json_text(value), list)
         role = "mask" if meaning in _ANY_RECORD and is_list else meaning
         by_role[role] = f"{by_role[role]}, {name}" if role in by_role and role in GATHERED else name
     return replace(columns, names=names, by_role=by_role)
@@ -256,7 +245,7 @@ def _checked(columns: Columns, records: _Evidence, where: str) -> Columns:
     unused = [name for record in records for name in columns.left_out(record)]
     used = set(columns.by_role.values())
     unused = [name for name in unused if name not in used]
-    columns = replace(columns, unused=tuple(dict.fromkeys(unused)))
+    columns = replace(columns, not_used=tuple(dict.fromkeys(unused)))
     columns.refuse_doubts(records, where)
     return columns
 
@@ -269,7 +258,7 @@ def with_template_variables(
     columns = replace(
         columns,
         names=columns.names | {"variable": (*columns.names.get("variable", ()), *certain)},
-        unused=tuple(name for name in columns.unused if name not in certain),
+        not_used=tuple(name for name in columns.not_used if name not in certain),
         variables=variables,
     )
     columns.refuse_doubts(records, where)
@@ -302,17 +291,19 @@ def _unrecognised(
         )
     if not task and any(records.value(name) for name in ("prompt", *INSTRUCTIONS)):
         advice += " For prompts with no replies, pass --task prompt."
-    nested = [leaves(key, value) for key, value in records[0].items() if not holds_turns(value)]
+    nested = [
+        cells.leaves(key, value) for key, value in records[0].items() if not holds_turns(value)
+    ]
     paths = [path for path, value in chain(*nested) if isinstance(value, str) and "." in path]
     if paths:
         advice += f" A flag can reach into a column, as in: {', '.join(paths[:6]):.300}."
     return DataError(f"{problem} {advice}")
 
 
-def _missing_flags(presets: list[Preset], flagged: Names) -> list[str]:
+def _missing_flags(usable: list[Preset], flagged: Names) -> list[str]:
     as_flag = {"instruction": "prompt", "verdict": "label"}
-    needs = [{as_flag.get(role, role) for role in preset.needs} for preset in presets]
-    missing = [roles - flagged.keys() for roles in needs if roles <= set(FLAGGED_ROLES)]
+    needs = [{as_flag.get(role, role) for role in preset.needs} for preset in usable]
+    missing = [roles - flagged.keys() for roles in needs if roles <= set(presets.FLAGGED_ROLES)]
     fewest = min(filter(None, missing), key=len, default=flagged.keys())
     return sorted(flag(f"{role}_column") for role in fewest)
 

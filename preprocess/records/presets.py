@@ -4,17 +4,8 @@ import re
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from h5store.preprocess.records import pairs
-from h5store.preprocess.records.cells import (
-    Values,
-    flag_of,
-    from_json_text,
-    holds_turns,
-    is_prose,
-    spells_turns,
-    value_at,
-    verdict_of,
-)
+from h5store.preprocess.records import cells, pairs
+from h5store.preprocess.records.cells import Values, flag_of, holds_turns, value_at
 
 Names = dict[str, tuple[str, ...]]  # by role, the columns that may hold it
 Test = Callable[[object], object]  # true if a column's first value suits a role
@@ -39,7 +30,7 @@ TESTED_ROLES = ("messages", "input", "history", "context", "system", "functions"
 
 def suits(role: str, name: str, value: object) -> bool:
     """Say whether a column can have a role. One that cannot is left unused."""
-    parsed = from_json_text(value)
+    parsed = cells.from_json_text(value)
     match role:
         case "messages":  # under a less certain name, a dialogue may be plain text
             is_text = isinstance(value, str) and not value.lstrip().startswith("[")
@@ -51,13 +42,13 @@ def suits(role: str, name: str, value: object) -> bool:
         case "context":
             passages = value if isinstance(value, list) else [value]
             is_text = all(isinstance(passage, str) for passage in passages)
-            return is_text and is_prose(value) and not holds_turns(value)
+            return is_text and cells.is_prose(value) and not holds_turns(value)
         case "system":
             return name in ("system", "system_prompt") or isinstance(value, str | list | dict)
         case "functions":
-            schemas = map(from_json_text, parsed if isinstance(parsed, list) else [None])
+            schemas = map(cells.from_json_text, parsed if isinstance(parsed, list) else [None])
             return all(isinstance(schema, dict) for schema in schemas)
-    return role != "verdict" or verdict_of(value) is not None
+    return role != "verdict" or cells.verdict_of(value) is not None
 
 
 def is_per_token(value: object) -> bool:
@@ -243,7 +234,7 @@ PRESETS = (
         "conversations",
         {"messages": ("text",)},
         _CHAT | _MASK,
-        tests={"messages": lambda text: spells_turns(text) and holds_turns(text)},
+        tests={"messages": lambda text: cells.spells_turns(text) and holds_turns(text)},
     ),
     Preset("text", "text", {"text": ("text",)}, {}),
     Preset("caption", "images with captions", {"image": _IMAGES, "text": ("text",)}, {}),

@@ -14,16 +14,8 @@ from typing import Any, NamedTuple
 from h5store.errors import RecordError
 from h5store.preprocess import keys
 from h5store.preprocess.keys import KeyRules
-from h5store.preprocess.records.cells import (
-    Values,
-    flag_of,
-    flags_of,
-    from_json_text,
-    holds_turns,
-    is_conversational,
-    texts_in,
-    verdict_of,
-)
+from h5store.preprocess.records import cells
+from h5store.preprocess.records.cells import Values, flag_of, flags_of, texts_in
 from h5store.preprocess.records.presets import MESSAGES, VERDICTS
 from h5store.preprocess.records.pretokenized import MASK_ROLES
 
@@ -166,14 +158,14 @@ def _content(column: Column) -> Doubt | None:
     name, value, used = column.name, column.value, column.used
     if column.task == "prompt" and _NAMES_A_REPLY(name.lower()):
         return None
-    first = from_json_text(value[0]) if isinstance(value, list | tuple) else value
+    first = cells.from_json_text(value[0]) if isinstance(value, list | tuple) else value
     if isinstance(first, dict) and "name" in str(first) and first.keys() & _TOOL_KEYS:
         return column.unless_repeated(Doubt(name, "tools", "tools", needs_template=True))
     if isinstance(value, dict) and "properties" in value:
         return Doubt(name, "a schema that the reply may follow", "context")
     lacks_prompt = "chosen" in used and "prompt" not in used
     advice = f"if it is the prompt, pass --prompt-column {name}" if lacks_prompt else ""
-    if holds_turns(value):
+    if cells.holds_turns(value):
         return column.unless_repeated(Doubt(name, "turns", advice=advice))
     if isinstance(value, dict):  # its keys are judged one by one
         return None
@@ -185,7 +177,7 @@ def _content(column: Column) -> Doubt | None:
     meaning = "context"
     if re.match("sys|developer|instructions", column.words) and "system" not in used:
         meaning = "system"
-    elif re.search("doc(ument)?s$", column.words) and is_conversational(used):
+    elif re.search("doc(ument)?s$", column.words) and cells.is_conversational(used):
         meaning = "documents"
     elif _NAMES_A_REPLY(name.lower()):  # in the prompt, it would give the reply away
         meaning = "ignore"
@@ -218,7 +210,7 @@ def _weight(column: Column) -> Doubt | None:
 def _mark(column: Column) -> Doubt | None:
     """Notice a 0, a 1 or a word that says to leave the record out."""
     doubt = _flag(column)
-    return doubt if verdict_of(column.value) is (doubt.meaning == "skip") else None
+    return doubt if cells.verdict_of(column.value) is (doubt.meaning == "skip") else None
 
 
 def _verdict(column: Column) -> Doubt | None:
@@ -231,7 +223,7 @@ def _verdict(column: Column) -> Doubt | None:
 
 
 def _prompt_length(column: Column) -> Doubt | None:
-    ids = from_json_text(column.used.get("ids"))
+    ids = cells.from_json_text(column.used.get("ids"))
     if not column.is_plain or not isinstance(ids, list) or not str(column.value).isdecimal():
         return None
     return _mask(column) if 1 < int(str(column.value)) < len(ids) else None
@@ -264,7 +256,7 @@ def _input(column: Column) -> Doubt | None:
 def _reply_to_a_text(column: Column) -> Doubt | None:
     if column.task != "text" or not any(texts_in(column.value)):
         return None
-    if holds_turns(column.value):
+    if cells.holds_turns(column.value):
         advice = "to train on conversations, prepare them by themselves"
         return column.unless_repeated(Doubt(column.name, "turns", advice=advice))
     advice = f"if it is one, pass --prompt-column and --completion-column {column.name}"
@@ -361,7 +353,9 @@ def doubts_about(column: Column, rules: KeyRules) -> Iterator[Doubt]:
             return
     if isinstance(column.value, dict) and column.name.count(".") < _DEEPEST:
         for key, value in column.value.items():
-            inner = Column(f"{column.name}.{key}", from_json_text(value), column.used, column.task)
+            inner = Column(
+                f"{column.name}.{key}", cells.from_json_text(value), column.used, column.task
+            )
             yield from doubts_about(inner, rules)
 
 

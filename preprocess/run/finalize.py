@@ -14,7 +14,7 @@ from h5store.format.manifest import Manifest
 from h5store.format.schema import ColumnInfo
 from h5store.io import publish
 from h5store.io.folder import WORK, Folder
-from h5store.preprocess.jobs.identity import recorded_settings
+from h5store.preprocess.jobs.base import recorded_settings
 from h5store.preprocess.run import receipts
 from h5store.preprocess.run.plan import Run
 from h5store.preprocess.run.receipts import Receipt

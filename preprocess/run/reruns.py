@@ -10,8 +10,8 @@ from h5store.format.manifest import Manifest
 from h5store.hashing import digest
 from h5store.io import publish
 from h5store.io.folder import WORK, Folder
+from h5store.preprocess.jobs.base import changes
 from h5store.preprocess.jobs.dependencies import dependencies_now
-from h5store.preprocess.jobs.identity import changes
 from h5store.preprocess.run import receipts
 from h5store.preprocess.run.plan import RecordRun, Run
 from h5store.preprocess.run.receipts import Claim, Covered

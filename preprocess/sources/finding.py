@@ -31,29 +31,27 @@ class Entry(NamedTuple):
     size: int
 
 
-class Listing(NamedTuple):
-    entries: list[Entry]  # sorted by name
-    filesystem: FileSystem  # None for local files
+Listing = tuple[list[Entry], FileSystem]  # sorted by name
 
 
-def is_inside(path: str, folder: str | None) -> bool:
+def _is_inside(path: str, folder: str | None) -> bool:
     return folder is not None and f"{path}/".startswith(folder.rstrip("/") + "/")
 
 
-def local_path(given: str) -> str:
+def _local_path(given: str) -> str:
     return os.path.expanduser(given.removeprefix("file://"))
 
 
 def _walk(name: str, exclude: str | None, hidden: bool, above: tuple[str, ...]) -> Iterator[Entry]:
     real = os.path.realpath(name)
-    if is_inside(real, exclude) or real in above:  # a link may lead back up
+    if _is_inside(real, exclude) or real in above:  # a link may lead back up
         return
     if os.path.isdir(name):
         for child in os.listdir(name):
             path = os.path.join(name, child)
             if hidden or not child.startswith("."):
                 yield from _walk(path, exclude, hidden, (*above, real))
-            elif not is_inside(os.path.realpath(path), exclude):
+            elif not _is_inside(os.path.realpath(path), exclude):
                 yield Entry(path, "", 0)  # only to be named: a folder such as .git is not entered
     elif os.path.isfile(name):
         yield Entry(name, real, os.path.getsize(name))
@@ -63,9 +61,10 @@ def _walk(name: str, exclude: str | None, hidden: bool, above: tuple[str, ...]) 
 
 
 def _list_local(given: str, exclude: str | None, hidden: bool) -> Listing | None:
-    path = local_path(given)
+    """List all but what lies under `exclude`. Hidden folders are entered only if `hidden`."""
+    path = _local_path(given)
     if exclude:
-        exclude = os.path.realpath(local_path(exclude))
+        exclude = os.path.realpath(_local_path(exclude))
     if os.path.lexists(path):
         matches = [path]
     else:
@@ -74,7 +73,7 @@ def _list_local(given: str, exclude: str | None, hidden: bool) -> Listing | None
         return None
     # A set, as "**" matches both a folder and what is in it.
     entries = {entry for name in matches for entry in _walk(name, exclude, hidden, ())}
-    return Listing(sorted(entries), None)
+    return sorted(entries), None
 
 
 def _list_remote(given: str, exclude: str | None, storage: StorageOptions) -> Listing | None:
@@ -91,22 +90,7 @@ def _list_remote(given: str, exclude: str | None, storage: StorageOptions) -> Li
     if exclude and is_url(exclude):
         exclude = shown_name(filesystem, filesystem._strip_protocol(exclude))
     entries = [Entry(shown_name(filesystem, path), path, size) for path, size in sizes.items()]
-    return Listing(sorted(one for one in entries if not is_inside(one.name, exclude)), filesystem)
-
-
-def list_files(
-    given: str, exclude: str | None, hidden: bool, storage: StorageOptions | None
-) -> Listing:
-    """List all but what lies under `exclude`. Local hidden folders are entered only if `hidden`."""
-    name = redact(given)
-    with read_errors(name, "Check the address and your access to it."):
-        if is_url(given) and not given.startswith("file://"):
-            listing = _list_remote(given, exclude, storage or {})
-        else:
-            listing = _list_local(given, exclude, hidden)
-    if listing is None:
-        raise UsageError(f"{name}: no such file or folder. Check the path.")
-    return listing
+    return sorted(entry for entry in entries if not _is_inside(entry.name, exclude)), filesystem
 
 
 def _is_hub_name(given: str) -> bool:
@@ -189,8 +173,14 @@ class _Finder:
 
     def _from_path(self, given: str) -> Iterator[Input]:
         name, exclude = redact(given), self.exclude
-        hidden = selection.wants_hidden(self.options)
-        entries, filesystem = list_files(given, exclude, hidden, self.storage)
+        with read_errors(name, "Check the address and your access to it."):
+            if is_url(given) and not given.startswith("file://"):
+                listing = _list_remote(given, exclude, self.storage or {})
+            else:
+                listing = _list_local(given, exclude, selection.wants_hidden(self.options))
+        if listing is None:
+            raise UsageError(f"{name}: no such file or folder. Check the path.")
+        entries, filesystem = listing
         if not entries and exclude and os.path.realpath(given) == os.path.realpath(exclude):
             return  # on a rerun, the shell's own `data/*` names the output folder too
         if not entries:
@@ -200,7 +190,7 @@ class _Finder:
         saved_folders = _saved_datasets(entries)
         loaded = set()
         for entry in self._data_files(name, entries):
-            folder = next((one for one in saved_folders if is_inside(entry.name, one)), None)
+            folder = next((one for one in saved_folders if _is_inside(entry.name, one)), None)
             if folder is None:
                 file = self._file(entry, filesystem)
                 contents.add(file)
@@ -218,10 +208,10 @@ class _Finder:
 
     def _data_files(self, name: str, entries: list[Entry]) -> list[Entry]:
         """Leave out what a folder or a wildcard brought in that is not data."""
-        typed = local_path(name)
+        typed = _local_path(name)
         if [entry.name for entry in entries] == [typed]:
             return entries
-        is_folder = is_inside(os.path.dirname(entries[0].name), typed)
+        is_folder = _is_inside(os.path.dirname(entries[0].name), typed)
         before_wildcard = re.split(r"[*?]", typed)[0]
         start = len(typed) if is_folder else before_wildcard.rfind("/") + 1
         kept = []

@@ -7,11 +7,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from h5store.errors import UsageError
-from h5store.preprocess.sources.formats.arrow import (
-    batch_records,
-    described,
-    without_padding,
-)
+from h5store.preprocess.sources.formats import arrow
 from h5store.preprocess.sources.inputs import Input, Record, Rows, StorageOptions
 from h5store.preprocess.sources.options import ReadOptions
 from h5store.preprocess.sources.streams import read_errors
@@ -56,10 +52,10 @@ class _Records:
         with read_errors(self.name):
             transformed = getattr(dataset, "format", {}).get("type") == "custom"
             if dataset.features and not transformed:  # as Arrow, images stay encoded
-                yield from batch_records(dataset.with_format("arrow").iter(128))
+                yield from arrow.batch_records(dataset.with_format("arrow").iter(128))
                 return
             for row in dataset if transformed else dataset.with_format(None):
-                yield {column: without_padding(cell) for column, cell in row.items()}
+                yield {column: arrow.without_padding(cell) for column, cell in row.items()}
 
 
 def _default_split(splits: dict[str, "Dataset"], options: ReadOptions) -> str:
@@ -99,7 +95,7 @@ def from_object(name: str, dataset: "Dataset", options: ReadOptions) -> Input:
         size = dataset.data.nbytes * len(dataset) // max(1, len(dataset.data))
     input = Input(name, size, DATASET, options, rows=Rows(_Records(name, dataset)))
     if dataset.features:
-        input = described(input, dataset.features.arrow_schema)
+        input = arrow.described(input, dataset.features.arrow_schema)
     if other_splits:
         input.note(f"Splits left out: {', '.join(other_splits)}", "Choose one with --split.")
     return input

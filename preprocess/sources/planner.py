@@ -18,15 +18,8 @@ import xxhash
 from h5store.errors import RecordError
 from h5store.format.columns import as_numpy
 from h5store.preprocess.sources.formats.registry import FORMATS
-from h5store.preprocess.sources.inputs import (
-    MB,
-    FileOptions,
-    Input,
-    Notices,
-    Numbered,
-    Reader,
-    Section,
-)
+from h5store.preprocess.sources.inputs import MB, Input, Notices, Numbered, Reader, Section
+from h5store.preprocess.sources.options import ReadOptions
 from h5store.preprocess.sources.reading import Reading, read_file, records
 from h5store.preprocess.sources.selection import ARCHIVE
 from h5store.preprocess.sources.streams import COMPRESSED, byte_range, opened
@@ -215,7 +208,7 @@ def _pieces(index: int, input: Input, total: int, target: int) -> Iterable[Piece
             return [FilePiece(index, input)]
         if format.split:
             with opened(input) as raw:
-                sections = format.split(replace(input, notices=Notices()), raw, target)
+                sections = format.split(input, raw, target)
             if sections is not None:
                 return [FilePiece(index, input, section) for section in sections]
     if _weight(input) > total / 8:  # as one task, it would keep the other workers waiting
@@ -253,7 +246,7 @@ def _bundled(pieces: Iterable[Piece], target: int) -> Iterator[list[Piece]]:
         yield task
 
 
-def plan(inputs: Sequence[Input], options: FileOptions) -> Iterator[list[Piece]]:
+def plan(inputs: Sequence[Input], options: ReadOptions) -> Iterator[list[Piece]]:
     """Yield tasks in input order: one part of a big input, or several small inputs whole."""
     total = sum(map(_weight, inputs))
     # The count and the size of tasks both grow as the square root: 75 MB makes 17 of 4 MB.

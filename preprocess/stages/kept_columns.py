@@ -1,6 +1,5 @@
 """The columns that --keep-columns names: their values in each record, and their types."""
 
-import contextlib
 import datetime
 import decimal
 import math
@@ -20,6 +19,7 @@ from h5store.hashing import Indices
 from h5store.preprocess.keys import folded
 from h5store.preprocess.records.cells import leaves, value_at
 from h5store.preprocess.records.examples import Example
+from h5store.preprocess.sources.cells import used_value
 from h5store.preprocess.sources.inputs import Input, Record
 from h5store.validation import suggest
 
@@ -249,6 +249,7 @@ class ColumnKeeper:
 
 def _plain(name: str, value: Value) -> Value:
     """Return what is kept of a cell."""
+    value = used_value(value) if isinstance(value, bytes) else value
     if hasattr(value, "detach"):
         value = as_numpy(value)
     if isinstance(value, np.datetime64) and value.dtype == "datetime64[ns]":
@@ -264,9 +265,6 @@ def _plain(name: str, value: Value) -> Value:
         return value.isoformat() if value == value else None  # pandas' NaT differs from itself
     if isinstance(value, str | float) or (isinstance(value, int) and -(2**63) <= value < 2**64):
         return value
-    if isinstance(value, bytes):
-        with contextlib.suppress(UnicodeDecodeError):
-            return value.decode()
     if isinstance(value, list | tuple) or hasattr(value, "ndim"):
         try:
             array = np.asarray(value)

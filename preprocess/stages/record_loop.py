@@ -3,7 +3,6 @@
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import lru_cache
 from itertools import accumulate
 from typing import Any
 
@@ -23,7 +22,6 @@ from h5store.preprocess.tokenize.encoding import Text
 _BLOCK_CHARACTERS = 1 << 20
 _BLOCK_EXAMPLES = 1 << 16
 _BLOCK_CELLS = 1 << 22  # in a block's rows, where each example takes one
-_KEY_SETS = 1024  # whose names are remembered as judged
 
 
 @dataclass
@@ -78,7 +76,7 @@ def example_blocks(
     split_of = SplitChooser(job.settings.splits) if job.settings.splits else None
     text_column = None if keeper else job.columns.text_column
     holds_control = context.encoder.holds_control
-    plain_notes = lru_cache(_KEY_SETS)(job.columns.plain_notes)
+    plain_notes = job.columns.plain_notes
     for line, record in records:
         notes = None
         if text_column is not None and type(record) is dict:

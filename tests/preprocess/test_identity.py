@@ -8,7 +8,7 @@ from faults import FAST, corpus, stamps
 
 import h5store
 from h5store.preprocess import Settings, prepare
-from h5store.preprocess.jobs.identity import changes, deciding_settings
+from h5store.preprocess.jobs.base import changes, deciding_settings
 from h5store.preprocess.run import receipts
 
 pytestmark = pytest.mark.filterwarnings("ignore::h5store.preprocess.api.SummaryWarning")

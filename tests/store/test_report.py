@@ -77,7 +77,8 @@ def image_store(folder, **settings):
 def test_counts_charts_and_drops_are_those_of_the_input(tmp_path, report):
     pairs = [("abc", "de"), ("a", "bcdefgh"), ("too", "long" * 9)]
     records = [{"prompt": prompt, "completion": answer} for prompt, answer in pairs]
-    page = report(store_of(tmp_path / "store", [*records, {"prompt": "alone"}], on_error="skip"))
+    records.append({"prompt": "alone"})
+    page = report(store_of(tmp_path / "store", records, on_error="skip", overlong="drop"))
     assert page.texts("b") == ["2", "2", "15", "73.3%", "53.1%", "72.7%"]
     assert page.bars()[:2] == ["6 to 6: 1 rows", "9 to 9: 1 rows"]
     assert page.texts("mark")[1:] == ["de<eos>", "bcdefgh<eos>"]

@@ -1,7 +1,7 @@
 """The file formats. A new one takes a `read` function and a row in `FORMATS`."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, BinaryIO
 
@@ -26,24 +26,14 @@ class Format:
     schema: Callable[[Input, BinaryIO], Any] | None = None  # Arrow's
 
 
+_JSON = Format(
+    json.read, (".json",), options=("json_field",), split=json.split, read_section=json.read_section
+)
 _TABLE_OPTIONS = ("column_names", "quoting")
 
 FORMATS = {
-    "jsonl": Format(
-        json.read,
-        (".jsonl", ".ndjson", ".jsonlines", ".jl"),
-        options=("json_field",),
-        split=json.split,
-        read_section=json.read_section,
-    ),
-    "json": Format(
-        json.read,
-        (".json",),
-        options=("json_field",),
-        magic=rb'\s*(\[\s*){0,2}\{\s*"',
-        split=json.split,
-        read_section=json.read_section,
-    ),
+    "jsonl": replace(_JSON, suffixes=(".jsonl", ".ndjson", ".jsonlines", ".jl")),
+    "json": replace(_JSON, magic=rb'\s*(\[\s*){0,2}\{\s*"'),
     "parquet": Format(
         arrow.read_parquet,
         (".parquet", ".pq"),

@@ -51,11 +51,8 @@ def read(file: Input, raw: BinaryIO) -> Reader:
         yield 1, RecordError(BINARY, "binary file")
         return 1
     stream = utf8(file, raw)
-    if file.options.text_unit == "file":
-        return (yield from _read_whole(file, stream))
-    if file.options.text_unit == "line":
-        return (yield from _read_lines(file, stream))
-    return (yield from _read_paragraphs(file, stream))
+    readers = {"file": _read_whole, "line": _read_lines, "paragraph": _read_paragraphs}
+    return (yield from readers[file.options.text_unit](file, stream))
 
 
 def _document(data: bytes | bytearray) -> Record | RecordError:

@@ -44,7 +44,7 @@ def prepare(
     inputs: Any = None,
     out: Location | None = None,
     *,
-    config: Location | Mapping[str, Any] | Settings | None = None,
+    config: Location | Mapping[str, object] | Settings | None = None,
     record_fn: RecordFn | None = None,
     overwrite: bool = False,
     progress: bool = True,
@@ -124,7 +124,7 @@ def prepare(
     return stores if checked.splits else stores[""]
 
 
-def settings_and_loaded(values: Mapping[str, Any]) -> tuple[Settings, Any, Any]:
+def settings_and_loaded(values: Mapping[str, object]) -> tuple[Settings, Any, Any]:
     """Check the settings. Return a loaded tokenizer and processor too, whose names they hold."""
     values = dict(values)
     tokenizer: Any = values.get("tokenizer")
@@ -186,7 +186,7 @@ def _place(folder: Folder) -> str:
     return folder.root.rstrip("/") if is_url(folder.shown) else os.path.realpath(folder.root)
 
 
-def _configured(config: Location | Mapping[str, Any] | Settings | None) -> dict[str, Any]:
+def _configured(config: Location | Mapping[str, object] | Settings | None) -> dict[str, Any]:
     if isinstance(config, Settings):
         return config.model_dump(exclude_unset=True)
     if config is None or isinstance(config, Mapping):

@@ -209,8 +209,7 @@ def _set_up_images(
 
 
 def _fit(settings: Settings, columns: Columns, tokenizer: Tokenizer) -> Fit:
-    layout = columns.builder.layout
-    plain = columns.all_targets
+    layout, plain = columns.builder.layout, columns.all_targets
     pair = "pair" in columns.needed
     if pair and tokenizer.around_pair is None:
         raise UsageError(

@@ -124,16 +124,15 @@ def _match(preset: Preset, flagged: Names, records: _Evidence, rules: KeyRules) 
         return None
     # A column that the user has spoken of has no other role.
     taken = {folded(name) for (name,) in flagged.values()} | rules.ignored | rules.meanings.keys()
-    if taken:
-        for role, choices in names.items():
-            names[role] = tuple(name for name in choices if taken.isdisjoint(_with_outer(name)))
+    for role, choices in names.items():
+        names[role] = tuple(name for name in choices if taken.isdisjoint(_with_outer(name)))
     names |= flagged
     by_role: dict[str, str] = {}
     for role in sorted(names, key=lambda role: role not in preset.needs):
         is_trusted = role in flagged and role != "label" and role not in preset.tests
         names[role] = _suited(preset, role, names[role], records, is_trusted)
         present = [name for name in names[role] if records.value(name) is not None]
-        if (present and present[0] not in by_role.values()) or (present and role in flagged):
+        if present and (present[0] not in by_role.values() or role in flagged):
             by_role[role] = present[0]
         elif role in preset.needs:
             return None

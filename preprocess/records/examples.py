@@ -16,7 +16,7 @@ class Example(NamedTuple):
     """One sample to be. `content` is what it says, whichever tokenizer or template is used."""
 
     texts: tuple[Text, ...]
-    content: Any
+    content: object
     label: int = 0
     notes: tuple[str, ...] = ()
     images: tuple[bytes, ...] = ()
@@ -50,7 +50,7 @@ class Context:
     trains_prompts: bool = False  # --train-on all
 
 
-def with_images(example: Example, given: list[Any], context: Context) -> Example:
+def with_images(example: Example, given: list[object], context: Context) -> Example:
     """Give each image its slots in every text of an example."""
     if not context.images:
         if given:

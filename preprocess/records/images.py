@@ -188,7 +188,7 @@ class Images:
                 parts.append({"type": "text", "text": text})
         return parts
 
-    def attach(self, text: Text, given: list[Any]) -> tuple[Text, tuple[bytes, ...], int]:
+    def attach(self, text: Text, given: list[object]) -> tuple[Text, tuple[bytes, ...], int]:
         """Return the text with its slots, which are no targets; what to store; the slot count."""
         pieces = text.text.split(self.token)
         if len(pieces) - 1 != len(given):
@@ -221,7 +221,7 @@ class Images:
         return self._by_size[size]
 
 
-def listed(value: Any, turns: list[Message]) -> list[Any]:
+def listed(value: object, turns: list[Message]) -> list[object]:
     """Return a record's images: those of its column, else those that its turns hold."""
     if value is None and not has_parts(turns):
         return []

@@ -342,9 +342,8 @@ def is_simple(name: str, value: object) -> bool:
 def doubts_about(column: Column, rules: KeyRules) -> Iterator[Doubt]:
     """Yield what stops the run in an unused column, or in the keys of its object."""
     names = keys.folded(column.name), keys.folded(column.name.rpartition(".")[2])
-    if is_metadata(column.name, column.task) or keys.is_empty(column.value):
-        return
-    if rules.ignored.intersection(names):
+    is_ignored = not rules.ignored.isdisjoint(names)
+    if is_ignored or is_metadata(column.name, column.task) or keys.is_empty(column.value):
         return
     for judge in (*_judges_by_name(column.words), _by_value):
         doubt = judge(column)

@@ -28,8 +28,6 @@ class BadCell:
 
 def used_value(value: object) -> object:
     """Return the value of a column that is used as text or turns, with any bytes decoded."""
-    if type(value) is str:
-        return value
     if isinstance(value, BadCell):
         raise value.error()
     if isinstance(value, bytes):

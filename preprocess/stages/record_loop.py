@@ -76,13 +76,12 @@ def example_blocks(
     split_of = SplitChooser(job.settings.splits) if job.settings.splits else None
     text_column = None if keeper else job.columns.text_column
     holds_control = context.encoder.holds_control
-    plain_notes = job.columns.plain_notes
     for line, record in records:
         notes = None
         if text_column is not None and type(record) is dict:
             text: Any = record.get(text_column)
             if type(text) is str and text.isascii() and not holds_control(text):
-                notes = plain_notes(tuple(record))
+                notes = job.columns.plain_notes(tuple(record))
         if notes is not None:
             # Ordinary text is most of all data, and needs none of the other checks.
             examples = [Example((Text(text),), text, 0, notes)]

@@ -65,6 +65,14 @@ HABITS = {
         always="<|open|><|bot|>",
         prompt="<|text|>",
     ),
+    "closes text and calls apart": template(
+        "⟦{{ '<|text|>' + m.content + '<|/text|>' if m.content or not m.tool_calls }}" + _CALLS,
+        header="<|open|><|bot|>",
+        end="<|end|>⟧",
+        other="<|open|><|them|>{{ m.content }}<|end|>",
+        always="<|open|><|bot|>",
+        prompt="",
+    ),
     "calls by id alone": template(
         "⟦{{ m.content }}{% for c in m.tool_calls or [] %}"
         "<call>{{ c.id }}{{ c.function.arguments | tojson }}</call>{% endfor %}",

@@ -1,20 +1,21 @@
-"""Conversations in; rendered text and the character spans that are training targets out."""
+"""Conversations in; rendered text and the character spans that are training targets out.
 
-from h5store.preprocess.chat.extras import Extras, normalize_tools
-from h5store.preprocess.chat.messages import normalize, with_system
-from h5store.preprocess.chat.renderer import Rendered
+`messages` reads any format into one. `spelling` writes that as a template wants it, `markers` finds
+where each turn lands, `losses` deals with what did not land, and `spans` finds the targets.
+"""
+
+from h5store.preprocess.chat.extras import Extras, read_extras
+from h5store.preprocess.chat.messages import is_turn, normalize, with_system
 from h5store.preprocess.chat.template import PLAIN_TEMPLATE, Template
-from h5store.preprocess.chat.turn_formats import is_turn
-from h5store.preprocess.chat.values import without_annotations
+from h5store.preprocess.chat.turns import without_annotations
 
 __all__ = [
     "PLAIN_TEMPLATE",
     "Extras",
-    "Rendered",
     "Template",
     "is_turn",
     "normalize",
-    "normalize_tools",
+    "read_extras",
     "with_system",
     "without_annotations",
 ]

@@ -1,13 +1,11 @@
 """What a record gives the template beside its turns: tools, documents and variables."""
 
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from h5store.errors import RecordError
 from h5store.preprocess.chat.sandbox import plain
-from h5store.preprocess.chat.values import Message, as_list, first_given, malformed, parse_json
-
-Tools = list[Message] | None
-_T = TypeVar("_T")
+from h5store.preprocess.chat.turns import Message
+from h5store.preprocess.chat.values import as_list, first_given, malformed, parse_json
 
 # Arguments of apply_chat_template that shape the whole rendering, which is h5store's to decide.
 _RESERVED = ("messages", "add_generation_prompt", "continue_final_message", "chat_template")
@@ -18,36 +16,28 @@ _COHERE_TYPES = {"str": "string", "int": "integer", "float": "number", "bool": "
 class Extras(NamedTuple):
     """The arguments of `apply_chat_template` that may differ from one record to the next."""
 
-    tools: Tools = None
+    tools: list[Message] | None = None
     documents: list[Message] | None = None
     variables: Message | None = None
-
-    @classmethod
-    def of(
-        cls,
-        tools: object = None,
-        functions: object = None,
-        documents: object = None,
-        variables: object = None,
-    ) -> "Extras":
-        """Read the values of a record's columns, each of which may be JSON text or None."""
-        if tools is None and functions is None and documents is None and variables is None:
-            return NO_EXTRAS
-        named = _variables(variables)
-        inner_tools, inner_documents = named.pop("tools", None), named.pop("documents", None)
-        schemas = _either("tools", normalize_tools(tools, functions), normalize_tools(inner_tools))
-        passages = _either("documents", _documents(documents), _documents(inner_documents))
-        if not (schemas or passages or named):
-            return NO_EXTRAS
-        if not isinstance(tools, str) or functions or inner_tools:  # JSON text gives plain data
-            schemas = plain(schemas)
-        return cls(schemas, plain(passages), plain(named or None))
 
 
 NO_EXTRAS = Extras()
 
 
-def normalize_tools(tools: object, functions: object = None) -> Tools:
+def read_extras(tools: object, functions: object, documents: object, variables: object) -> Extras:
+    """Read the values of a record's columns, each of which may be JSON text or None."""
+    if tools is None and functions is None and documents is None and variables is None:
+        return NO_EXTRAS
+    named = _variables(variables)
+    columns = normalize_tools(tools, functions), _documents(documents)
+    inner = normalize_tools(named.pop("tools", None)), _documents(named.pop("documents", None))
+    extras = Extras(columns[0] or inner[0], columns[1] or inner[1], plain(named) or None)
+    if (inner[0] or extras.tools, inner[1] or extras.documents) != extras[:2]:
+        raise malformed("its tools or documents differ from those among its template variables")
+    return extras if any(extras) else NO_EXTRAS
+
+
+def normalize_tools(tools: object, functions: object = None) -> list[Message] | None:
     """Turn tool schemas, or their JSON text, into a list of dicts; None for no tools.
 
     Schemas that transformers reads stay as they are written. Those of the hosted APIs, and
@@ -55,16 +45,18 @@ def normalize_tools(tools: object, functions: object = None) -> Tools:
     """
     schemas = [schema for tool in _objects(tools, "tools") for schema in _converted(tool)]
     for function in _objects(functions, "functions"):
-        schema = function if "function" in function else _wrapped(function)
+        schema = wrapped(function)
         if schema not in schemas and function not in schemas:
             schemas.append(schema)
     return schemas or None
 
 
+def _parsed(value: object, what: str) -> object:
+    return parse_json(value.strip() or None, what) if isinstance(value, str) else plain(value)
+
+
 def _objects(value: object, what: str) -> list[Message]:
-    if value is None or (isinstance(value, str) and not value.strip()):
-        return []
-    items = [parse_json(item, f"one of the {what}") for item in as_list(parse_json(value, what))]
+    items = [parse_json(item, f"one of the {what}") for item in as_list(_parsed(value, what))]
     objects = [item for item in items if isinstance(item, dict)]
     if len(objects) < len(items):
         raise malformed(f"{what} must be a list of JSON objects, not {value!r:.60}")
@@ -101,43 +93,33 @@ def _function(tool: Message) -> Message:
         function["parameters"] = schema
     if tool.get("response") is not None:
         function["return"] = tool["response"]
-    return _wrapped(function)
+    return wrapped(function)
 
 
 def _cohere_schema(definitions: object) -> Message:
-    if not isinstance(definitions, dict) or not all(
-        isinstance(one, dict | None) for one in definitions.values()
-    ):
+    if not isinstance(definitions, dict):
         raise malformed(f"parameter_definitions must map names to objects: {definitions!r:.60}")
-    properties, required = {}, []
-    for name, definition in definitions.items():
-        if definition is None:
-            continue
-        properties[name] = {key: value for key, value in definition.items() if key != "required"}
-        if str(definition.get("type")) in _COHERE_TYPES:
-            properties[name]["type"] = _COHERE_TYPES[definition["type"]]
-        if definition.get("required"):
-            required.append(name)
+    properties = {k: dict(one) for k in definitions for one in _objects(definitions[k], "types")}
+    required = [name for name, one in properties.items() if one.pop("required", None)]
+    for one in properties.values():
+        if str(one.get("type")) in _COHERE_TYPES:
+            one["type"] = _COHERE_TYPES[one["type"]]
     return {"type": "object", "properties": properties, "required": required}
 
 
-def _wrapped(function: Message) -> Message:
-    return {"type": "function", "function": function}
+def wrapped(function: Message) -> Message:
+    return function if "function" in function else {"type": "function", "function": function}
 
 
 def _documents(value: object) -> list[Message] | None:
-    if isinstance(value, str) and not value.strip():
-        return None
-    if isinstance(value, str) and value.lstrip()[0] in "[{":
-        value = parse_json(value, "documents")
+    if isinstance(value, str) and value.lstrip()[:1] in "[{":
+        value = _parsed(value, "documents")
     documents = [{"text": one} if isinstance(one, str) else one for one in as_list(value)]
     return _objects(documents, "documents") or None
 
 
 def _variables(value: object) -> Message:
-    if value is None or (isinstance(value, str) and not value.strip()):
-        return {}
-    variables = parse_json(value, "the template's variables")
+    variables = _parsed(value, "the template's variables")
     if not isinstance(variables, dict | None):
         raise malformed(f"the template's variables must be an object, not {value!r:.60}")
     # A table fills the keys that only other records have with nulls.
@@ -146,9 +128,3 @@ def _variables(value: object) -> Message:
         if variables.pop(name, None):
             raise RecordError(f"a record cannot set the template's {name}", "template variable")
     return variables
-
-
-def _either(what: str, column: _T, variable: _T) -> _T:
-    if column and variable and column != variable:
-        raise malformed(f"its {what} differ from those among its template variables")
-    return column or variable

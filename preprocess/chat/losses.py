@@ -3,19 +3,19 @@
 from collections.abc import Callable
 
 from h5store.errors import RecordError
-from h5store.preprocess.chat import masked_text, turn_keys
+from h5store.preprocess.chat import turn_keys
 from h5store.preprocess.chat.dialect import Dialect
 from h5store.preprocess.chat.extras import Extras
-from h5store.preprocess.chat.markers import Kind, Label, Layout
+from h5store.preprocess.chat.markers import Label, Layout
 from h5store.preprocess.chat.sandbox import variable_names
 from h5store.preprocess.chat.spelling import Spelling
-from h5store.preprocess.chat.values import ANNOTATIONS, OWN_NAMES, Message
+from h5store.preprocess.chat.turns import ANNOTATIONS, OWN_NAMES, Message
 from h5store.preprocess.keys import folded, is_empty
 
 # What --ignore-keys calls the two things that a template may drop and that have no key.
 LAST_REASONING, CALL_TEXT = "last_reasoning", "call_text"
-KNOWN_KEYS = {"role", "content", "reasoning_content", "tool_calls", "train", *ANNOTATIONS}
-KNOWN_KEYS |= {"name", "tool_call_id"}  # the order of the turns says the same
+_KNOWN_KEYS = {"role", "content", "reasoning_content", "tool_calls", "train", *ANNOTATIONS}
+_KNOWN_KEYS |= {"name", "tool_call_id"}  # the order of the turns says the same
 _NO_THINKING = ("enable_thinking", False)  # as is so anyway, where a template lacks it
 _OTHER_TEMPLATE = "Pass a --chat-template that shows it"
 
@@ -24,27 +24,25 @@ def lossless_layout(
     dialect: Dialect, messages: list[Message], extras: Extras, prompt: bool, ignored: frozenset[str]
 ) -> tuple[Layout, Spelling]:
     """Render a record, and spell it anew until the template shows all that must not go."""
-    spelling = dialect.spelling
+    spelling = dialect.spelling._replace(call_text=CALL_TEXT not in ignored)
     while True:
-        turns, spelled_extras = spelling.write(messages, extras)
-        layout = Layout(dialect, turns, spelled_extras, prompt)
-        better = spelling
+        layout, better = Layout(dialect, *spelling.write(messages, extras), prompt), spelling
         for label in layout.lost:
-            if label.kind is Kind.THOUGHT:
+            if label.kind == "thought":
                 may_go = prompt or LAST_REASONING in ignored
-                better = _keeping_thought(dialect, turns, label.turn, spelling, better, may_go)
+                better = _keeping_thought(dialect, layout, label.turn, spelling, better, may_go)
         if better == spelling:
             for label in layout.lost:
-                better = _keeping(layout, label, spelling, better, CALL_TEXT in ignored)
+                better = _keeping(layout, label, spelling, better)
         if better == spelling:
-            _check_images(dialect, layout, spelled_extras, prompt)
             return layout, spelling
         spelling = better
 
 
 def _keeping_thought(
-    dialect: Dialect, turns: list[Message], turn: int, tried: Spelling, new: Spelling, may_go: bool
+    dialect: Dialect, layout: Layout, turn: int, tried: Spelling, new: Spelling, may_go: bool
 ) -> Spelling:
+    turns = layout.turns
     replies = [number for number, one in enumerate(turns) if one["role"] == "assistant"]
     if dialect.thinks_in_text and tried.thoughts != "text":
         return new._replace(thoughts="text")
@@ -66,13 +64,11 @@ def _keeping_thought(
     raise _dropped("the reasoning of the last reply", advice, LAST_REASONING)
 
 
-def _keeping(
-    layout: Layout, label: Label, tried: Spelling, new: Spelling, call_text_may_go: bool
-) -> Spelling:
-    if label.kind is Kind.TOOLS:
+def _keeping(layout: Layout, label: Label, tried: Spelling, new: Spelling) -> Spelling:
+    if label.kind == "tools":
         return new._replace(tools="text")
     turn = layout.turns[label.turn]
-    if label.kind not in (Kind.TEXT, Kind.NAME, Kind.ARGUMENTS):
+    if label.kind not in ("text", "name", "arguments"):
         return new
     if turn["role"] in OWN_NAMES:
         return new._replace(own_roles=new.own_roles - {turn["role"]})
@@ -81,11 +77,9 @@ def _keeping(
     if "tool_calls" not in turn:
         raise _dropped(f"one of the {turn['role']}'s turns, or a part of it", _OTHER_TEMPLATE)
     # A template may show either a turn's text or its calls.
-    if label.kind is Kind.TEXT or (tried.no_text is None and turn["content"]):
-        if call_text_may_go and tried.call_text:
-            return new._replace(call_text=False)
+    if label.kind == "text" or (tried.no_text is None and turn["content"]):
         raise _dropped("the text beside a tool call, or else the call", _OTHER_TEMPLATE, CALL_TEXT)
-    if label.kind is Kind.ARGUMENTS:
+    if label.kind == "arguments":
         raise _dropped("a tool call", "Give each call a turn of its own, or pass --chat-template")
     for call in turn["tool_calls"]:  # some show the id in place of the name
         name, call_id = call["function"]["name"], str(call.get("id"))
@@ -95,28 +89,24 @@ def _keeping(
     return new
 
 
-def _check_images(dialect: Dialect, layout: Layout, extras: Extras, prompt: bool) -> None:
-    """Images cannot carry markers, and the probe only showed that a user's are printed."""
-    for number, turn in enumerate(layout.turns):
-        if turn["role"] == "user" or not isinstance(turn["content"], list):
-            continue
-        words = [part for part in turn["content"] if part["type"] != "image"]
-        if words != turn["content"]:
-            turns = [*layout.turns[:number], turn | {"content": words}, *layout.turns[number + 1 :]]
-            turns = list(map(masked_text.unmask_message, turns))
-            if dialect.render(turns, extras, add_generation_prompt=prompt) == layout.text:
-                raise _dropped(f"an image in the {turn['role']}'s turn", _OTHER_TEMPLATE)
+def check_turns(turns: list[Message], render: Callable[[list[Message]], str]) -> None:
+    """Refuse what can carry no marker, if the text is the same without it: keys, and images."""
 
+    def is_unread(number: int, changes: Message, key: str = "") -> bool:
+        without = {name: value for name, value in turns[number].items() if name != key} | changes
+        return render([*turns[:number], without, *turns[number + 1 :]]) == render(turns)
 
-def check_turn_keys(turns: list[Message], render: Callable[[list[Message]], str]) -> None:
-    """Refuse the keys that may hold content, unless the template reads them."""
     for number, turn in enumerate(turns):
-        for key in sorted(turn.keys() - KNOWN_KEYS, key=str):
-            if turn_keys.may_be_content(key, turn[key]) and not _repeats_the_turn(turn, key):
-                without = {other: turn[other] for other in turn if other != key}
-                if render([*turns[:number], without, *turns[number + 1 :]]) == render(turns):
-                    error = turn_keys.unread_content(key)
-                    raise RecordError(f"in a {turn['role']} turn, {error}", error.reason)
+        if turn["role"] != "user" and isinstance(turn["content"], list):  # a probe showed a user's
+            words = [part for part in turn["content"] if part["type"] != "image"]
+            if is_unread(number, {"content": words}):
+                raise _dropped(f"an image in the {turn['role']}'s turn", _OTHER_TEMPLATE)
+        for key in sorted(turn.keys() - _KNOWN_KEYS, key=str):
+            matters = turn_keys.may_be_content(key, turn[key]) and not _repeats_the_turn(turn, key)
+            if matters and is_unread(number, {}, key):
+                what = f"a key of a {turn['role']} turn: {key!r} may hold something that matters"
+                advice = f"Pass --key-meanings {key}=context or --key-meanings {key}=reasoning"
+                raise _dropped(what, advice, key)
 
 
 def _repeats_the_turn(turn: Message, key: str) -> bool:
@@ -154,15 +144,11 @@ def used_variables(variables: Message, source: str, ignored: frozenset[str]) -> 
         if name == "today" or name in variable_names(source):
             used[name] = value
         elif not is_empty(value) and (name, value) != _NO_THINKING:
-            raise RecordError(
-                f"the chat template has no variable {name!r}. Pass a --chat-template that reads "
-                f"it, or --ignore-keys {name}",
-                "dropped by the template",
-            )
+            advice = f"It has no variable {name!r}, so pass a --chat-template that reads it"
+            raise _dropped("one of the record's variables", advice, name)
     return used
 
 
 def _dropped(what: str, advice: str, key: str = "") -> RecordError:
-    if key:
-        advice += f". To go without it, pass --ignore-keys {key}"
+    advice += f". To go without it, pass --ignore-keys {key}" if key else ""
     return RecordError(f"the chat template leaves out {what}. {advice}", "dropped by the template")

@@ -6,28 +6,22 @@ A marker that does not come out shows what the template threw away.
 """
 
 import re
-from enum import Enum, auto
 from os.path import commonprefix
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from h5store.errors import RecordError
-from h5store.preprocess.chat import masked_text
 from h5store.preprocess.chat.dialect import Dialect
 from h5store.preprocess.chat.extras import Extras
-from h5store.preprocess.chat.values import PARTLY_MASKED, REASONING_TAG, THOUGHT_KEYS, Message
+from h5store.preprocess.chat.turns import HAS_MASKS, THOUGHT_KEYS, Message, split_masks, unmasked
 
+# What encloses reasoning within a text: <think>, </seed:think>, [THINK], <|END_THINKING|>.
+REASONING_TAG = re.compile(
+    r"[<\[◁][\w|｜/:~]{0,12}?(?i:think|thought|reasoning)[\w|｜]{0,12}[>\]▷]|<\|channel>|<channel\|>"
+)
 # Markers go inside what templates trim or test for, so that they do not change the rendering.
-_LEAD = re.compile(r"(?:\s|</?think>|<tool_response>)*")
-
-
-class Kind(Enum):
-    TEXT = auto()
-    THOUGHT = auto()
-    NAME = auto()  # of a function that is called
-    ARGUMENTS = auto()
-    TOOLS = auto()
-    MASK_START = auto()
-    MASK_END = auto()
+_LEAD = re.compile(rf"(?:\s|<tool_response>|{REASONING_TAG.pattern})*")
+# "name" and "arguments" are those of a call.
+Kind = Literal["text", "thought", "name", "arguments", "tools", "mask start", "mask end"]
 
 
 class Label(NamedTuple):
@@ -66,12 +60,9 @@ class Layout:
     Empty text gets no markers, since templates test for it.
     """
 
-    def __init__(
-        self, dialect: Dialect, turns: list[Message], extras: Extras, prompt: bool
-    ) -> None:
+    def __init__(self, dialect: Dialect, turns: list[Message], extras: Extras, prompt: bool):
         self.turns, self._dialect = turns, dialect
-        unmasked = list(map(masked_text.unmask_message, turns))
-        self.text = dialect.render(unmasked, extras, add_generation_prompt=prompt)
+        self.text = dialect.render(list(map(unmasked, turns)), extras, add_generation_prompt=prompt)
         self._fence = "~7391^"
         while self._fence in self.text:
             self._fence = self._fence[:-1] + "5^"
@@ -130,7 +121,7 @@ class Layout:
             position, number = position + len(piece), int(digits)
             label = self._labels[number]
             # A function's name may come again in the header of its result.
-            if number not in seen or label.kind is not Kind.NAME:
+            if number not in seen or label.kind != "name":
                 markers.append(Marker(position, number, label))
             seen.add(number)
         return "".join(pieces[::2]), markers
@@ -140,54 +131,48 @@ class Layout:
         return f"{self._fence}{len(self._labels) - 1}{self._fence}"
 
     def _mark_tools(self, extras: Extras) -> Extras:
-        if not extras.tools:
-            return extras
-        *others, tool = extras.tools
+        *others, tool = extras.tools or [{}]
         function = tool.get("function", tool)
         if not isinstance(function, dict) or "name" not in function:
             return extras
-        function = function | {"name": f"{self._marker(-1, Kind.TOOLS)}{function['name']}"}
+        function = function | {"name": f"{self._marker(-1, 'tools')}{function['name']}"}
         tool = tool | {"function": function} if "function" in tool else function
         return extras._replace(tools=[*others, tool])
 
     def _mark_turn(self, number: int, turn: Message) -> Message:
-        turn = dict(turn)
-        has_masks = turn.pop(PARTLY_MASKED, False)
-        content = turn["content"]
+        turn, content = dict(turn), turn["content"]
         if isinstance(content, str):
-            turn["content"] = self._mark_text(number, content, Kind.TEXT, has_masks)
+            turn["content"] = self._mark_text(number, content, "text")
         elif content:
-            turn["content"] = [self._mark_part(number, part, has_masks) for part in content]
+            turn["content"] = [self._mark_part(number, part) for part in content]
         if turn.get("reasoning_content"):
-            thought = self._mark_text(number, turn["reasoning_content"], Kind.THOUGHT, has_masks)
+            thought = self._mark_text(number, turn["reasoning_content"], "thought")
             turn.update(dict.fromkeys(THOUGHT_KEYS, thought))
         if turn.get("tool_calls"):
             turn["tool_calls"] = [self._mark_call(number, call) for call in turn["tool_calls"]]
         return turn
 
-    def _mark_part(self, turn: int, part: Message, has_masks: bool) -> Message:
+    def _mark_part(self, turn: int, part: Message) -> Message:
         if part["type"] == "image":
             return part
-        kind = Kind.TEXT if part["type"] == "text" else Kind.THOUGHT
-        text = self._mark_text(turn, part["text"], kind, has_masks)
+        kind: Kind = "text" if part["type"] == "text" else "thought"
+        text = self._mark_text(turn, part["text"], kind)
         return part | {"text": text, part["type"]: text}
 
     def _mark_call(self, turn: int, call: Message) -> Message:
-        name = self._marker(turn, Kind.NAME) + call["function"]["name"]
+        name = self._marker(turn, "name") + call["function"]["name"]
         arguments = call["function"]["arguments"]
         if isinstance(arguments, str) and '"' in arguments:
-            arguments = arguments.replace('"', '"' + self._marker(turn, Kind.ARGUMENTS), 1)
+            arguments = arguments.replace('"', '"' + self._marker(turn, "arguments"), 1)
         elif isinstance(arguments, dict) and arguments:
             longest = max(arguments, key=lambda key: len(str(key)))  # it keeps its sorted place
-            marked = f"{longest}{self._marker(turn, Kind.ARGUMENTS)}"
+            marked = f"{longest}{self._marker(turn, 'arguments')}"
             arguments = {marked if key == longest else key: arguments[key] for key in arguments}
         return call | {"function": {"name": name, "arguments": arguments}}
 
-    def _mark_text(self, turn: int, text: str, kind: Kind, has_masks: bool) -> str:
-        mask_edges: list[int] = []
-        if has_masks:
-            text, mask_edges = masked_text.unmask(text)
-        is_reply = kind is Kind.TEXT and self.turns[turn]["role"] == "assistant"
+    def _mark_text(self, turn: int, text: str, kind: Kind) -> str:
+        text, mask_edges = split_masks(text) if HAS_MASKS in self.turns[turn] else (text, [])
+        is_reply = kind == "text" and self.turns[turn]["role"] == "assistant"
         bodies = _reply_bodies(text) if is_reply else [(*body_range(text), kind)]
         bodies = [body for body in bodies if body[0] < body[1]]
         pieces, done, passed = [], 0, 0
@@ -198,7 +183,7 @@ class Layout:
                 if edge > stop and stop != bodies[-1][1]:
                     break
                 place = min(max(start, edge), stop)
-                edge_kind = Kind.MASK_END if passed % 2 else Kind.MASK_START
+                edge_kind: Kind = "mask end" if passed % 2 else "mask start"
                 marker = self._marker(turn, edge_kind, text[edge:place], text[place:edge])
                 pieces += [text[done:place], marker]
                 done, passed = place, passed + 1
@@ -210,12 +195,10 @@ class Layout:
 def _reply_bodies(text: str) -> list[tuple[int, int, Kind]]:
     """Cut a reply's text at its reasoning tags, since a template may show each piece or not."""
     tags = list(REASONING_TAG.finditer(text))
-    if not tags:
-        return [(*body_range(text), Kind.TEXT)]
-    thought = 0 if "/" in tags[0][0] else 1  # the prompt may have opened the block
+    thought = 0 if tags and "/" in tags[0][0] else 1  # the prompt may have opened the block
     starts = [0, *(tag.end() for tag in tags)]
     stops = [*(tag.start() for tag in tags), len(text)]
     return [
-        (*body_range(text, start, stop), Kind.THOUGHT if number == thought else Kind.TEXT)
+        (*body_range(text, start, stop), "thought" if number == thought else "text")
         for number, (start, stop) in enumerate(zip(starts, stops, strict=True))
     ]

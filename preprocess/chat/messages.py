@@ -1,30 +1,20 @@
 """The many ways to write a conversation, turned into the one that transformers reads."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from h5store.errors import RecordError
-from h5store.preprocess.chat import masked_text, turn_keys
-from h5store.preprocess.chat.parts import CALL_TYPES, Piece, Reader, is_text_or_parts
-from h5store.preprocess.chat.turn_formats import CONTENT_KEYS, ROLE_KEYS, as_turns
-from h5store.preprocess.chat.turn_keys import CONTEXT, DETAIL_KEYS, NO_RULES
-from h5store.preprocess.chat.values import (
-    AS_GIVEN,
-    MASKED,
-    OWN_NAMES,
-    PARTLY_MASKED,
-    THOUGHT_KEYS,
-    as_list,
-    as_text,
-    first_given,
-    malformed,
-    parse_json,
-    text_part,
-    to_json,
-)
-from h5store.preprocess.chat.values import Message as Message
+from h5store.preprocess.chat import turn_keys
+from h5store.preprocess.chat.parts import CALL_AND_RESULT_KEYS, CALL_TYPES, Reader
+from h5store.preprocess.chat.turns import OWN_NAMES, THOUGHT_KEYS, Message, Turn, assembled
+from h5store.preprocess.chat.values import as_list, first_given, malformed, parse_json, to_json
 from h5store.preprocess.keys import KeyRules, folded, is_empty
 
+ROLE_KEYS = ("role", "from", "author", "speaker")
+CONTENT_KEYS = ("content", "value", "parts", "message", "text")
+_QUESTION_KEYS = ("human", "user", "input", "question", "prompt", "query", "instruction")
+_ANSWER_KEYS = ("assistant", "gpt", "bot", "output", "answer", "response", "completion")
+_ASSISTANT_ITEMS = ("reasoning", "function_call")
+_RESULT_ITEM = "function_call_output"
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human", "prompter"), "user"),
@@ -35,22 +25,24 @@ _ROLES = {
 }
 _PLAIN_ROLES = {n: role for n, role in _ROLES.items() if role != "call" and n not in OWN_NAMES}
 # These leave the turn once they are read. Any other key stays, since a template may read it.
-_CONSUMED = {"role", "from", "content", "value", "tool_calls", "function_call", CONTEXT}
-_CONSUMED |= {"weight", "train", "training", "loss", *THOUGHT_KEYS, *DETAIL_KEYS}
+_CONSUMED = {"role", "from", "content", "value", "tool_calls", "function_call", *THOUGHT_KEYS}
+_CONSUMED |= {"weight", "train", "training", "loss", turn_keys.CONTEXT, *turn_keys.DETAIL_KEYS}
+_NO_RULES = KeyRules()
 
 
-class _Turn(NamedTuple):
-    """A turn that has been read, and may yet be joined with the next."""
-
-    role: str
-    pieces: list[Piece]
-    trained: bool | None
-    rest: Message  # the keys that were not read
-    own_name: str | None = None
+def is_turn(value: object) -> bool:
+    """Say whether a value looks like an item of a conversation, in any format that is read."""
+    if not isinstance(value, dict):
+        return False
+    if first_given(value, *ROLE_KEYS[:2]) is not None:
+        return any(key in value for key in (*CONTENT_KEYS, "tool_calls", "function_call"))
+    if value.get("type") in (*_ASSISTANT_ITEMS, _RESULT_ITEM):
+        return True
+    return isinstance(value.get("parts"), list) or {"human", "assistant"} <= value.keys()
 
 
 def normalize(
-    turns: object, *, system: object = None, mask: object = None, rules: KeyRules = NO_RULES
+    turns: object, *, system: object = None, mask: object = None, rules: KeyRules = _NO_RULES
 ) -> list[Message]:
     """Turn a conversation in any known format, or its JSON text, into transformers' form.
 
@@ -82,39 +74,52 @@ def _plain_messages(turns: Sequence[object]) -> list[Message] | None:
 
 
 def _messages(items: Sequence[object], rules: KeyRules, mask: object) -> list[Message]:
-    turns: list[_Turn] = []
-    for number, item in as_turns(items, rules):
+    turns: list[Turn] = []
+    for number, item in enumerate(items, 1):
         try:
-            turns += _read_turn(item, rules)
+            if not isinstance(item, dict):
+                raise malformed(f"expected an object with role and content, not {item!r:.60}")
+            needed = _needed_keys(item) if rules.ignored or rules.meanings else ()
+            for turn in _with_roles(turn_keys.apply_rules(item, rules, needed)):
+                turns += _read_turn(turn, rules)
         except RecordError as error:
             raise RecordError(f"turn {number}: {error}", error.reason) from None
-    whole: list[_Turn] = []
-    for turn in turns if mask is None else _with_mask(turns, mask):
-        if whole and _is_one_reply(whole[-1], turn):
-            turn = _joined(whole.pop(), turn)
-        whole.append(turn)
-    return list(map(_message, whole))
+    return assembled(turns if mask is None else _with_mask(turns, mask))
 
 
-def _is_one_reply(first: _Turn, second: _Turn) -> bool:
-    """Tools split a reply into its reasoning, its text and each call. Two texts are two replies."""
-    if not first.role == second.role == "assistant":
-        return False
-    kinds = [{p.kind for p in turn.pieces if p.value.get("text") != ""} for turn in (first, second)]
-    return "call" in kinds[0] | kinds[1] or kinds[0] == {"thought"}
+def _needed_keys(item: Message) -> list[str]:
+    if item.get("type") in (*_ASSISTANT_ITEMS, _RESULT_ITEM):
+        return list(CALL_AND_RESULT_KEYS)
+    if first_given(item, *ROLE_KEYS, "parts") is None:
+        return [*_QUESTION_KEYS, *_ANSWER_KEYS]
+    content_keys = [key for key in CONTENT_KEYS if item.get(key) is not None]
+    return [*ROLE_KEYS, "tool_calls", *content_keys[:1]]
 
 
-def _joined(first: _Turn, second: _Turn) -> _Turn:
-    pieces: list[Piece] = []
-    for turn in (first, second):
-        said = [piece for piece in turn.pieces if piece.value.get("text") != ""]
-        if all(any(piece.kind == "text" for piece in some) for some in (pieces, said)):
-            said.insert(0, Piece("text", text_part("\n\n")))
-        pieces += [p._replace(trained=False) if turn.trained is False else p for p in said]
-    return _Turn("assistant", pieces, None, first.rest | second.rest)
+def _with_roles(item: Message) -> list[Message]:
+    """Give a role to an item of OpenAI's Responses, or make turns of a question and its answer."""
+    if first_given(item, *ROLE_KEYS) is not None:
+        return [item]
+    if item.get("type") in _ASSISTANT_ITEMS:
+        return [{"role": "assistant", "content": [item]}]
+    if item.get("type") == _RESULT_ITEM:
+        return [{"role": "user", "content": [item]}]
+    if item.get("parts") is not None:  # Gemini leaves the user's role out
+        return [item | {"role": "user"}]
+    question = next((key for key in _QUESTION_KEYS if item.get(key) is not None), None)
+    answer = next((key for key in _ANSWER_KEYS if item.get(key) is not None), None)
+    if answer is None and question not in ("human", "user"):
+        return [item]  # it is refused for having no role
+    turns = []
+    for role, key in (("system", "system"), ("user", question), ("assistant", answer)):
+        content = item.pop(key or "", None)
+        if content or (role == "assistant" and key):
+            turns.append({"role": role, "content": content})
+    # The pair's other keys, such as a mark, are about its reply.
+    return [*turns[:-1], item | turns[-1]] if turns else [item]
 
 
-def _read_turn(item: Message, rules: KeyRules) -> list[_Turn]:
+def _read_turn(item: Message, rules: KeyRules) -> list[Turn]:
     """Read one turn. The results of tools that a user's turn holds become turns of their own."""
     role_key = next((key for key in ROLE_KEYS if item.get(key) is not None), None)
     if role_key is None:
@@ -130,8 +135,7 @@ def _read_turn(item: Message, rules: KeyRules) -> list[_Turn]:
         raise malformed("an assistant turn cannot hold a tool's result; give it a turn of its own")
     trained = turn_keys.is_trained(item, role)
     rest = {key: value for key, value in item.items() if key not in _CONSUMED and value is not None}
-    for key, value in rest.items():
-        turn_keys.check_unknown(key, value)
+    turn_keys.check_unknown(rest)
 
     turns = []
     for result in reader.results:
@@ -141,7 +145,7 @@ def _read_turn(item: Message, rules: KeyRules) -> list[_Turn]:
     if turns and not reader.pieces:
         return [*turns[:-1], turns[-1]._replace(rest=turns[-1].rest | rest)]
     own_name = speaker if role_key == "role" and speaker in OWN_NAMES else None
-    return [*turns, _Turn(role, reader.pieces, trained, rest, own_name)]
+    return [*turns, Turn(role, reader.pieces, trained, rest, own_name)]
 
 
 def _read_content(turn: Message, reader: Reader, holds_calls: bool) -> None:
@@ -158,25 +162,24 @@ def _read_content(turn: Message, reader: Reader, holds_calls: bool) -> None:
         raise malformed("it has both content and value, and they differ")
     if value == "" and turn.get("refusal"):
         value = turn.pop("refusal")
+    start = len(reader.pieces)
     if holds_calls:
         reader.add_calls(value)
-    elif reader.role == "tool" and key != "parts" and not is_text_or_parts(value):
-        reader.add_text(to_json(value))
+    elif reader.role == "tool" and key != "parts":
+        reader.add_output(value)
     elif value != "" or not reader.results:
-        start = len(reader.pieces)
         reader.add_parts(value)
-        detail = turn and first_given(turn, *DETAIL_KEYS)
-        if detail and not is_empty(detail):
-            reader.pieces[start:] = _split_by_detail(reader.pieces[start:], detail)
+    detail = turn and first_given(turn, *turn_keys.DETAIL_KEYS)
+    if detail and not is_empty(detail):
+        reader.split_by_detail(start, detail)
 
 
 def _read_other_keys(turn: Message, reader: Reader) -> None:
     reader.add_calls(turn.get("tool_calls"))
     reader.add_calls(turn.get("function_call"))
-    thoughts = [as_text(turn[key]) for key in THOUGHT_KEYS if turn.get(key)]
-    for thought in dict.fromkeys(thoughts):  # some files repeat it
-        reader.add_thought(thought)
-    reader.add_context(turn.get(CONTEXT, ()))
+    for thought in {str(turn[key]): turn[key] for key in THOUGHT_KEYS if turn.get(key)}.values():
+        reader.add_thought(thought)  # once, where a file repeats it under several keys
+    reader.add_context(turn.get(turn_keys.CONTEXT, ()))
     for image in as_list(turn.pop("images", None)):
         reader.add_parts({"type": "image", "image": image})
     for result in as_list(turn.pop("tool_results", None)):  # Cohere's first API
@@ -186,15 +189,7 @@ def _read_other_keys(turn: Message, reader: Reader) -> None:
         reader.add_parts({"type": "tool_result", "name": name, "content": outputs})
 
 
-def _split_by_detail(pieces: list[Piece], detail: object) -> list[Piece]:
-    if any(piece.trained is not None or piece.kind != "text" for piece in pieces):
-        raise malformed("train_detail needs plain text, with no images and no marks on its parts")
-    text = "".join(piece.value["text"] for piece in pieces)
-    stretches = masked_text.split_by_detail(text, parse_json(detail, "train_detail"))
-    return [Piece("text", text_part(stretch), trained) for stretch, trained in stretches]
-
-
-def _with_mask(turns: list[_Turn], mask: object) -> list[_Turn]:
+def _with_mask(turns: list[Turn], mask: object) -> list[Turn]:
     flags = parse_json(mask, "the mask")
     replies = [number for number, turn in enumerate(turns) if turn.role == "assistant"]
     if not isinstance(flags, list | tuple) or len(flags) not in (len(turns), len(replies)):
@@ -209,56 +204,6 @@ def _with_mask(turns: list[_Turn], mask: object) -> list[_Turn]:
         trained = bool(flag) and turns[number].trained is not False
         turns[number] = turns[number]._replace(trained=trained)
     return turns
-
-
-def _message(turn: _Turn) -> Message:
-    """Put a turn together, with the marks of the turn and of its pieces settled."""
-    pieces, marks = turn.pieces, {}
-    if turn.trained is not None or any(piece.trained is not None for piece in pieces):
-        pieces, marks = _settle_marks(turn)
-    by_kind: dict[str, list[Piece]] = {"text": [], "image": [], "thought": [], "call": []}
-    for piece in pieces:
-        by_kind[piece.kind].append(piece)
-    texts, images, thoughts, calls = by_kind.values()
-
-    message: Message = {"role": turn.role, "content": "".join([p.value["text"] for p in texts])}
-    as_given: Message = {"role": turn.own_name} if turn.own_name else {}
-    if images:
-        message["content"] = [piece.value for piece in pieces if piece.kind in ("text", "image")]
-    elif (len(texts) > 1 or len(thoughts) > 1) and PARTLY_MASKED not in marks:
-        as_given["parts"] = [[p.kind, p.value["text"]] for p in pieces if p.kind != "call"]
-    if thoughts:
-        message["reasoning_content"] = "\n".join(piece.value["text"] for piece in thoughts)
-    if calls:
-        message["tool_calls"] = [piece.value for piece in calls]
-        if any(piece.arguments for piece in calls):
-            as_given["arguments"] = [piece.arguments for piece in calls]
-    if as_given:
-        message[AS_GIVEN] = as_given
-    return message | marks | turn.rest
-
-
-def _settle_marks(turn: _Turn) -> tuple[list[Piece], Message]:
-    """Return a turn's pieces, masked where they differ from the rest, and its own marks."""
-    is_reply = turn.role == "assistant"
-    said = [piece for piece in turn.pieces if piece.kind == "call" or piece.value.get("text")]
-    asks_for_training = turn.trained or any(piece.trained for piece in said)
-    # Where one part of a user's turn is marked as a target, the unmarked ones are none.
-    inherited = is_reply or bool(turn.trained) or not asks_for_training
-    untrained = [p for p in said if not (inherited if p.trained is None else p.trained)]
-    if turn.trained is False or (said and len(untrained) == len(said)):
-        return turn.pieces, {"train": False} if is_reply else {MASKED: True}
-    marks: Message = {"train": True} if asks_for_training and not is_reply else {}
-    if not untrained:
-        return turn.pieces, marks
-    if any(piece.kind == "call" for piece in untrained):
-        raise malformed("a tool call cannot be masked while the rest of its turn is a target")
-    masked_text.check_can_be_masked(piece.value.get("text", "") for piece in said)
-    pieces = [
-        p._replace(value=text_part(masked_text.mask(p.value["text"]))) if p in untrained else p
-        for p in turn.pieces
-    ]
-    return pieces, marks | {PARTLY_MASKED: True}
 
 
 def with_system(messages: list[Message], system: object, rules: KeyRules) -> list[Message]:

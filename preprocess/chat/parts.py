@@ -3,22 +3,19 @@
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
 
 from h5store.errors import RecordError
 from h5store.preprocess.chat import turn_keys
+from h5store.preprocess.chat.turns import REASONING_KEYS, Message, Piece, text_part
 from h5store.preprocess.chat.values import (
-    REASONING_KEYS,
-    Message,
     as_list,
     as_text,
     first_given,
     malformed,
     parse_json,
-    text_part,
     to_json,
 )
-from h5store.preprocess.keys import KeyRules, folded, is_empty, words
+from h5store.preprocess.keys import KeyRules, folded, words
 
 CALL_TYPES = ("function_call", "tool_call", "tool_use")
 _IMAGE_TYPES = ("image", "image_url", "input_image")
@@ -36,7 +33,6 @@ _KEYS_AS_TYPES = (
 )
 _TEXT_KEYS = ("text", "value", "content")
 _IMAGE_SOURCE_KEYS = ("bytes", "path", "image", "image_url", "url")
-_IMAGE_KEYS = (*_IMAGE_SOURCE_KEYS, "value", "content", "source")
 _ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
 _ID_KEYS = ("call_id", "tool_use_id", "toolUseId", "tool_call_id", "id")
 _RESULT_KEYS = ("content", "response", "output", "result", "value", "text")
@@ -44,15 +40,6 @@ CALL_AND_RESULT_KEYS = ("name", "function", *_ARGUMENT_KEYS, *_ID_KEYS, *_RESULT
 _THOUGHT_FIRST = re.compile(r"\s*(?:<think>)?(.*?)</think>", re.S)
 _CALL_START = re.compile(r'<tool_call>|(?:\[\s*)?\{\s*"')
 _CALL_TAGS = re.compile(r"\s*</?tool_call>\s*")
-
-
-class Piece(NamedTuple):
-    """One thing that a turn holds. `value` is a part or a call, and a thought is a text part."""
-
-    kind: Literal["text", "image", "thought", "call"]
-    value: Message
-    trained: bool | None = None  # None where it has no mark of its own
-    arguments: str | None = None  # of a call, where the data has them as JSON text
 
 
 @dataclass
@@ -81,17 +68,27 @@ class Reader:
             else:
                 self.add_text(part)
 
+    def add_output(self, content: object) -> None:
+        """Add a tool's result: text or typed parts, or else data, which becomes its JSON."""
+        parts = content if isinstance(content, list) else []
+        is_typed = bool(parts) and all(isinstance(part, dict) for part in parts)
+        if is_typed and not any(map(_is_media_part, parts)):
+            is_typed = all(
+                part.get("type") in ("text", "input_text", *_IMAGE_TYPES) for part in parts
+            )
+        self.add_parts(content if is_typed or isinstance(content, str | None) else to_json(content))
+
     def add_calls(self, value: object, trained: bool | None = None) -> None:
         if isinstance(value, str) and value.lstrip()[:1] not in "[{":
             value = self._calls_after_text(value, trained)
-        for call in as_list(parse_json(value, "a tool call")) if value else ():
-            call = parse_json(call, "a tool call")
+        for given in as_list(parse_json(value, "a tool call")) if value else ():
+            call = parse_json(given, "a tool call")
             if not isinstance(call, dict):
                 raise malformed(f"a tool call needs a name and arguments, not {call!r:.60}")
             call = turn_keys.apply_rules(call, self.rules, CALL_AND_RESULT_KEYS)
             own_mark = turn_keys.is_trained(call, self.role)
             self.pieces.append(_call(call, trained if own_mark is None else own_mark))
-            _account(call, ("type", "function", "name", *_ARGUMENT_KEYS, *_ID_KEYS), "call")
+            _account(call, "function", "name", *_ARGUMENT_KEYS, *_ID_KEYS)
 
     def _calls_after_text(self, text: str, trained: bool | None) -> object:
         """Take the reasoning and the words before a call's JSON, as LLaMA-Factory allows them."""
@@ -111,6 +108,18 @@ class Reader:
         for value in values:
             self.add_text(f"{value if isinstance(value, str) else to_json(value)}\n\n")
 
+    def split_by_detail(self, first: int, detail: object) -> None:
+        """Cut the text from the piece `first` on by Axolotl's ranges. Outside them is no target."""
+        pieces, self.pieces, done = self.pieces[first:], self.pieces[:first], 0
+        if any(piece.trained is not None or piece.kind != "text" for piece in pieces):
+            raise malformed("train_detail needs plain text, with no images and no marked parts")
+        text = "".join(piece.value["text"] for piece in pieces)
+        for start, stop, trained in turn_keys.detail_ranges(detail, len(text)):
+            self.add_text(text[done:start], False)
+            self.add_text(text[start:stop], trained)
+            done = stop
+        self.add_text(text[done:], False)
+
     def _add_part(self, part: Message) -> None:
         part = {key: value for key, value in part.items() if value is not None}
         kind, key = _type_of(part)
@@ -118,37 +127,32 @@ class Reader:
         part = turn_keys.apply_rules(part, self.rules, (key, *needed))
         trained = turn_keys.is_trained(part, self.role)
         self.add_context(part.pop(turn_keys.CONTEXT, ()))
-        read: tuple[str, ...] = (key,)
         if kind in _TEXT_TYPES:
-            read = (_first_key(part, *_TEXT_KEYS, "refusal"),)
-            text = as_text(part.get(read[0]))
-            if isinstance(part.get("thought"), bool) and part.pop("thought"):  # Gemini's
-                self.add_thought(text, trained)
-            else:
-                self.add_text(text, trained)
+            key = _first_key(part, *_TEXT_KEYS, "refusal")
+            is_thought = isinstance(part.get("thought"), bool) and part.pop("thought")  # Gemini's
+            (self.add_thought if is_thought else self.add_text)(part.get(key), trained)
         elif kind in _REASONING_TYPES:
-            read = (_first_key(part, *_TEXT_KEYS, *REASONING_KEYS, "summary", key),)
-            self.add_thought(part.get(read[0]), trained)
+            key = _first_key(part, *_TEXT_KEYS, *REASONING_KEYS, "summary", key)
+            self.add_thought(part.get(key), trained)
         elif kind in CALL_TYPES:
-            read = (_first_key(part, "value", "text", key),)
-            if not part.get(read[0]):  # the part is the call
-                self.add_calls(part)
-                return
-            self.add_calls(part[read[0]], trained)
+            key = _first_key(part, "value", "text", key)
+            if not part.get(key):  # the part is the call
+                return self.add_calls(part)
+            self.add_calls(part[key], trained)
         elif kind in _RESULT_TYPES:
-            self._add_result(part[key] if isinstance(part.get(key), dict) else part, trained)
+            if not isinstance(part.get(key), dict):  # the part is the result
+                return self._add_result(part, trained)
+            self._add_result(part[key], trained)
         elif kind in _IMAGE_TYPES:
-            read = _IMAGE_KEYS
             self.pieces.append(Piece("image", _image(part)))
+            return _account(part, *_IMAGE_SOURCE_KEYS, "value", "content", "source")
         elif kind in _FILE_TYPES:
             self._add_file(part.get(key))
         elif kind == "json":
             self.add_text(to_json(part.get(key)), trained)
         else:
-            self._skip(kind)
-            return
-        if kind not in _RESULT_TYPES or key in part:
-            _account(part, ("type", *read), "part")
+            return self._skip(kind)
+        return _account(part, key)
 
     def _add_result(self, result: Message, trained: bool | None) -> None:
         result = turn_keys.apply_rules(result, self.rules, CALL_AND_RESULT_KEYS)
@@ -161,7 +165,7 @@ class Reader:
         turn = {"role": "tool", "content": content, "name": result.get("name")}
         turn |= {"tool_call_id": first_given(result, *_ID_KEYS), "train": trained}
         self.results.append(turn)
-        _account(result, ("type", "name", key, *_ID_KEYS), "part")
+        _account(result, "name", key, *_ID_KEYS)
 
     def _add_file(self, file: object) -> None:
         if not isinstance(file, dict):
@@ -179,7 +183,7 @@ class Reader:
         """Leave out a part that has nothing to read or that the user gave up; refuse any other."""
         if kind in _TEXTLESS_TYPES or folded(kind) in self.rules.ignored:
             return
-        if _is_media(kind):
+        if not _MEDIA_WORDS.isdisjoint(words(kind)):
             raise turn_keys.unsupported_media(kind)
         raise RecordError(
             f"unknown part type {kind!r:.60}; use text, image, reasoning, tool_call or "
@@ -188,49 +192,30 @@ class Reader:
         )
 
 
-def _account(item: Message, read: tuple[str, ...], place: str) -> None:
+def _account(item: Message, *read: str) -> None:
     """Refuse the other keys of a part or a call, unless they are metadata."""
-    for key, value in item.items():
-        if key in read or turn_keys.is_mark(key) or is_empty(value):
-            continue
-        turn_keys.check_unknown(key, value)
-        if key in turn_keys.DETAIL_KEYS or turn_keys.may_be_content(key, value):
+    others = {key: item[key] for key in item if key not in read and key != "type"}
+    turn_keys.check_unknown(others)
+    for key, value in others.items():
+        if (key in turn_keys.DETAIL_KEYS and value) or turn_keys.may_be_content(key, value):
             raise RecordError(
-                f"the key {key!r} of a {place} would not reach the model. Move it into the "
+                f"the key {key!r} of a part or call would not reach the model. Move it into the "
                 f"turn's text, or to leave it out, pass --ignore-keys {key}",
                 "unknown key",
             )
 
 
-def is_text_or_parts(content: object) -> bool:
-    """Tell text or typed parts from a tool's structured result."""
-    if not isinstance(content, list) or not content:
-        return content is None or isinstance(content, str)
-    if not all(isinstance(part, dict) for part in content):
-        return False
-    if any(_is_media_part(part) for part in content):
-        return True
-    return all(part.get("type") in ("text", "input_text", *_IMAGE_TYPES) for part in content)
-
-
-def _is_media(kind: str) -> bool:
-    return not _MEDIA_WORDS.isdisjoint(words(kind))
-
-
 def _is_media_part(part: Message) -> bool:
     """A file search may well answer with `{"type": "video", "title": ...}`, which is text."""
     kind = str(part.get("type"))
-    if not _is_media(kind):
-        return False
     if kind == "document":  # Cohere's holds a tool's result as text, and Anthropic's a file
         return isinstance(part.get("source"), dict)
-    return first_given(part, kind, "data", "file_data", "file_id") is not None
+    has_data = first_given(part, kind, "data", "file_data", "file_id") is not None
+    return has_data and not _MEDIA_WORDS.isdisjoint(words(kind))
 
 
 def _is_untyped_text_or_image(part: object) -> bool:
-    if not isinstance(part, dict):
-        return False
-    given = [key for key, value in part.items() if value is not None]
+    given = [key for key in part if part[key] is not None] if isinstance(part, dict) else []
     return len(given) == 1 and given[0] in ("text", "json", "image", "video", "document")
 
 
@@ -239,13 +224,8 @@ def _type_of(part: Message) -> tuple[str, str]:
     if "type" in part:
         return str(part["type"]), str(part["type"])
     spelled = {"_".join(words(str(key))): key for key in part}
-    for kind in _KEYS_AS_TYPES:
-        if kind in spelled:
-            return kind, spelled[kind]
-    if not part:
-        return "text", "text"
-    key = str(next(iter(part)))
-    return key, key
+    kind = next((kind for kind in _KEYS_AS_TYPES if kind in spelled), str(next(iter(part), "text")))
+    return kind, spelled.get(kind, kind)
 
 
 def _first_key(part: Message, *keys: str) -> str:
@@ -260,11 +240,8 @@ def _call(call: Message, trained: bool | None) -> Piece:
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise malformed(f"a tool call needs a name and arguments, not {call!r:.60}")
     given = first_given(function, *_ARGUMENT_KEYS) or {}
-    arguments = parse_json(given, "a tool call's arguments")
-    result: Message = {
-        "type": "function",
-        "function": {"name": function["name"], "arguments": arguments},
-    }
+    called = {"name": function["name"], "arguments": parse_json(given, "a tool call's arguments")}
+    result: Message = {"type": "function", "function": called}
     call_id = first_given(call, *_ID_KEYS)
     if call_id is not None:
         result["id"] = call_id
@@ -283,9 +260,9 @@ def _image(part: Message) -> Message:
     if isinstance(data, str):
         return _image_at(f"data:image;base64,{data}")
     in_bucket = source.get("s3Location")
-    if isinstance(in_bucket, dict):
-        return _image_at(in_bucket.get("uri"))
-    return _image_at(data or source.get("url"))
+    return _image_at(
+        in_bucket.get("uri") if isinstance(in_bucket, dict) else data or source.get("url")
+    )
 
 
 def _image_at(source: object) -> Message:

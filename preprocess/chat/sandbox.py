@@ -1,6 +1,7 @@
 """Jinja set up as transformers sets it up, without the second that importing it costs a worker."""
 
 import json
+import re
 from datetime import datetime
 from functools import lru_cache
 from typing import Any, NoReturn
@@ -8,8 +9,7 @@ from typing import Any, NoReturn
 import jinja2
 from jinja2 import nodes
 from jinja2.exceptions import SecurityError
-from jinja2.ext import Extension, loopcontrols
-from jinja2.parser import Parser
+from jinja2.ext import loopcontrols
 from jinja2.runtime import LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
@@ -19,6 +19,7 @@ TODAY = "2024-07-26"
 _DICT_NAMES = frozenset(dir(dict))
 _LOOP_NUMBERS = frozenset(("first", "last", "index", "index0", "length"))
 _GIVEN_BY_H5STORE = {"messages", "tools", "documents", "add_generation_prompt", "loop"}
+_GENERATION = re.compile(r"(\{%[-+]?\s*(?:end)?)generation\b")  # such a block prints its body
 _VERDICTS: dict[tuple[type, str], bool] = {}
 
 
@@ -39,17 +40,6 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         return _VERDICTS[key]
 
 
-class _Generation(Extension):
-    """Accept transformers' {% generation %} blocks, which print their body."""
-
-    tags = {"generation"}
-
-    def parse(self, parser: Parser) -> nodes.Node:
-        line = next(parser.stream).lineno
-        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
-        return nodes.Scope(body, lineno=line)
-
-
 class _Namespace(Namespace):
     """Python looks up hooks under underscore names, so a template may not set them."""
 
@@ -68,73 +58,42 @@ def _raise(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
 
 
-def _tojson(
-    value: object,
-    ensure_ascii: bool = False,
-    indent: int | None = None,
-    separators: tuple[str, str] | None = None,
-    sort_keys: bool = False,
-) -> str:
-    return json.dumps(
-        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
-    )
-
-
 @lru_cache(maxsize=16)
 def compiled(source: str, today: str) -> jinja2.Template:
     """Compile a chat template whose clock stands at the ISO date `today`."""
     now = datetime.fromisoformat(today)
-    environment = _Sandbox(
-        trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols]
+    environment = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols])
+    environment.filters["tojson"] = lambda value, ensure_ascii=False, indent=None, **options: (
+        json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **options)
     )
-    environment.filters["tojson"] = _tojson
     environment.globals.update(
         raise_exception=_raise,
         strftime_now=lambda format: now.strftime(format),
         dict=lambda *args, **values: dict(*args, **values),  # the function, not the class
         namespace=_Namespace,
     )
-    template = environment.from_string(source)
+    template = environment.from_string(_GENERATION.sub(r"\1with", source))
     template.globals = dict(template.globals)  # every rendering copies it, and a ChainMap is slow
     return template
 
 
 def render(template: jinja2.Template, variables: dict[str, object]) -> str:
     """Do what `template.render` does, without its copies of the variables."""
-    environment = template.environment
-    context = environment.context_class(
-        environment, {**template.globals, **variables}, template.name, template.blocks
-    )
+    context = template.new_context({**template.globals, **variables}, shared=True)
     return "".join(template.root_render_func(context))
 
 
 @lru_cache(maxsize=16)
-def _tree(source: str) -> nodes.Template:
-    return compiled(source, TODAY).environment.parse(source)
-
-
-@lru_cache(maxsize=16)
-def variable_names(source: str) -> frozenset[str]:
-    """Return the names that a template reads."""
-    return frozenset(node.name for node in _tree(source).find_all(nodes.Name) if node.ctx == "load")
-
-
-@lru_cache(maxsize=16)
-def caller_variables(source: str) -> frozenset[str]:
-    """Return the names that a template takes from its caller, beside the conversation."""
-    assigned = {node.name for node in _tree(source).find_all(nodes.Name) if node.ctx != "load"}
-    for test in _tree(source).find_all((nodes.Test, nodes.Filter)):  # it gives these a default
+def variable_names(source: str, assigned: bool = True) -> frozenset[str]:
+    """Return the names that a template reads. Without `assigned`, only those of its caller."""
+    tree = compiled(source, TODAY).environment.parse(_GENERATION.sub(r"\1with", source))
+    names = list(tree.find_all(nodes.Name))
+    own = {node.name for node in names if node.ctx != "load"}
+    for test in tree.find_all((nodes.Test, nodes.Filter)):  # it gives these a default
         if test.name in ("defined", "undefined", "default") and isinstance(test.node, nodes.Name):
-            assigned.discard(test.node.name)
-    return variable_names(source) - assigned - _GIVEN_BY_H5STORE
-
-
-@lru_cache(maxsize=16)
-def compared_texts(source: str) -> list[str]:
-    """Return the words with which a template compares anything, such as the names of modes."""
-    comparisons = _tree(source).find_all(nodes.Compare)
-    values = {const.value for node in comparisons for const in node.find_all(nodes.Const)}
-    return sorted(value for value in values if isinstance(value, str) and value.isidentifier())
+            own.discard(test.node.name)
+    read = frozenset(node.name for node in names if node.ctx == "load")
+    return read if assigned else read - own - _GIVEN_BY_H5STORE
 
 
 def plain(value: Any) -> Any:

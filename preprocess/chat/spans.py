@@ -1,14 +1,19 @@
 """From the markers of a rendered conversation to the ranges of characters that are targets."""
 
-from functools import partial
-from itertools import groupby
+import re
+from itertools import groupby, takewhile
 from typing import NamedTuple
 
-from h5store.preprocess.chat.edges import Edges
-from h5store.preprocess.chat.markers import Kind, Layout, Marker
-from h5store.preprocess.chat.values import PARTLY_MASKED
+from h5store.errors import RecordError
+from h5store.preprocess.chat.dialect import CALLER, REPLY, RESULT, THINKER, USER, Dialect
+from h5store.preprocess.chat.extras import NO_EXTRAS
+from h5store.preprocess.chat.markers import Layout, Marker
+from h5store.preprocess.chat.turns import HAS_MASKS, Message
 
 Span = tuple[int, int]
+ADVICE = "Pass --assistant-header and --end-of-turn to name them, or another --chat-template"
+_TWO_ROUNDS = [USER, REPLY, USER | {"content": "zqagain"}, REPLY | {"content": "zqlast"}]
+_MOST_GAPS, _LONGEST_GAP = 4096, 1000  # that are remembered
 
 
 class _Run(NamedTuple):
@@ -17,6 +22,147 @@ class _Run(NamedTuple):
     turn: int
     markers: list[Marker]
     high: int  # where the next marker is
+
+
+class Edges:
+    """Finds a reply's start and end in the gaps between markers, where no turn's text is.
+
+    Probes show which tokens to look for. Where a reply starts is told by the record's own prompt.
+    """
+
+    def __init__(self, dialect: Dialect, controls: list[str], header: str | None, end: str | None):
+        two_rounds = dialect.probe(_TWO_ROUNDS)
+        if not all(turn["content"] in two_rounds for turn in _TWO_ROUNDS):
+            dialect.render(*dialect.spelling.write(_TWO_ROUNDS, NO_EXTRAS))  # may say why
+            raise RecordError("it does not print every turn")
+        with_call = dialect.probe([USER, CALLER, RESULT, REPLY])
+        asked = dialect.probe([USER], add_generation_prompt=True)
+        printed = two_rounds + with_call + asked
+        self._controls = {token for token in controls if token.strip() and token in printed}
+        longest = sorted(self._controls, key=len, reverse=True)
+        self._unit = re.compile("|".join([*map(re.escape, longest), r"<[^<>\s]+>|\w+|."]), re.S)
+        self._first_gap = _gap(two_rounds, "zquser")
+        units = self._unit.findall(two_rounds)
+        self._opening = {*takewhile(lambda unit: unit in self._controls or unit.isspace(), units)}
+        self._starts: dict[tuple[str, int, str], int] = {}
+
+        self._header_was_given = bool(header)
+        found = (header, "") if header else self._probe_header(dialect, two_rounds, asked)
+        self.header, self._opener = found
+        if not self.header or self.header not in self._first_gap:
+            raise RecordError(f"found no assistant header in {self._first_gap!r}")
+
+        middle, final = _gap(two_rounds, "zqreply"), _gap(two_rounds, "zqlast")
+        self.ends = [end] if end else self._probe_ends(middle, final)
+        # Some templates end a turn only when the next one starts. GLM's end is that one's header.
+        self.last_end = end or ("" if self.ends else self._through_next_token(middle, final))
+        self.ends_by_header = not self.ends
+        self.ends = self.ends or self._tokens(self.last_end)
+        if not any(one in middle + final for one in self.ends):
+            raise RecordError(f"found no end-of-turn token in {middle!r} and {final!r}")
+
+        middle, final = _gap(with_call, "zqvalue"), _gap(dialect.probe([USER, CALLER]), "zqvalue")
+        self.last_call_end = self._through_next_token(middle, final) if self.ends_by_header else ""
+        self._call_ends = self._tokens(self.last_call_end)
+        if not self._call_ends and not any(one in middle for one in self.ends):
+            self._call_ends = self._tokens(self._closing(middle, final))[-1:]
+
+    def start(self, layout: Layout, run: _Run, anchor: Marker | None, low: int, after: str) -> int:
+        """Return where a reply starts: past `low`, the last marker and a turn of role `after`."""
+        offset = anchor.position if anchor else 0
+        gap = layout.text[offset : run.markers[0].position if run.markers else run.high]
+        key = gap, low - offset, after
+        start = self._starts.get(key)
+        if start is None:
+            start = self._start(*key, layout.prompt_after(anchor, run.turn))
+            if len(self._starts) < _MOST_GAPS and len(gap) < _LONGEST_GAP:
+                self._starts[key] = start
+        return offset + start
+
+    def _start(self, gap: str, low: int, after: str, prompt: str) -> int:
+        """`prompt` is the same gap as it is when the model is asked for this reply."""
+        headers = [match.end() for match in re.finditer(re.escape(self.header), gap)]
+        # The prompt's last header is the reply's. Documents or tools may have brought others.
+        headers = headers[max(0, min(prompt.count(self.header), len(headers)) - 1) :]
+        start = next((at for at in headers if at > low), None)
+        if start is None:  # some templates go on with no header, as after a tool's result
+            is_prompted = after == "user" and prompt and gap.startswith(prompt.rstrip())
+            if after not in ("tool", "assistant") and not is_prompted:
+                raise _uncertain(f"the header {self.header!r} is not before a reply")
+            return max(low, len(self._common(prompt, gap)))
+        # What the prompt adds to the header, such as <think>, is no target either.
+        opener = prompt.rpartition(self.header)[2] if self.header in prompt else self._opener
+        for supplied in () if self._header_was_given else (opener, opener.rstrip()):
+            if gap.startswith(supplied, start):
+                return start + len(supplied)
+        return start
+
+    def end(self, text: str, low: int, high: int, last: bool) -> int | None:
+        """Return where the first, or the `last`, end of turn in text[low:high] stops."""
+        find = text.rfind if last else text.find
+        for ends in (self.ends, self._call_ends):
+            places = [(at, at + len(end)) for end in ends if (at := find(end, low, high)) >= 0]
+            if places:
+                return max(places)[1] if last else min(places)[1]
+        return None
+
+    def _probe_header(self, dialect: Dialect, rounds: str, asked: str) -> tuple[str, str]:
+        """Return what the generation prompt shares with every kind of reply, and the rest of it."""
+        prompt, no_prompt = _gap(asked, "zquser"), _gap(dialect.probe([USER]), "zquser")
+        gaps = [self._first_gap, _gap(rounds, "zqagain")]
+        if prompt == no_prompt and gaps[0].strip() != no_prompt.strip():
+            prompt = self._common(prompt, *gaps) if len(no_prompt) > len(gaps[0]) else gaps[0]
+        others = [_gap(dialect.probe([USER, turn]), "zquser") for turn in (THINKER, CALLER)]
+        shared = self._common(prompt, *gaps, *filter(None, others)).partition("<think>")[0]
+        added = shared[len(self._common(shared, no_prompt)) :]
+        differs = not gaps[0].startswith(prompt.rstrip()) and gaps[0][len(shared) :].strip()
+        if prompt != no_prompt and not added.strip() and differs:
+            raise RecordError(f"its generation prompt {prompt!r} does not match {gaps[0]!r}")
+        return (added if added.strip() else shared).lstrip(), prompt[len(shared) :]
+
+    def _closing(self, middle: str, final: str) -> str:
+        """Return what follows a reply both in the middle and at last, less any next header."""
+        closing = self._common(middle, final)
+        appended, tokens = self._unit.findall(final[len(closing) :].strip()), self._tokens(closing)
+        if not (appended and tokens and appended[0] in self._first_gap):
+            return closing.strip()
+        while len(tokens) > 1 and tokens[-1] in self._opening:  # it opens the first turn too
+            closing = closing.rpartition(tokens.pop())[0]
+        return closing[: closing.rindex(tokens[-1]) + len(tokens[-1])].strip()
+
+    def _probe_ends(self, middle: str, final: str) -> list[str]:
+        """Return what follows a reply wherever it stands; or a token in the middle and one last."""
+        closing = self._closing(middle, final)
+        if closing and (self.header not in final or self._tokens(closing)):
+            return [closing]
+        if not self._tokens(final):
+            return []
+        return list(dict.fromkeys(self._tokens(middle)[:1] + self._tokens(final)[:1]))
+
+    def _through_next_token(self, middle: str, final: str) -> str:
+        """Return the token that follows a reply unless it is the last, with the space before it."""
+        rest = middle[len(final) :] if middle.startswith(final) else ""
+        tokens = self._tokens(rest)
+        if not tokens or not rest.lstrip().startswith(tokens[0]) or tokens[0] in self.header:
+            return ""
+        return rest[: rest.index(tokens[0]) + len(tokens[0])]
+
+    def _tokens(self, text: str) -> list[str]:
+        return [unit for unit in self._unit.findall(text) if unit in self._controls]
+
+    def _common(self, *texts: str) -> str:
+        """Return the texts' common start, never cut inside a token, tag or word."""
+        columns = zip(*map(self._unit.findall, texts), strict=False)
+        return "".join(units[0] for units in takewhile(lambda c: len(set(c)) == 1, columns))
+
+
+def _gap(text: str, word: str) -> str:
+    """Return what a probe shows between `word` and the next probe word."""
+    return re.split("zq(?!name)" if word == "zqvalue" else "zq", text.partition(word)[2])[0]
+
+
+def _uncertain(cause: str) -> RecordError:
+    return RecordError(f"cannot work out the mask: {cause}. {ADVICE}", "no certain mask")
 
 
 def target_spans(layout: Layout, edges: Edges, whole_text: bool) -> tuple[list[Span], str]:
@@ -28,14 +174,15 @@ def target_spans(layout: Layout, edges: Edges, whole_text: bool) -> tuple[list[S
     text, runs = layout.text, _runs(layout)
     targets: list[Span] = []
     masked: list[Span] = []
+    tools: Message = {"role": "tools", "train": whole_text}
     anchor: Marker | None = None  # the last marker so far
     end, previous_role, suffix = 0, "", ""
     for number, run in enumerate(runs):
-        turn = layout.turns[run.turn] if run.turn >= 0 else {"role": "tools", "train": whole_text}
+        turn = layout.turns[run.turn] if run.turn >= 0 else tools
         role = turn["role"]
         trained = turn.get("train", role == "assistant")
         if role == "assistant":
-            start = _reply_start(layout, edges, run, anchor, end, previous_role)
+            start = edges.start(layout, run, anchor, end, previous_role)
             following = runs[number + 1] if number + 1 < len(runs) else None
             end, suffix = _reply_end(layout, edges, run, following, start)
         else:
@@ -44,7 +191,7 @@ def target_spans(layout: Layout, edges: Edges, whole_text: bool) -> tuple[list[S
                 end = _end_of_other_turn(text, end, run.high, edges)
         if trained != whole_text:
             (targets if trained else masked).append((start, end))
-        if trained and PARTLY_MASKED in turn:
+        if trained and HAS_MASKS in turn:
             masked += _masked_stretches(text, run.markers, start)
         anchor, previous_role = run.markers[-1] if run.markers else anchor, role
     if whole_text:
@@ -65,15 +212,6 @@ def _runs(layout: Layout) -> list[_Run]:
     return runs
 
 
-def _reply_start(
-    layout: Layout, edges: Edges, run: _Run, anchor: Marker | None, low: int, after: str
-) -> int:
-    gap_start = anchor.position if anchor else 0
-    gap = layout.text[gap_start : run.markers[0].position if run.markers else run.high]
-    prompt = partial(layout.prompt_after, anchor, run.turn)
-    return gap_start + edges.start(gap, low - gap_start, after, prompt)
-
-
 def _reply_end(
     layout: Layout, edges: Edges, run: _Run, following: _Run | None, start: int
 ) -> tuple[int, str]:
@@ -82,7 +220,7 @@ def _reply_end(
     is_last = run.turn == len(turns) - 1
     # Arguments may hold an end of turn, and reasoning may have one of its own. So the last counts,
     # unless the gap holds an empty turn too.
-    last = bool(run.markers) and run.markers[-1].label.kind is not Kind.TEXT
+    last = bool(run.markers) and run.markers[-1].label.kind != "text"
     if not is_last:
         last = last and bool(following and following.markers and following.turn == run.turn + 1)
     end = edges.end(text, low, run.high, last)
@@ -94,7 +232,8 @@ def _reply_end(
             return low, ""
     suffix = ("tool_calls" in turns[run.turn] and edges.last_call_end) or edges.last_end
     if following or not suffix:
-        raise edges.missing_end(bool(turns[run.turn]["content"]))
+        which = "a reply" if turns[run.turn]["content"] else "a reply that has no text"
+        raise _uncertain(f"the template writes no end of turn, {edges.ends[0]!r}, after {which}")
     return len(text) + len(suffix), suffix
 
 
@@ -112,10 +251,10 @@ def _masked_stretches(text: str, markers: list[Marker], start: int) -> list[Span
     stretches: list[Span] = []
     opened: int | None = None
     for marker in markers:
-        if marker.label.kind is Kind.MASK_START and opened is None:
+        if marker.label.kind == "mask start" and opened is None:
             # What the template writes before masked text is no target either.
             opened = start if marker.position <= markers[0].position else marker.mask_edge(text)
-        elif marker.label.kind is Kind.MASK_END:
+        elif marker.label.kind == "mask end":
             stretches.append((start if opened is None else opened, marker.mask_edge(text)))
             opened = None
     if opened is not None:

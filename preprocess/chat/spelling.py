@@ -2,17 +2,17 @@
 
 from typing import Literal, NamedTuple
 
-from h5store.preprocess.chat import masked_text
-from h5store.preprocess.chat.extras import Extras
-from h5store.preprocess.chat.values import (
+from h5store.preprocess.chat.extras import Extras, wrapped
+from h5store.preprocess.chat.turns import (
     AS_GIVEN,
-    PARTLY_MASKED,
+    HAS_MASKS,
     THOUGHT_KEYS,
     Content,
     Message,
     text_part,
-    to_json,
+    with_masks,
 )
+from h5store.preprocess.chat.values import to_json
 
 HIDDEN = "zq~think>"  # in place of `think>`, so that a template does not cut the reasoning out
 
@@ -37,8 +37,14 @@ class Spelling(NamedTuple):
     def write(self, messages: list[Message], extras: Extras) -> tuple[list[Message], Extras]:
         """Return the turns and the extras as the template is given them."""
         turns = [dict(message) for message in messages]
-        if extras.tools and self.tools != "as given":
-            extras = extras._replace(tools=self._write_tools(extras.tools, turns))
+        if extras.tools and self.tools == "wrapped":
+            extras = extras._replace(tools=list(map(wrapped, extras.tools)))
+        elif extras.tools and self.tools == "text":
+            if not turns or turns[0]["role"] != "system":
+                turns.insert(0, {"role": "system", "content": ""})
+            listing = _tagged("tools", "\n".join(map(to_json, extras.tools)))
+            turns[0]["content"] = _joined(turns[0]["content"], "\n\n", listing)
+            extras = extras._replace(tools=None)
         replies = [turn for turn in turns if turn["role"] == "assistant"]
         for number, reply in enumerate(replies):
             if number in self.lost_thoughts:
@@ -50,35 +56,22 @@ class Spelling(NamedTuple):
             self._write_content(turn)
         return turns, extras
 
-    def _write_tools(self, tools: list[Message], turns: list[Message]) -> list[Message] | None:
-        if self.tools == "wrapped":
-            return [t if "function" in t else {"type": "function", "function": t} for t in tools]
-        if not turns or turns[0]["role"] != "system":
-            turns.insert(0, {"role": "system", "content": ""})
-        listing = _tagged("tools", "\n".join(map(to_json, tools)))
-        turns[0]["content"] = _joined(turns[0]["content"], "\n\n", listing)
-        return None
-
     def _write_reply(self, reply: Message, is_last: bool) -> None:
         calls = reply.get("tool_calls")
         if calls and not self.call_text:
             reply["content"] = ""
         self._write_thought(reply, is_last)
-        if not calls:
-            return
-        if self.calls == "text":
+        if calls and self.calls == "text":
             for call in reply.pop("tool_calls"):
                 text = _tagged("tool_call", to_json(call["function"]))
                 reply["content"] = _joined(reply["content"], "\n", text)
-        elif self.calls != "objects":
+        elif calls and self.calls != "objects":
+            reply["tool_calls"] = calls = [dict(call) for call in calls]
             texts = reply.get(AS_GIVEN, {}).get("arguments", [None] * len(calls))
-            reply["tool_calls"] = list(map(self._with_json_arguments, calls, texts))
-
-    def _with_json_arguments(self, call: Message, text: str | None) -> Message:
-        if text is None and self.calls == "as given":
-            return call
-        arguments = text or to_json(call["function"]["arguments"])
-        return call | {"function": call["function"] | {"arguments": arguments}}
+            for call, given in zip(calls, texts, strict=True):
+                if given or self.calls == "json":
+                    arguments = given or to_json(call["function"]["arguments"])
+                    call["function"] = call["function"] | {"arguments": arguments}
 
     def _write_thought(self, reply: Message, is_last: bool) -> None:
         """Reasoning in the text stays there, unless it is "moved" out, or its tags are "hidden"."""
@@ -88,7 +81,7 @@ class Spelling(NamedTuple):
         if has_tags and way == "hidden":
             opened = content if "<think>" in content else f"<think>\n{content}"
             reply["content"] = opened.replace("think>", HIDDEN)
-        elif has_tags and content.count("</think>") == 1 and PARTLY_MASKED not in reply:
+        elif has_tags and content.count("</think>") == 1 and HAS_MASKS not in reply:
             thought, _, text = content.partition("</think>")
             thought, reply["content"] = thought.replace("<think>", "", 1).strip(), text.lstrip()
         if not thought:
@@ -101,14 +94,14 @@ class Spelling(NamedTuple):
         elif self.thoughts in ("keys", "text"):
             reply.update(dict.fromkeys(THOUGHT_KEYS, thought))
         else:
-            pieces = _own_parts(reply, reply["content"], thought)
-            parts = [self._part(kind, text) for kind, text in pieces or [("thought", thought)]]
+            pieces = _own_parts(reply, thought)
+            parts = [
+                {"type": self.thoughts, self.thoughts: text, "text": text}
+                if kind == "thought"
+                else text_part(text)
+                for kind, text in pieces or [["thought", thought]]
+            ]
             reply["content"] = parts if pieces else _joined(parts, "", reply["content"])
-
-    def _part(self, kind: str, text: str) -> Message:
-        if kind == "text":
-            return text_part(text)
-        return {"type": self.thoughts, self.thoughts: text, "text": text}
 
     def _with_user_turns(self, turns: list[Message]) -> list[Message]:
         """Make the user say what the template has no role for. Roles must go on alternating."""
@@ -119,11 +112,9 @@ class Spelling(NamedTuple):
             is_result = role == "tool" and not self.tool_turns
             is_moved = is_result or (role == "system" and not self.system_turns)
             if is_result:
-                content = _joined(
-                    _joined("<tool_response>\n", "", content), "", "\n</tool_response>"
-                )
+                content = _tagged("tool_response", content)
             if is_moved:
-                marks = {key: turn[key] for key in ("train", PARTLY_MASKED) if key in turn}
+                marks = {key: turn[key] for key in ("train", HAS_MASKS) if key in turn}
                 turn = {"role": "user", "content": content} | marks
             follows_user = bool(written) and written[-1]["role"] == turn["role"] == "user"
             if follows_user and (is_moved or after_moved):
@@ -136,9 +127,9 @@ class Spelling(NamedTuple):
     def _write_content(self, turn: Message) -> None:
         content = turn["content"]
         if AS_GIVEN in turn:
-            pieces = _own_parts(turn, content, None) if turn["role"] in self.part_roles else None
-            if pieces and len(pieces) > 1:
-                content = [text_part(text) for _, text in pieces]
+            texts = [text for kind, text in _own_parts(turn) if kind == "text"]
+            if len(texts) > 1 and turn["role"] in self.part_roles:
+                content = list(map(text_part, texts))
             role = turn.pop(AS_GIVEN).get("role")
             if role in self.own_roles:
                 turn["role"] = role
@@ -150,30 +141,27 @@ class Spelling(NamedTuple):
         turn["content"] = content if self.strings or content is None else _parts(content)
 
 
-def _own_parts(turn: Message, content: Content, thought: str | None) -> list[list[str]] | None:
+def _own_parts(turn: Message, thought: str | None = None) -> list[list[str]]:
     """Return the kind and text of each part that the data had, if they still say the same."""
-    pieces = turn.get(AS_GIVEN, {}).get("parts", ())
-    texts = [piece for piece in pieces if piece[0] == "text"]
-    if not pieces or "".join(text for _, text in texts) != content:
-        return None
-    if thought is None:
-        return texts
-    return pieces if "\n".join(text for kind, text in pieces if kind != "text") == thought else None
+    parts: list[list[str]] = [] if HAS_MASKS in turn else turn.get(AS_GIVEN, {}).get("parts", [])
+    said = "".join(text for kind, text in parts if kind == "text")
+    thoughts = "\n".join(text for kind, text in parts if kind == "thought")
+    return parts if said == turn["content"] and thought in (None, thoughts) else []
 
 
 def _merge(first: Message, second: Message) -> None:
     """Add a user turn to the one before. If only one is a target, the other's text is masked."""
     if first.get("train", False) != second.get("train", False):
         untrained = second if first.get("train") else first
-        untrained["content"] = masked_text.mask_content(untrained["content"])
-        first |= {"train": True, PARTLY_MASKED: True}
-    elif PARTLY_MASKED in second:
-        first[PARTLY_MASKED] = True
+        untrained["content"] = with_masks(untrained["content"], True)
+        first |= {"train": True, HAS_MASKS: True}
+    elif HAS_MASKS in second:
+        first[HAS_MASKS] = True
     first["content"] = _joined(first["content"], "\n\n", second["content"])
 
 
-def _tagged(tag: str, text: str) -> str:
-    return f"<{tag}>\n{text}\n</{tag}>"
+def _tagged(tag: str, content: Content) -> Content:
+    return _joined(_joined(f"<{tag}>\n", "", content), "", f"\n</{tag}>")
 
 
 def _parts(content: Content) -> list[Message]:

@@ -1,18 +1,22 @@
 """A chat template that also says which characters the assistant wrote."""
 
 import json
-from typing import Literal
+from bisect import bisect_right
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+from typing import Literal, NamedTuple
 
 import jinja2
 
 from h5store.errors import RecordError, UsageError
 from h5store.preprocess.chat import losses
 from h5store.preprocess.chat.dialect import Dialect
-from h5store.preprocess.chat.edges import ADVICE, Edges
 from h5store.preprocess.chat.extras import NO_EXTRAS, Extras
-from h5store.preprocess.chat.renderer import Rendered, Renderer
+from h5store.preprocess.chat.markers import body_range
 from h5store.preprocess.chat.sandbox import plain
-from h5store.preprocess.chat.values import MASKED, Message
+from h5store.preprocess.chat.spans import ADVICE, Edges, Span, target_spans
+from h5store.preprocess.chat.spelling import Spelling
+from h5store.preprocess.chat.turns import AS_GIVEN, HAS_MASKS, MASKED, Message
 
 PLAIN_TEMPLATE = (
     "{% for message in messages %}"
@@ -23,44 +27,66 @@ PLAIN_TEMPLATE = (
 )
 """A minimal template for tokenizers that have none."""
 
-_MAX_RENDERERS = 64
+_MAX_RENDERERS, _MAX_OUTLINES = 64, 2048
+_MORE_THAN_TEXT = frozenset(("tool_calls", "reasoning_content", HAS_MASKS, AS_GIVEN))
 _ROLES = frozenset(("system", "user", "assistant", "tool"))
 
 
+# For each turn: its role, its mark, and the white space or tags before and after its words.
+_Outline = tuple[tuple[str, bool | None, str, str], ...]
+
+
+class Rendered(NamedTuple):
+    """A conversation's text, and the ranges of characters that are targets."""
+
+    text: str
+    spans: list[Span]
+
+
+class _Skeleton(NamedTuple):
+    """All that the template wrote around the words of a conversation that is only text.
+
+    Another with the same outline needs no markers, if its text is this one's with other words.
+    """
+
+    pieces: list[str]  # every second one is a turn's words
+    suffix: str  # the end of turn that h5store added
+    edges: list[tuple[int, int]]  # of the targets: after so many turns' words, and so much else
+    spelling: Spelling | None  # None where the template takes the turns as they are
+
+
+class _Renderer(NamedTuple):
+    """One template with one set of variables."""
+
+    dialect: Dialect
+    edges: Edges
+    skeletons: dict[_Outline, _Skeleton]
+
+
+@dataclass
 class Template:
     """Renders normalized messages with an unedited chat template. Holds only plain data.
 
     `source` is the tokenizer's `chat_template`, `special_tokens` its `special_tokens_map`, and
     `control_tokens` the text of its added tokens. `variables` go to the template.
     `assistant_header` and `end_of_turn` replace what probing finds before and after a reply.
-    `ignored` are the folded names of what the template may leave out. `image_token` stands for an
-    image where the template takes only strings.
     """
 
-    def __init__(
-        self,
-        source: str | dict[str, str],
-        special_tokens: dict[str, str],
-        control_tokens: list[str],
-        *,
-        variables: Message | None = None,
-        assistant_header: str | None = None,
-        end_of_turn: str | None = None,
-        train_on: Literal["assistant", "last", "all"] = "assistant",
-        ignored: frozenset[str] = frozenset(),
-        image_token: str = "<image>",
-    ) -> None:
-        self._sources = source if isinstance(source, dict) else {"default": source}
+    source: str | dict[str, str]
+    special_tokens: dict[str, str]
+    control_tokens: list[str]
+    variables: Message | None = None
+    assistant_header: str | None = None
+    end_of_turn: str | None = None
+    train_on: Literal["assistant", "last", "all"] = "assistant"
+    ignored: frozenset[str] = frozenset()  # the folded names of what the template may leave out
+    image_token: str = "<image>"  # stands for an image where the template takes only strings
+
+    def __post_init__(self) -> None:
+        self._sources = self.source if isinstance(self.source, dict) else {"default": self.source}
         if not self._sources.get("default"):
-            raise UsageError(
-                "there is no default chat template; pass --chat-template FILE or plain"
-            )
-        self.train_on, self._ignored, self._image_token = train_on, ignored, image_token
-        self._variables = plain(special_tokens | (variables or {}))
-        self._header, self._end = assistant_header, end_of_turn
-        named_tokens = [token for token in special_tokens.values() if isinstance(token, str)]
-        self._controls = [*control_tokens, *named_tokens]
-        self._renderers: dict[tuple[str, str], Renderer] = {}  # by name, and a record's variables
+            raise UsageError("no default chat template; pass --chat-template FILE or plain")
+        self._renderers: dict[tuple[str, str], _Renderer] = {}  # by name, and a record's variables
         try:
             self._default = self._make_renderer("default", {})
         except RecordError as error:
@@ -83,7 +109,7 @@ class Template:
             messages = [m if [n] == last else m | {"train": False} for n, m in enumerate(messages)]
         for message in reversed(messages):
             if message.get("train", message["role"] == "assistant"):
-                return renderer.render(messages, extras)
+                return self._render(renderer, messages, extras)
         raise _nothing_to_train_on(messages)
 
     def render_turns(self, messages: list[Message], extras: Extras = NO_EXTRAS) -> list[Rendered]:
@@ -96,18 +122,38 @@ class Template:
 
     def render_prompt(self, messages: list[Message], extras: Extras = NO_EXTRAS) -> Rendered:
         """Render a conversation that ends with the generation prompt. It has no targets."""
-        renderer = self._renderer(extras)
-        return renderer.render_prompt(_checked(renderer.dialect, messages, extras), extras)
+        dialect = self._renderer(extras).dialect
+        messages = _checked(dialect, messages, extras)
+        layout, _ = losses.lossless_layout(dialect, messages, extras, True, self.ignored)
+        return Rendered(layout.text, [])
 
-    def _renderer(self, extras: Extras) -> Renderer:
+    def _render(self, renderer: _Renderer, messages: list[Message], extras: Extras) -> Rendered:
+        dialect, edges, skeletons = renderer
+        outline, bodies = ((), []) if extras.tools or extras.documents else _outline(messages)
+        if outline in skeletons:
+            rendered = _filled(skeletons[outline], bodies, dialect, messages)
+            if rendered:
+                return rendered
+        layout, spelling = losses.lossless_layout(dialect, messages, extras, False, self.ignored)
+        spans, suffix = target_spans(layout, edges, whole_text=self.train_on == "all")
+        if outline and len(skeletons) < _MAX_OUTLINES:
+            cuts = [0, *(marker.position for marker in layout.markers), len(layout.text)]
+            pieces = [layout.text[start:stop] for start, stop in pairwise(cuts)]
+            if pieces[1::2] == bodies:
+                sizes = [0, *accumulate(map(len, bodies))]
+                before = [(bisect_right(cuts[2:-1:2], at), at) for span in spans for at in span]
+                places = [(count, at - sizes[count]) for count, at in before]
+                needed = None if layout.turns == messages else spelling
+                skeletons[outline] = _Skeleton(pieces, suffix, places, needed)
+        return Rendered(layout.text + suffix, spans)
+
+    def _renderer(self, extras: Extras) -> _Renderer:
         if extras is NO_EXTRAS:
             return self._default
         name = "tool_use" if extras.tools and "tool_use" in self._sources else "default"
-        variables = {}
         try:
-            if extras.variables:
-                source = self._sources[name]
-                variables = losses.used_variables(extras.variables, source, self._ignored)
+            given = extras.variables or {}
+            variables = losses.used_variables(given, self._sources[name], self.ignored)
             if name == "default" and not variables:
                 return self._default
             # Variables such as enable_thinking move a reply's edges, so each set is probed.
@@ -120,19 +166,19 @@ class Template:
         self._renderers[key] = renderer
         return renderer
 
-    def _make_renderer(self, name: str, variables: Message) -> Renderer:
+    def _make_renderer(self, name: str, variables: Message) -> _Renderer:
         try:
-            variables = self._variables | variables
-            dialect = Dialect(self._sources[name], variables, name != "default", self._image_token)
-            edges = Edges(dialect, self._controls, self._header, self._end)
+            variables = plain(self.special_tokens | (self.variables or {})) | variables
+            dialect = Dialect(self._sources[name], variables, name != "default", self.image_token)
+            named = [token for token in self.special_tokens.values() if isinstance(token, str)]
+            controls = self.control_tokens + named
+            edges = Edges(dialect, controls, self.assistant_header, self.end_of_turn)
         except (jinja2.TemplateError, ValueError) as error:
             raise UsageError(f"cannot compile the chat template: {error}") from None
         except RecordError as error:
-            raise RecordError(
-                f"cannot use the {name} chat template: {error}. {ADVICE}.",
-                "no certain mask",
-            ) from None
-        return Renderer(dialect, edges, self.train_on == "all", self._ignored)
+            message = f"cannot use the {name} chat template: {error}. {ADVICE}."
+            raise RecordError(message, "no certain mask") from None
+        return _Renderer(dialect, edges, {})
 
 
 def _checked(dialect: Dialect, messages: list[Message], extras: Extras) -> list[Message]:
@@ -149,10 +195,44 @@ def _checked(dialect: Dialect, messages: list[Message], extras: Extras) -> list[
         is_plain = is_plain and len(message) == 2 and type(message["content"]) is str
     if not is_plain:
         messages = plain(messages)
-        losses.check_turn_keys(messages, lambda turns: render(turns, extras))
+        losses.check_turns(messages, lambda turns: render(turns, extras))
     if extras.documents:
         losses.check_documents(extras, lambda extras: render(messages, extras))
     return messages
+
+
+def _outline(messages: list[Message]) -> tuple[_Outline, list[str]]:
+    """Return a conversation's outline and each turn's words. Both are empty if it holds more."""
+    turns, bodies = [], []
+    for message in messages:
+        content = message["content"]
+        if type(content) is not str or not _MORE_THAN_TEXT.isdisjoint(message):
+            return (), []
+        body, lead, trail = content.strip(), "", ""
+        if body is not content or body[:1] in "<[◁" or body[-1:] == ">":
+            start, stop = body_range(content)
+            lead, body, trail = content[:start], content[start:stop], content[stop:]
+        if not body:
+            return (), []
+        turns.append((message["role"], message.get("train"), lead, trail))
+        bodies.append(body)
+    return tuple(turns), bodies
+
+
+def _filled(
+    skeleton: _Skeleton, bodies: list[str], dialect: Dialect, turns: list[Message]
+) -> Rendered | None:
+    """Put other words into a skeleton. Return None unless the template gives the same text."""
+    pieces = skeleton.pieces.copy()
+    pieces[1::2] = bodies
+    if skeleton.spelling:
+        turns, _ = skeleton.spelling.write(turns, NO_EXTRAS)
+    text = dialect.render(turns, NO_EXTRAS)
+    if text != "".join(pieces):
+        return None
+    sizes = [0, *accumulate(map(len, bodies))]
+    edges = [sizes[count] + rest for count, rest in skeleton.edges]
+    return Rendered(text + skeleton.suffix, list(zip(edges[::2], edges[1::2], strict=True)))
 
 
 def _replies(messages: list[Message]) -> list[int]:
@@ -160,7 +240,5 @@ def _replies(messages: list[Message]) -> list[int]:
 
 
 def _nothing_to_train_on(messages: list[Message]) -> RecordError:
-    cause = "no assistant turn"
-    if _replies(messages):
-        cause = "the assistant's turns are marked as not for training"
+    cause = "the assistant's turns are masked" if _replies(messages) else "no assistant turn"
     return RecordError(f"{cause}, so nothing to train on", "no assistant turn")

@@ -50,7 +50,7 @@ class Job(BaseJob):
     columns: Columns
     tokenizer: Tokenizer
     template: chat.Template | None
-    template_text: str | None  # where it is not the tokenizer's own
+    template_text: str | dict[str, str] | None  # where it is not the tokenizer's own
     images: Images | None
     classes: Classes
     record_fn: RecordFn | None

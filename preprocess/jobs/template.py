@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,8 +13,8 @@ import jinja2
 from h5store.errors import UsageError
 from h5store.format.layouts import LAYOUTS
 from h5store.preprocess import chat
-from h5store.preprocess.chat.sandbox import caller_variables
-from h5store.preprocess.chat.values import REASONING_TAG
+from h5store.preprocess.chat.markers import REASONING_TAG
+from h5store.preprocess.chat.sandbox import variable_names
 from h5store.preprocess.records.bos_eos import without_bos_eos
 from h5store.preprocess.records.cells import Values
 from h5store.preprocess.records.columns import Columns
@@ -78,14 +79,12 @@ def with_chat_by_default(
 ) -> Columns:
     """Put plain prompts through the template, unless they were written to be joined as text."""
     said_plain = settings.as_chat is False or (settings.task and not columns.preset.by_flag)
-    if said_plain or not columns.builder.may_chat or "segments" in columns.needed:
-        return columns
-    if columns.are_chats(first):
+    may_chat = columns.builder.may_chat and "segments" not in columns.needed
+    if said_plain or not may_chat or columns.are_chats(first):
         return columns
     records = list(map(columns.present, first))
-    if any(_is_rendered(text, tokenizer) for values in records for text in _texts(values)):
-        return columns
-    return replace(columns, as_chat=2 * sum(map(_is_question, records)) > len(records))
+    as_chat = 2 * sum(map(_is_question, records)) > len(records)
+    return replace(columns, as_chat=as_chat and not _are_rendered(records, tokenizer))
 
 
 def _is_question(values: Values) -> bool:
@@ -121,12 +120,11 @@ def refuse_meant_tokens(
     if not columns.all_targets:
         usual.update(working_tags(tokenizer, images))
     unusual = any_of(tokenizer.controls.keys() - usual)
-    texts = [_texts(columns.present(record)) for record in first]
-    bare = (without_bos_eos(Text(" ".join(some)), tokenizer, True).text for some in texts)
-    spelling = sum(unusual.search(text) is not None for text in bare)
-    if any(_is_rendered(text, tokenizer) for some in texts for text in some):
+    records = list(map(columns.present, first))
+    bare = (without_bos_eos(Text(" ".join(_texts(one))), tokenizer, True) for one in records)
+    if _are_rendered(records, tokenizer):
         cause = "look already rendered with a chat template"
-    elif spelling >= max(_MANY, len(first) / 2):
+    elif sum(unusual.search(one.text) is not None for one in bare) >= max(_MANY, len(first) / 2):
         cause = "mostly spell special tokens"
     else:
         return
@@ -140,15 +138,12 @@ def _texts(values: Values) -> list[str]:
     return [values[role] for role in _TEXT_ROLES if isinstance(values.get(role), str)]
 
 
-def _is_rendered(text: str, tokenizer: Tokenizer) -> bool:
-    """Say whether a text opens with special tokens that start a turn, or ends with a header."""
-    start, controls = text.lstrip()[:200], tuple(tokenizer.controls)
-    if is_laid_out(text) and any(token in text[-60:] for token in controls):
-        return True
-    while start.startswith(controls):
-        token = max((one for one in controls if start.startswith(one)), key=len)
-        start = start[len(token) :].lstrip()
-        if _TURN_START.match(token) or _TURN_START.match(start):
+def _are_rendered(records: list[Values], tokenizer: Tokenizer) -> bool:
+    """Say whether a text opens with a special token that starts a turn, or ends with a header."""
+    token = any_of(tokenizer.controls)
+    for text in chain.from_iterable(map(_texts, records)):
+        _, *pieces = token.split(text[:200]) if token.match(text.lstrip()) else [""]
+        if any(map(_TURN_START.match, pieces)) or (is_laid_out(text) and token.search(text[-60:])):
             return True
     return False
 
@@ -158,7 +153,7 @@ def template_variables(source: Source) -> frozenset[str]:
     names: set[str] = set()
     for text in source.values() if isinstance(source, dict) else [source]:
         with contextlib.suppress(jinja2.TemplateError):  # one that is never used may be broken
-            names |= caller_variables(text)
+            names |= variable_names(text, assigned=False)
     return frozenset(names)
 
 
@@ -179,10 +174,8 @@ def _check_train_on(settings: Settings, columns: Columns) -> None:
 def _refuse_chat_settings(settings: Settings, columns: Columns) -> None:
     for name in _FOR_CHATS:
         if getattr(settings, name):
-            message = f"{flag(name)} is for conversations, and these are {columns.title}."
-            if columns.builder.may_chat:
-                message += " To render them as chats, pass --as-chat."
-            raise UsageError(message)
+            advice = " To render them as chats, pass --as-chat." if columns.builder.may_chat else ""
+            raise UsageError(f"{flag(name)} is for conversations, not {columns.title}.{advice}")
 
 
 def _given_text(given: str | None, loaded: Any) -> str | None:

@@ -6,7 +6,7 @@ from typing import Any
 
 from h5store.errors import RecordError
 from h5store.preprocess import chat
-from h5store.preprocess.chat.messages import Message
+from h5store.preprocess.chat.turns import Message
 from h5store.preprocess.keys import KeyRules
 from h5store.preprocess.records import images, prompts
 from h5store.preprocess.records.bos_eos import without_bos_eos
@@ -199,15 +199,11 @@ def template_inputs(
         variables = from_json_text(variables) or {}
         if isinstance(variables, dict):
             variables = variables | values["variable"]
-    extras = chat.Extras.of(
-        values.get("tools"), values.get("functions"), values.get("documents"), variables
-    )
-    encoder = context.encoder
-    if encoder.as_text and encoder.holds_control(turns):
-        turns = encoder.guarded(turns)
-    if encoder.as_text and any(extras) and encoder.holds_control(extras):
-        extras = chat.Extras(*map(encoder.guarded, extras))
-    return context.template, turns, extras
+    tools, functions = values.get("tools"), values.get("functions")
+    extras = chat.read_extras(tools, functions, values.get("documents"), variables)
+    if any(extras):
+        extras = extras._make(context.encoder.guarded(list(extras)))
+    return context.template, context.encoder.guarded(turns), extras
 
 
 def with_image_parts(turns: list[Message], context: Context) -> list[Message]:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from h5store.errors import RecordError, UsageError, first_line
 from h5store.format.attachments import open_image, upright_8_bit
-from h5store.preprocess.chat.messages import Message
+from h5store.preprocess.chat.turns import Message
 from h5store.preprocess.settings import Settings
 from h5store.preprocess.tokenize.encoding import Text
 from h5store.preprocess.tokenize.tokenizer import copy_of

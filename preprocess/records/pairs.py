@@ -5,7 +5,7 @@ from typing import Any
 
 from h5store.errors import RecordError
 from h5store.preprocess import chat
-from h5store.preprocess.chat.messages import Message
+from h5store.preprocess.chat.turns import Message
 from h5store.preprocess.records import conversations, images, prompts
 from h5store.preprocess.records.cells import (
     Values,

@@ -3,10 +3,11 @@
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain, groupby, islice
-from typing import Any, NamedTuple, TypeVar
+from itertools import groupby, islice, pairwise
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
+import orjson
 
 from h5store.errors import RecordError
 from h5store.format.tokens import TARGET, Tokens
@@ -49,43 +50,32 @@ class Encoder:
         self.tokenizer, self._fast, self.as_text = tokenizer, fast, as_text is not False
         self.engine = engine_for(tokenizer, fast, as_text=False)
         self._tags = frozenset(tags)
-        self._own_bos = (
-            tokenizer.bos if as_text is None and not tokenizer.around_text.before else ""
-        )
+        keeps_bos = as_text is None and not tokenizer.around_text.before
+        self._own_bos = tokenizer.bos if keeps_bos else ""
         self._pattern = any_of(tokenizer.controls)
         alike = groupby(sorted(tokenizer.controls), lambda control: control[:2])
         self._openings = [os.path.commonprefix(list(group)) for _, group in alike]
 
     def holds_control(self, value: object) -> bool:
         """Say whether any text within a value spells a special token."""
-        if isinstance(value, str):
-            for opening in self._openings:  # `in` is many times faster than the pattern
-                if opening[0] in value and opening in value:
-                    return self._pattern.search(value) is not None
-            return False
-        if not isinstance(value, (list, tuple, dict)) or not value:  # such as token ids
-            return False
-        try:  # nearly always texts, or turns that hold only text
-            if type(value) is list and type(value[0]) is str:
-                text = "\0".join(value)
-            else:
-                text = "\0".join(chain.from_iterable(map(dict.values, value)))
+        try:  # JSON text is the quickest way to all the strings within
+            text = value if isinstance(value, str) else orjson.dumps(value).decode()
         except TypeError:
-            strings: list[str] = []
-            _gather_strings([value], strings)
-            text = "\0".join(strings)
-        return self.holds_control(text)
+            return True
+        for opening in self._openings:  # `in` is many times faster than the pattern
+            if opening[0] in text and opening in text:
+                return self._pattern.search(text.replace('\\"', '"')) is not None
+        return False
 
     def guarded(self, value: _T) -> _T:
         """Mark the special tokens' text within a value, before a template adds its own."""
-        copy: Any = value
-        if isinstance(value, str):
-            copy = self._pattern.sub(self._guard, value)
-        elif isinstance(value, dict):
-            copy = {self.guarded(name): self.guarded(inner) for name, inner in value.items()}
-        elif isinstance(value, list):
-            copy = list(map(self.guarded, value))
-        return copy  # type: ignore[no-any-return]
+        if not self.as_text or not self.holds_control(value):
+            return value
+        if isinstance(value, dict):
+            return cast(_T, {self.guarded(name): self.guarded(value[name]) for name in value})
+        if isinstance(value, list):
+            return cast(_T, list(map(self.guarded, value)))
+        return cast(_T, self._pattern.sub(self._guard, value)) if isinstance(value, str) else value
 
     def _guard(self, token: re.Match[str]) -> str:
         return token[0] if token[0] in self._tags else f"{token[0][0]}{_GUARD}{token[0][1:]}"
@@ -99,9 +89,9 @@ class Encoder:
         if texts[0].rendered:
             engine = engine_for(self.tokenizer, self._fast, as_text=False, rendered=True)
             literal = [number for number, text in enumerate(strings) if _GUARD in text]
-        elif self.as_text and self.holds_control(strings):
+        elif self.as_text and self.holds_control("\0".join(strings)):
             literal = [number for number, text in enumerate(strings) if self.holds_control(text)]
-        spans = [text.spans for text in texts]
+        spans = [text.spans or () for text in texts]
         for number in literal:
             strings[number], spans[number] = "", ()
         engine.check([_middle(text) for text in strings[:: -(-len(strings) // _SAMPLES)]])
@@ -110,7 +100,7 @@ class Encoder:
             tokens.flags.fill(TARGET)
         else:
             tokens = engine.encode(strings)
-            failures = engine.mark_targets(strings, [one or () for one in spans], tokens)
+            failures = engine.mark_targets(strings, spans, tokens)
         redone = {}
         for number in literal:
             try:
@@ -123,50 +113,40 @@ class Encoder:
 
     def _in_segments(self, engine: Engine, text: Text, target: bool) -> Tokens:
         """Encode the real special tokens as such, and what spells others between them as text."""
+        whole: str = text.text
+        edges = [len(whole[:at].replace(_GUARD, "")) for span in text.spans or () for at in span]
         parts, start = [], 0
-        for segment, by in self._segments(engine, text, target):
-            stop, plain = start + len(segment), segment.replace(_GUARD, "")
-            part = _in_chunks(by, [plain], target)
-            if text.spans is None:
-                part.flags.fill(TARGET)
-            spans = [
-                (
-                    _size(text.text, start, max(first, start)),
-                    _size(text.text, start, min(last, stop)),
-                )
-                for first, last in text.spans or ()
-                if max(first, start) < min(last, stop)
-            ]
-            if spans and (failures := by.mark_targets([plain], [spans], part)):
+        for segment, by in self._segments(engine, text):
+            part = _in_chunks(by, [segment], target)
+            part.flags.fill(TARGET if text.spans is None else 0)
+            within = [min(max(at - start, 0), len(segment)) for at in edges]
+            spans = [(a, b) for a, b in zip(within[::2], within[1::2], strict=True) if a < b]
+            failures = by.mark_targets([segment], [spans], part) if spans else {}
+            if failures:
                 raise failures[0]
             parts.append(part)
-            start = stop
+            start += len(segment)
         return _as_one(parts)
 
-    def _segments(self, engine: Engine, text: Text, target: bool) -> Iterator[tuple[str, Engine]]:
+    def _segments(self, engine: Engine, text: Text) -> Iterator[tuple[str, Engine]]:
         """Yield the stretches of a text in order, each with the engine that is to encode it."""
-        whole: str = text.text
-        if text.rendered:
-            pieces = self._pattern.split(whole)
-        else:
-            bos = self._own_bos if whole.startswith(self._own_bos) else ""
-            tags = () if text.spans is None else self._tags
-            pieces = ["", bos, *any_of(tags).split(whole[len(bos) :])]
+        bos = self._own_bos if text.text.startswith(self._own_bos) else ""
+        real = self._pattern if text.rendered else any_of(() if text.spans is None else self._tags)
+        pieces = ["", bos, *real.split(text.text[len(bos) :])]
         as_text = engine_for(self.tokenizer, fast=False, as_text=True)
         control_ids, usual = list(self.tokenizer.controls.values()), ""
         for number, piece in enumerate(pieces):
             plain = piece.replace(_GUARD, "")
             if number % 2 or not self.holds_control(plain):
-                usual += piece
+                usual += plain
                 continue
             yield usual, engine
             usual = ""
             # A Unigram model can spell a special token by itself, unless its text is cut in two.
-            spells_one = np.isin(_in_chunks(as_text, [plain], target).ids, control_ids).any()
-            cut = self._pattern.sub(lambda m: f"{m[0][0]}{_GUARD}{m[0][1:]}", piece).split(_GUARD)
-            if spells_one and text.rendered:
-                cut = [stretch + _GUARD for stretch in cut[:-1]] + cut[-1:]
-            yield from ((stretch, as_text) for stretch in (cut if spells_one else [piece]))
+            cuts = []
+            if np.isin(_in_chunks(as_text, [plain], False).ids, control_ids).any():
+                cuts = [token.start() + 1 for token in self._pattern.finditer(plain)]
+            yield from ((plain[a:b], as_text) for a, b in pairwise([0, *cuts, len(plain)]))
         yield usual, engine
 
 
@@ -176,23 +156,7 @@ def any_of(texts: Iterable[str]) -> re.Pattern[str]:
 
 
 def _as_one(parts: list[Tokens]) -> Tokens:
-    joined = Tokens.join(parts)
-    return joined._replace(lengths=np.array([len(joined.ids)]))
-
-
-def _gather_strings(values: Iterable[object], strings: list[str]) -> None:
-    for value in values:
-        if isinstance(value, str):
-            strings.append(value)
-        elif isinstance(value, dict):
-            _gather_strings(value.values(), strings)
-        elif isinstance(value, (list, tuple)):
-            _gather_strings(value, strings)
-
-
-def _size(text: str, start: int, stop: int) -> int:
-    """Return the length of text[start:stop] once its guards are taken out."""
-    return stop - start - len(_GUARD) * text.count(_GUARD, start, stop)
+    return Tokens.join(parts)._replace(lengths=np.array([sum(len(part.ids) for part in parts)]))
 
 
 def _middle(text: str) -> str:

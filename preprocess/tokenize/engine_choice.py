@@ -23,9 +23,7 @@ _building = threading.Lock()
 def engine_for(tokenizer: Tokenizer, fast: bool, as_text: bool, rendered: bool = False) -> Engine:
     """`rendered` text comes from a chat template."""
     if tokenizer.info.fingerprint == BYTES:
-        if rendered and not as_text:
-            return BytesWithEosEngine(tokenizer, as_text)
-        return BytesEngine(tokenizer, as_text)
+        return (BytesWithEosEngine if rendered else BytesEngine)(tokenizer, as_text)
     with _building:
         for old in [key for key in _built if key[0] != tokenizer.rules]:
             del _built[old]

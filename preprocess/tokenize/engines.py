@@ -53,8 +53,7 @@ class Engine:
     def _mark_one_by_one(
         self, texts: list[str], spans: Sequence[Spans], tokens: Tokens, numbers: Sequence[int]
     ) -> dict[int, RecordError]:
-        starts, lengths = tokens.starts.tolist(), tokens.lengths.tolist()
-        failures = {}
+        starts, lengths, failures = tokens.starts.tolist(), tokens.lengths.tolist(), {}
         for number in numbers:
             start = starts[number]
             ids = tokens.ids[start : start + lengths[number]]
@@ -119,9 +118,7 @@ class TokenizersEngine(Engine):
             raise FastMismatch
         starts, stops = np.array(encoded.offsets, np.int64).reshape(-1, 2).T
         stops = np.maximum(stops, starts + 1)
-        return [
-            (int(stops.searchsorted(a, "right")), int(starts.searchsorted(b))) for a, b in spans
-        ]
+        return [(int(stops.searchsorted(a + 1)), int(starts.searchsorted(b))) for a, b in spans]
 
 
 class FastEngine(Engine):

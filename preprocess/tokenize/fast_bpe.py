@@ -33,8 +33,7 @@ class FastBpeEngine(FastEngine):
         if metaspace.get("type") == "Metaspace":
             source = orjson.dumps(_without_metaspace(rules)).decode()
             if metaspace["prepend_scheme"] == "first":
-                matched = [one for one in added if not (self.as_text and one["special"])]
-                self._no_space_before = (" ", SPACE, *(token["content"] for token in matched))
+                self._no_space_before = (" ", SPACE, *(token["content"] for token in added))
         try:
             import fastokens
 
@@ -51,7 +50,7 @@ class FastBpeEngine(FastEngine):
                 " " + text if text and not text.startswith(openings) else text for text in texts
             ]
         try:
-            ids, offsets = self._fast.encode_batch_flat(given, False, self.as_text)
+            ids, offsets = self._fast.encode_batch_flat(given, False, False)
         except (KeyboardInterrupt, SystemExit):
             raise
         except BaseException as error:  # a panic in Rust is no Exception

@@ -160,7 +160,7 @@ def template_inputs(loaded: Any) -> tuple[dict[str, str], list[str]]:
     return dict(loaded.special_tokens_map), added
 
 
-def saved_files(loaded: Any, chat_template: str | None) -> dict[str, bytes]:
+def saved_files(loaded: Any, chat_template: str | dict[str, str] | None) -> dict[str, bytes]:
     """Return the tokenizer's files by their names in a store, with the template that was used."""
     if loaded is None:
         return {}

@@ -11,9 +11,10 @@ from h5store.preprocess.chat import (
     Extras,
     Template,
     normalize,
-    normalize_tools,
+    read_extras,
     without_annotations,
 )
+from h5store.preprocess.chat.extras import normalize_tools
 from h5store.preprocess.keys import KeyRules
 
 ARGUMENTS, RESULT = {"city": "Bern"}, {"rain": True}
@@ -178,7 +179,7 @@ def test_image_parts_name_their_source_in_many_ways(part, source):
 @pytest.mark.parametrize("tone", ["warm", "slow"])
 def test_documents_and_variables_reach_the_template_as_in_transformers(tone):
     given = {"documents": [{"title": "Log", "text": "Ann rang."}]}
-    extras = Extras.of(variables=json.dumps({"tone": tone, "unused": ""}), **given)
+    extras = read_extras(None, None, given["documents"], json.dumps({"tone": tone, "unused": ""}))
     template = Template(READER, {"eos_token": "<|im_end|>"}, [])
     options = {"chat_template": READER, "tokenize": False, "tone": tone, **given}
     apply = pretrained(SMOLLM).apply_chat_template
@@ -198,7 +199,7 @@ def test_a_records_variables_move_the_start_of_its_target():
 def test_documents_whose_text_is_not_printed_are_refused():
     template = Template(READER, {"eos_token": "$"}, [])
     with pytest.raises(RecordError, match="leaves out the text of its documents"):
-        template.render(CHAT, Extras.of(documents=[{"text": "Shown."}, {"body": "Lost."}]))
+        template.render(CHAT, Extras(documents=[{"text": "Shown."}, {"body": "Lost."}]))
 
 
 def test_what_the_template_would_drop_is_refused_and_the_advice_works(tmp_path):

@@ -3,7 +3,8 @@ import json
 import pytest
 
 from h5store.errors import RecordError
-from h5store.preprocess.chat import normalize, normalize_tools, without_annotations
+from h5store.preprocess.chat import normalize, without_annotations
+from h5store.preprocess.chat.extras import normalize_tools
 
 CALL = {"type": "function", "function": {"name": "add", "arguments": {"a": 1, "b": None}}}
 EXPECTED = [
@@ -81,3 +82,29 @@ def test_tools_are_kept_as_written():
         assert normalize_tools(nothing) is None
     with pytest.raises(RecordError, match="JSON objects"):
         normalize_tools("[1]")
+
+
+CALLED = json.dumps(CALL["function"])
+
+
+@pytest.mark.parametrize("role", ["function_call", "tool_call"])
+def test_a_reply_and_the_calls_after_it_are_one_turn(role):
+    turns = [("gpt", "<think>Hm.</think>"), (role, CALLED)]
+    assert normalize([{"from": role, "value": value} for role, value in turns]) == [
+        {"role": "assistant", "content": "<think>Hm.</think>", "tool_calls": [CALL]}
+    ]
+
+
+@pytest.mark.parametrize(
+    "calls", [f"[{CALLED}, {CALLED}]", f"<tool_call>{CALLED}</tool_call>\n" * 2]
+)
+def test_a_call_turn_may_start_with_reasoning_and_text(calls):
+    [turn] = normalize(
+        [{"from": "function_call", "value": f"<think>\n{{Hm}}\n</think>\nSo.\n{calls}"}]
+    )
+    assert turn == {
+        "role": "assistant",
+        "content": "So.",
+        "reasoning_content": "{Hm}",
+        "tool_calls": [CALL, CALL],
+    }

@@ -1,16 +1,18 @@
 import json
 import pickle
+import re
 import subprocess
 import sys
 from importlib.resources import files
 
 import pytest
+from chat_habits import HABITS
 from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
 from h5store.errors import RecordError, UsageError
-from h5store.preprocess.chat import PLAIN_TEMPLATE, Extras, Template, normalize
+from h5store.preprocess.chat import PLAIN_TEMPLATE, Extras, Template, normalize, read_extras
 
 END = "<|im_end|>"
 EOS = {"eos_token": "</s>"}
@@ -34,7 +36,15 @@ def targets(rendered):
 
 def stock(name, **options):
     source = (files("trl") / "chat_templates" / f"{name}.jinja").read_text(encoding="utf-8")
-    controls = ["<|im_start|>", END, "<|user|>", "<|assistant|>", "<|end|>", "<|return|>"]
+    controls = [
+        "<|im_start|>",
+        END,
+        "<|eot_id|>",
+        "<|user|>",
+        "<|assistant|>",
+        "<|end|>",
+        "<|return|>",
+    ]
     return Template(source, {"bos_token": "<s>", **EOS}, controls, **options)
 
 
@@ -255,7 +265,7 @@ def test_public_files_lose_nothing_with_a_template_that_knows_no_tools(shared, s
         records.append({"conversations": [*pair["conversations"], pair["chosen"]]})
     for record in records:
         turns = record.get("messages") or record["conversations"]
-        rendered = smol.render(normalize(turns), Extras.of(record.get("tools")))
+        rendered = smol.render(normalize(turns), read_extras(record.get("tools"), None, None, None))
         spans = iter(targets(rendered))
         for turn in turns:
             role = turn.get("role") or turn["from"]
@@ -268,3 +278,87 @@ def test_public_files_lose_nothing_with_a_template_that_knows_no_tools(shared, s
         assert next(spans, None) is None
         for tool in json.loads(record.get("tools") or "[]"):
             assert json.dumps(tool, ensure_ascii=False) in rendered.text
+
+
+def habit(name, **options):
+    source = re.sub("[⟦⟧]", "", HABITS[name])
+    return Template(source, EOS, re.findall(r"<\|\S+?\|>", source), **options)
+
+
+@pytest.mark.parametrize("answer", [reply("<think>\nR\n</think>\n\nA"), reply("A", thinking="R")])
+def test_the_last_reasoning_is_put_back_where_the_prompt_opens_it(answer):
+    rendered = stock("deepseek_r1_distill").render(normalize([user("Q"), answer]))
+    assert "<｜Assistant｜><think>\nR" in rendered.text
+    assert targets(rendered) == ["R\n</think>\n\nA<｜end▁of▁sentence｜>"]
+
+
+def test_reasoning_that_needs_a_variable_is_refused_until_it_is_set_or_given_up():
+    messages = [user("Q"), reply("A", reasoning_content="R")]
+    with pytest.raises(RecordError, match=r"--template-variables deep=true.*keys last_reasoning"):
+        habit("thinks only if told").render(messages)
+    thinking = habit("thinks only if told", variables={"deep": True})
+    assert targets(thinking.render(messages)) == ["R</think>A<|end|>"]
+    without = habit("thinks only if told", ignored={"last_reasoning"})
+    assert targets(without.render(messages)) == ["</think>A<|end|>"]
+    with pytest.raises(RecordError, match="--per-turn"):
+        stock("qwen3").render([*messages, user("Thanks.")])
+
+
+def test_text_beside_a_call_is_refused_where_it_would_be_lost():
+    messages = [user("Q"), reply("Wait.", tool_calls=[CALL])]
+    with pytest.raises(RecordError, match=r"text beside a tool call.*--ignore-keys call_text"):
+        stock("llama3_1").render(messages)
+    assert targets(stock("llama3_1", ignored={"call_text"}).render(messages)) == [
+        '{"name": "add", "parameters": {"a": 1}}<|eot_id|>'
+    ]
+
+
+def test_reasoning_reaches_a_template_that_wants_parts_in_its_own_order():
+    thought, said = ({"type": kind, kind: kind.upper()} for kind in ("thinking", "text"))
+    template = habit("reasoning as a part")
+    for answer, expected in [
+        (reply([said, thought, said]), "TEXT[THINK]THINKING[/THINK]TEXT<|end|>"),
+        (reply("A", reasoning_content="R"), "[THINK]R[/THINK]A<|end|>"),
+    ]:
+        assert targets(template.render(normalize([user("Q"), answer]))) == [expected]
+
+
+def test_a_record_keeps_its_own_parts_and_arguments():
+    parts = [{"type": "text", "text": text} for text in ("One. ", "Two.")]
+    assert "One.Two." in stock("gemma3").render(normalize([user(parts), reply("A")])).text
+    call = {"name": "add", "arguments": '{"a":1}'}
+    turns = normalize([user("Q"), reply("", tool_calls=[call])])
+    assert '"arguments": {"a":1}' in stock("qwen3").render(turns).text
+    assert '"parameters": {"a": 1}' in stock("llama3_1").render(turns).text
+
+
+def test_system_text_stays_where_the_template_puts_it_and_is_never_lost():
+    template, system = habit("system text goes last"), {"role": "system", "content": "S"}
+    prompt = template.render_prompt([system, user("Q"), reply("A"), user("R")])
+    assert prompt.text == "[ASK]Q[/ASK]A<|end|>\n[ASK]S R[/ASK]"
+    assert template.render([system, user("Q"), reply("A")]).text.startswith("[ASK]S\n\nQ[/ASK]")
+
+
+def test_an_environment_turn_is_shown_by_its_own_name_or_as_a_result(gemma):
+    turns = normalize(
+        [user("Q"), reply("f()"), {"role": "environment", "content": "E"}, reply("A")]
+    )
+    rendered = stock("olmo3_instruct").render(turns)
+    assert "<|im_start|>environment\nE" in rendered.text
+    assert targets(rendered) == ["f()" + END, "A</s>"]
+    assert "<tool_response>\nE\n" in gemma.render(turns).text
+
+
+def test_a_command_that_the_template_takes_out_of_a_turn_changes_no_mask():
+    source = PLAIN_TEMPLATE.replace(
+        "message.content", "message.content.replace('/fast', '') | trim"
+    )
+    messages = [{"role": "system", "content": "Be brief. /fast"}, user("Q"), reply("A")]
+    assert targets(Template(source, EOS, []).render(messages)) == [" A</s>"]
+
+
+def test_a_turn_that_the_template_makes_up_for_documents_is_no_target():
+    found = "{% if documents and loop.first %}Assistant: {{ documents[0].text }}\n{% endif %}"
+    template = Template(PLAIN_TEMPLATE.replace("{% endfor", found + "{% endfor"), EOS, [])
+    rendered = template.render([user("Q"), reply("A")], Extras(documents=[{"text": "D"}]))
+    assert targets(rendered) == [" A</s>"]

@@ -4,10 +4,6 @@ OLDEST ?= .venv-oldest
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 KERNEL := $(wildcard h5store/kernel/*.[ch])
-# These run a second time, on the numpy path.
-LOADING_TESTS := tests/loading/test_documents.py tests/loading/test_plans.py tests/packing \
-	$(addprefix tests/loaders/test_,batches.py dataset.py golden.py mixture.py views.py) \
-	$(addprefix tests/store/test_,damage.py reading_ahead.py version_1.py version_2.py)
 
 .PHONY: demo fuzz test test-oldest lint types bench
 
@@ -16,9 +12,8 @@ demo: $(VENV)/.base
 
 test: $(VENV)/.dev
 	$(BIN)/pytest --numprocesses 2
-	H5STORE_NO_KERNEL=1 $(BIN)/pytest --numprocesses 2 $(LOADING_TESTS)
 
-# The lower bounds of pyproject.toml. Choose tests with TESTS=tests/store.
+# The lower bounds of pyproject.toml. Choose tests with TESTS=tests/shards.
 test-oldest: $(OLDEST)/.installed
 	$(OLDEST)/bin/pytest $(or $(TESTS),--numprocesses 2)
 

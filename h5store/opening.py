@@ -124,7 +124,7 @@ def detect(folder: Folder) -> tuple[FileFormat, Any]:
     raise StoreError(f"There is no store at {folder.shown}.{hint}")
 
 
-def open_store(
+def open(
     path: Location | Store | Sequence[Location | Store],
     *,
     seq_len: int | None = None,
@@ -158,7 +158,7 @@ def open_store(
     return stores[0] if len(stores) == 1 else Joined(stores)
 
 
-open = open_store  # its public name
+open_store = open  # for modules that need the built-in too
 
 
 def _open_each(

@@ -50,6 +50,14 @@ def zoo_samples(request, tmp_path_factory):
     return write_samples(tmp_path_factory.mktemp("zoo"))
 
 
+@pytest.fixture(params=["compiled", "portable"])
+def loops(request, monkeypatch):
+    """Run a test on each kernel. A forked worker inherits the choice."""
+    monkeypatch.setattr(
+        "h5store.kernel.loops", pytest.importorskip(f"h5store.kernel.{request.param}")
+    )
+
+
 @pytest.fixture(scope="module")
 def quick_collections():
     """The Trainer collects garbage in each run, which takes longer than a tiny model's steps."""

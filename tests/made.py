@@ -10,9 +10,9 @@ import numpy as np
 
 import h5store
 from h5store.format.columns import Column
-from h5store.format.documents import Documents
 from h5store.format.layouts import LAYOUTS
 from h5store.format.manifest import InputFile, Manifest
+from h5store.format.samples import Fields, Samples
 from h5store.format.schema import Schema, TokenizerInfo
 from h5store.format.tokens import TARGET, Tokens
 from h5store.io.document_writer import DocumentWriter
@@ -69,7 +69,7 @@ def column_of(values, ragged=False):
 
 
 def in_memory(ids, second=None, masks=None, marks=None, images=(), columns=None, per_token=None):
-    """Make Documents of lists of ids. `second` has the second sequence of each, if there is one.
+    """Make Samples of lists of ids. `second` has the second sequence of each, if there is one.
 
     `masks` are those of the first sequence. By default every token is a target.
     """
@@ -83,15 +83,15 @@ def in_memory(ids, second=None, masks=None, marks=None, images=(), columns=None,
     kept = {name: column_of(values) for name, values in (columns or {}).items()}
     kept |= {name: column_of(values, True) for name, values in (per_token or {}).items()}
     marks = {name: np.array(values, np.int64) for name, values in marks.items()}
-    return Documents(tuple(sequences), marks, [tuple(some) for some in images], kept)
+    return Samples(tuple(sequences), marks, [tuple(some) for some in images], kept)
 
 
 def documents_of(folder, ids, schema=None, compress=False, shard_tokens=None, **content):
     """Write a document store, whose document i comes from line i + 1 of made.jsonl.
 
-    `ids` and `content` go to `in_memory`. Or `ids` is a list of Documents, one for each write.
+    `ids` and `content` go to `in_memory`. Or `ids` is a list of Samples, one for each write.
     """
-    batches = ids if isinstance(ids[0], Documents) else [in_memory(ids, **content)]
+    batches = ids if isinstance(ids[0], Samples) else [in_memory(ids, **content)]
     schema, place = schema or document_schema(), Folder(str(folder))
     writer = DocumentWriter(place, schema, compress, shard_tokens=shard_tokens)
     for batch in batches:
@@ -116,6 +116,22 @@ def documents(store):
     ids = np.concatenate([row["input_ids"][: row["length"]] for row in rows])
     starts = np.concatenate([row["doc_start"][: row["length"]] for row in rows])
     return [part.tolist() for part in np.split(ids, np.flatnonzero(starts)[1:])]
+
+
+def read(store, indices=None, **fields):
+    """Read some samples of a source, or all of them."""
+    indices = np.arange(len(store)) if indices is None else np.array(indices, np.int64)
+    return store.read(indices, Fields(**fields))
+
+
+def ids_of(store, indices=None):
+    """Return the ids of some samples, or of all, without padding."""
+    [tokens] = read(store, indices).sequences
+    return [part.tolist() for part in np.split(tokens.ids, tokens.starts[1:])]
+
+
+def column(store, name, indices=None):
+    return read(store, indices, tokens=False, columns={name: store.column_info(name)}).columns[name]
 
 
 def targets(store, row, prefix=""):

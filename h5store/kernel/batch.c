@@ -88,9 +88,9 @@ static void add_tokens(Batch *batch, Form form, Tokens from, int64_t length, int
 bool build_batch(Tokens tokens, Form form, Batch *batch) {
     for (int64_t i = 0; i < tokens.count; i++) {
         int64_t length = tokens.lengths[i], size = smaller(length, form.width);
+        if (length < 0 || length > tokens.size) return false;
         int64_t padding = form.padded ? form.width - size : 0;
-        if (length < 0 || length > tokens.size || size + padding > batch->capacity - batch->tokens)
-            return false;
+        if (size + padding > batch->capacity - batch->tokens) return false;
         if (form.left) add_padding(batch, form, 0, padding);
         add_tokens(batch, form, tokens, length, size);
         if (!form.left) add_padding(batch, form, size, padding);

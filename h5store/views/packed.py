@@ -90,12 +90,13 @@ class Packed(Wrapper):
         return info if self.child.width else info | {"summary": self.counts}
 
     def read(self, indices: Indices, fields: Fields) -> Samples:
-        if self._whole and not (fields.marks or fields.columns or fields.images):
+        only_tokens = not (fields.marks or fields.columns or fields.images)
+        if self._whole and fields.tokens and only_tokens:
             runs = self._whole.runs(indices, self.width[0] + fields.next_token)
             return Samples((self.child.read_runs(runs, fields.downloads),), {}, [], {})
         pieces = self._plan.pieces(indices, self.width[0])
         read = Samples((), {}, [], {})
-        if fields.marks or fields.columns or fields.images:
+        if not only_tokens:
             read = self.child.read(pieces.parts, fields._replace(tokens=False))
         located = self._locate(pieces, read.marks.get(BLANK))
         sequences = []
@@ -239,7 +240,7 @@ def pack(
     if long and rows.fit.refuses_long:
         raise UsageError(
             f"{long:,} of the {view.size:,} documents of {rows.path} are longer than a row of "
-            f"{seq_len:,}. {rows.fit.advice_on_long()}."
+            f"{seq_len:,}. {rows.fit.advice_on_long()}. `pack` and `prepare` take `overlong`."
         )
     problems = " ".join(_problems(rows))
     if not len(rows):

@@ -17,9 +17,9 @@ from pathlib import Path
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from h5store import kernel
 from h5store.format.layouts import TEXT
 from h5store.format.schema import Schema
+from h5store.kernel.compiled import HASH, fields_of
 
 SOURCES = sorted((Path(__file__).parents[2] / "h5store" / "kernel").glob("*.c"))
 EXTREMES = [-(2**63), -(2**31), -9, -1, 0, 1, 7, 8, 9, 63, 64, 2**31 - 1, 2**32, 2**62, 2**63 - 1]
@@ -40,10 +40,10 @@ def number(value):
     return int(damaged([value, value])[0])
 
 
-def random_records(count, id_type=None):
+def random_records(count):
     """Return records of random bytes, with lengths that mostly fit."""
     width = rng.choice([1, 7, 8, 9, 63, 64, 65, 130, 512])
-    fields = TEXT.fields(id_type or rng.choice(["uint16", "uint32"]), [width], rng.random() < 0.3)
+    fields = TEXT.fields(rng.choice(["uint16", "uint32"]), [width], rng.random() < 0.3)
     dtype = Schema(layout="text", fields=fields).dtype
     records = np.frombuffer(bytearray(rng.randbytes(count * dtype.itemsize)), dtype).copy()
     for name in ("loss_mask", "doc_start"):
@@ -70,40 +70,50 @@ def shard_file(file, records):
     return table
 
 
-def read_records(native, file):
-    stored, rows = random_records(6), [rng.randrange(6) for _ in range(rng.randint(0, 4))]
-    out, missed = np.empty(len(rows), stored.dtype), np.empty(len(rows), bool)
-    source = shard_file(file, stored), damaged([0, 3, 6]), 0, kernel.HASH
-    return native.read_records(*source, damaged(rows), number(stored.itemsize), out, missed) == 0
-
-
-def random_runs(out, total):
-    slots = sorted(rng.randrange(3) for _ in range(rng.randint(0, 4)))
-    lengths = [
-        rng.randint(0, min(total, out["input_ids"].shape[1]) // rng.randint(1, 3)) for _ in slots
-    ]
+def random_runs(total, id_size, most):
+    """Return the starts of some runs, and the ids, flags and lengths that take them."""
+    lengths = [rng.randint(0, min(total, most)) for _ in range(rng.randint(0, 4))]
     starts = [rng.randint(0, total - length) for length in lengths]
-    begins = rng.choice([None, np.ones(len(slots), bool)])
-    return damaged(slots), damaged(starts), damaged(lengths), begins
+    size = max(0, sum(lengths) + rng.choice([0] * 9 + [-1, 1]))
+    ids, flags = np.empty(size * id_size, np.uint8), np.empty(size, np.uint8)
+    return (
+        damaged(starts),
+        ids,
+        rng.choice([flags] * 8 + [flags[1:].copy(), None]),
+        damaged(lengths),
+    )
+
+
+def read_blocks(native, file):
+    stored = random_records(6)
+    size, source = stored.itemsize, (shard_file(file, stored), damaged([0, 3, 6]), 0, HASH)
+    fields = damaged([size, 1, size, 0, -1, -1, -1, -1])
+    return native.read_runs(*source, fields, *random_runs(6, size, 1)) >= 0
 
 
 def read_runs(native, file):
     stored = random_records(6)
-    out, total = random_records(3, stored["input_ids"].dtype.name), stored["input_ids"].size
-    runs = random_runs(out, total)
-    table, memory = shard_file(file, stored), rng.choice([None, stored.view(np.uint8)[:-1].copy()])
-    source = table, damaged([0, total // 2, total]), 0, kernel.HASH, memory
-    layouts = [damaged(kernel.fields_of(some.dtype)) for some in (stored, out)]
-    return native.read_runs(*source, layouts[0], *runs, layouts[1], number(5), out)
+    (fields, id_type), total = fields_of(stored.dtype, ""), stored["input_ids"].size
+    source = shard_file(file, stored), damaged([0, total // 2, total]), 0, HASH
+    runs = random_runs(total, id_type.itemsize, total // rng.randint(1, 6))
+    return native.read_runs(*source, damaged(fields), *runs) >= 0
+
+
+def unpack(native, _):
+    stored = random_records(rng.randint(0, 6))
+    (fields, id_type), total = fields_of(stored.dtype, ""), stored["input_ids"].size
+    blocks = rng.choice([stored] * 9 + [stored[1:].copy(), stored.view(np.uint8)[1:].copy()])
+    runs = random_runs(total, id_type.itemsize, total // rng.randint(1, 6))
+    return native.read_runs(blocks, damaged([0, total]), 0, 0, damaged(fields), *runs) >= 0
 
 
 def read_ids(native, file):
-    out, total = random_records(3), 600
+    id_size, total = rng.choice([2, 4]), 600
     file.truncate(0)
     os.pwrite(file.fileno(), rng.randbytes(rng.choice([4 * total] * 9 + [99])), 0)
-    source = file.fileno(), number(0), number(2**32), damaged([0, 5, 5, 300, total])
-    fields = damaged(kernel.fields_of(out.dtype))
-    return native.read_ids(*source, *random_runs(out, total), fields, number(5), out)
+    source = file.fileno(), number(0), number(id_size), number(2**32)
+    edges = damaged([0, 5, 5, 300, total])
+    return native.read_ids(*source, edges, *random_runs(total, id_size, 200)) >= 0
 
 
 def find_spans(native, _):
@@ -115,22 +125,27 @@ def find_spans(native, _):
 
 
 def build_batch(native, _):
-    records = random_records(rng.randint(0, 3))
-    fields = damaged(kernel.fields_of(records.dtype))
-    shifted, isolated, varlen = (rng.random() < 0.5 for _ in range(3))
-    width = max(1, records["input_ids"].shape[1] + rng.choice([0, 0, -1, -5, 1, 70]))
-    tokens = native.count_tokens(records, fields, number(width)) if varlen else len(records) * width
-    tokens = max(0, tokens + rng.choice([0] * 9 + [-1, 1]))
-    wide = np.empty((4 if shifted else 3) * tokens, np.int64)
-    narrow = rng.choice([None, np.empty((2 if varlen else 1) * tokens + 1, np.int32)])
-    style = shifted, isolated or varlen, varlen, number(width), number(5)
-    return bool(native.build_batch(records, fields, *style, wide, narrow))
+    width, id_size = rng.choice([0, 1, 7, 33, 64, 130]), rng.choice([2, 4])
+    lengths = [rng.choice([rng.randint(0, width), width, width + 1, width + 70]) for _ in range(3)]
+    shifted, isolated, padded, left = form = [rng.random() < 0.5 for _ in range(4)]
+    ids, flags = (rng.randbytes(sum(lengths) * size) for size in (id_size, 1))
+    flags = rng.choice([flags, flags[:1] * len(flags)])
+    tokens = np.frombuffer(ids, np.uint8).copy(), np.frombuffer(flags, np.uint8).copy()
+    size = 3 * width if padded else sum(min(length, width) for length in lengths)
+    size = max(0, size + rng.choice([0] * 9 + [-1, 1]))
+    planes = 2 + (shifted or not isolated) + (shifted or isolated or left)
+    wide, narrow = np.empty(planes * size, np.int64), np.empty((2 - padded) * size + 1, np.int32)
+    source = *tokens, damaged(lengths), number(id_size)
+    return bool(native.build_batch(*source, *form, number(width), number(5), wide, narrow))
 
 
 def best_fit(native, _):
     lengths = np.array([rng.randint(0, 20) for _ in range(rng.randint(0, 30))], np.int64)
     order, out = np.argsort(-lengths), [np.empty(len(lengths), np.int64) for _ in range(2)]
     return native.best_fit(damaged(lengths), damaged(order), number(20), *out) > 0
+
+
+TARGETS = read_blocks, read_runs, unpack, read_ids, find_spans, build_batch, best_fit
 
 
 def fuzz(path, rounds):
@@ -140,7 +155,7 @@ def fuzz(path, rounds):
     done = collections.Counter()
     with tempfile.TemporaryFile() as file:
         for _ in range(rounds):
-            for target in (read_records, read_runs, read_ids, find_spans, build_batch, best_fit):
+            for target in TARGETS:
                 with contextlib.suppress(ValueError):
                     done[target.__name__] += target(native, file)
     print(*(f"{name} {count}" for name, count in done.items()), sep="\n")

@@ -1,188 +1,156 @@
-"""The compiled kernel gives what the numpy path gives."""
+"""Each function of the compiled kernel gives what the portable one does.
 
-import contextlib
-import copy
+The portable reads leave their work to the caller, so those are compared through a store.
+"""
+
 import os
-import warnings
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from made import document_schema, documents_of, numbers
+from token_samples import megatron
 
 import h5store
 from h5store import kernel
-from h5store.numpy import Dataset, Loader, Mixture
-from h5store.packing.best_fit import best_fit
-from h5store.preprocess import prepare
+from h5store.format.layouts import LAYOUTS
+from h5store.format.runs import Runs
+from h5store.format.samples import Fields
+from h5store.format.schema import Schema
+from h5store.format.tokens import Tokens
+from h5store.kernel import portable
+from h5store.kernel.arguments import RowForm
+from h5store.shards.range_reader import DISK
 
-pytestmark = pytest.mark.skipif(not kernel.compiled, reason="the kernel is not built, or is off")
+compiled = pytest.importorskip("h5store.kernel.compiled")
+
+seeds = st.integers(0, 1 << 16).map(np.random.default_rng)
+id_types = st.sampled_from(["uint16", "uint32"])
+widths = st.sampled_from([1, 2, 7, 8, 9, 33, 64, 65, 200, 513])
 
 
-class Counting:
-    """The real kernel, which notes what it was asked and what it answered."""
+def assert_equal(results, expected):
+    for values, others in zip(results, expected, strict=True):
+        assert type(values) is type(others)
+        np.testing.assert_array_equal(values, others, strict=True)
+
+
+def streaks(random, size, values):
+    """Return values below a bound, in runs that are long enough for the kernel's wide steps."""
+    longest = random.choice([1, 5, 150])
+    return random.integers(0, values, size).repeat(random.integers(1, longest + 1, size))[:size]
+
+
+def random_runs(random, total, count):
+    lengths = random.integers(0, min(total, random.choice([3, 70, 1500])) + 1, count)
+    return Runs(random.integers(0, total - lengths + 1), lengths)
+
+
+@settings(max_examples=400)
+@given(
+    seeds,
+    id_types,
+    widths,
+    st.integers(0, 5),
+    st.sampled_from(["right", "left", "none"]),
+    st.booleans(),
+    st.booleans(),
+)
+def test_build_batch(random, id_type, width, count, padding, shifted, isolated):
+    shifted = shifted and padding != "left"  # which has no mask to hide the padding
+    form = RowForm(width, 5, padding != "none", padding == "left", shifted, isolated)
+    lengths = random.choice([0, 1, width, width + shifted, random.integers(0, width + 1)], count)
+    size = lengths.sum()
+    flags = streaks(random, size, 2) | 2 * (random.random(size) < random.choice([0, 0.02, 0.5]))
+    ids = random.integers(0, np.iinfo(id_type).max + 1, size).astype(id_type)
+    tokens = Tokens(ids, (flags | 4 * streaks(random, size, 2)).astype(np.uint8), lengths)
+    assert_equal(compiled.build_batch(tokens, form), portable.build_batch(tokens, form))
+
+
+@settings(max_examples=200)
+@given(seeds, id_types, widths, st.sampled_from(["text", "preference", "seq2seq"]), st.booleans())
+def test_unpack(random, id_type, width, name, token_types):
+    layout = LAYOUTS[name]
+    fields = layout.fields(id_type, [width] * len(layout.sequences), token_types and name == "text")
+    schema, arrays = Schema(layout=name, fields=fields), {}
+    for field in fields:
+        values = streaks(random, 4 * width, 2 if field.dtype == "bits" else 1 << 16)
+        arrays[field.name] = values.reshape(4, width) if field.shape else [width] * 4
+    blocks, runs = schema.pack(arrays), random_runs(random, 4 * width, random.integers(0, 6))
+    for prefix in layout.prefixes:
+        assert_equal(compiled.unpack(blocks, prefix, runs), portable.unpack(blocks, prefix, runs))
+
+
+@given(seeds, st.sampled_from([1, 2, 9, 63, 64, 300, 4095, 4096, 70_000, 1 << 26]))
+def test_best_fit(random, width):
+    lengths = random.integers(1, width + 1, random.integers(1, 200))
+    arguments = lengths, np.argsort(-lengths, kind="stable"), width
+    assert_equal(compiled.best_fit(*arguments), portable.best_fit(*arguments))
+
+
+class Watched:
+    """The compiled kernel, which notes the functions that did their work and that gave up."""
 
     def __init__(self):
-        self.real, self.calls = kernel.compiled, []
+        self.done, self.left = set(), set()
 
     def __getattr__(self, name):
         def call(*arguments):
-            self.calls.append((name, getattr(self.real, name)(*arguments)))
-            return self.calls[-1][1]
+            result = getattr(compiled, name)(*arguments)
+            (self.left if result is None else self.done).add(name)
+            return result
 
         return call
 
 
-@contextlib.contextmanager
-def using(compiled):
-    with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings(action="ignore"):
-        patch.setattr(kernel, "compiled", compiled)
-        yield compiled
-
-
-def random_documents(folder, dtype, seed, layout="text", **options):
-    rng = np.random.default_rng(seed)
-    lengths = np.append(rng.integers(2, 40, 60), rng.integers(400, 1400, 6))
-    ids = [rng.integers(0, np.iinfo(dtype).max, n) for n in rng.permutation(lengths)]
-    masks = [
-        np.repeat(rng.random(len(one)) < 0.7, 1 + n % 90)[: len(one)] for n, one in enumerate(ids)
-    ]
-    second = ids[::-1] if layout != "text" else None
-    schema = document_schema(layout, dtype)
-    return documents_of(
-        folder, ids, schema, shard_tokens=2500, masks=masks, second=second, **options
-    )
-
-
 @pytest.fixture(scope="module")
 def stores(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("kernel")
-    made = {name: random_documents(folder / name, name, 1) for name in ("uint16", "uint32")}
-    made["compressed"] = random_documents(folder / "compressed", "uint16", 1, compress=True)
-    made["joined"] = h5store.open([made["uint16"], random_documents(folder / "more", "uint16", 2)])
-    made["pairs"] = random_documents(folder / "pairs", "uint16", 3, "preference")
-    with warnings.catch_warnings(action="ignore"):
-        made["rows"] = prepare(folder / "uint16", folder / "rows", seq_len=77, workers=1)
+    """Stores whose files are open, by the functions that read them."""
+    folder, random = tmp_path_factory.mktemp("kernel"), np.random.default_rng(0)
+    lengths = random.permutation([*random.integers(0, 40, 60), *random.integers(400, 1400, 6)])
+    ids = [random.integers(0, 1 << 16, length) for length in lengths]
+    content = {"masks": [streaks(random, length, 2) for length in lengths], "shard_tokens": 2500}
+    pairs = document_schema("preference", "uint32")
+    own = {"find_spans", "read_runs"}
+    made = [
+        (documents_of(folder / "text", ids, **content), own),
+        (documents_of(folder / "pairs", ids, pairs, second=ids[::-1], **content), own),
+        (h5store.open(megatron(folder / "narrow", [[one] for one in ids])), {"read_ids"}),
+        (h5store.open(megatron(folder / "wide", [[one] for one in ids], "<i4")), {"read_ids"}),
+        (numbers(folder / "numbers", 50, shard_rows=20), {"read_blocks"}),
+    ]
+    for store, _ in made:
+        store.read(np.arange(len(store)), Fields())
     return made
 
 
-def assert_equal_on_both_paths(make_loader):
-    with using(None):
-        expected = list(make_loader())
-    with using(Counting()) as counting:
-        for batch, other in zip(make_loader(), expected, strict=True):
-            assert list(batch) == list(other)
-            for name, values in batch.items():
-                assert type(values) is type(other[name])
-                np.testing.assert_array_equal(values, other[name], name, strict=True)
-    return counting.calls
+@given(seeds, st.integers(0, 4))
+def test_reads_once_the_files_are_open(stores, random, number):
+    (store, functions), results = stores[number], []
+    indices, runs = random.integers(0, len(store), 5), random_runs(random, store.tokens, 5)
+    for loops in (portable, watched := Watched()):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(kernel, "loops", loops)
+            patch.setattr(DISK, "cold", 0)
+            samples = store.read(indices, Fields(columns=store.columns))
+            results.append([*samples.sequences, *samples.columns.values()])
+            if store.tokens:
+                results[-1].append(store.read_runs(runs))
+    for result, expected in zip(*results, strict=True):
+        assert_equal(result, expected)
+    assert (watched.done, watched.left) == (functions, set())
 
 
-styles = st.sampled_from(
-    [{"style": "hf"}, {"style": "shifted"}, {"style": "shifted", "keep_last_target": True}]
-)
-isolations = st.sampled_from(
-    [{"isolate_documents": False}, {"isolate_documents": True}, {"varlen": True}]
-)
-widths = st.sampled_from([2, 7, 8, 64, 65, 200, 512, 777, 1100])
-
-
-@given(
-    st.sampled_from(["uint16", "uint32", "compressed", "joined"]),
-    styles,
-    isolations,
-    st.sampled_from([None, "concat", "best-fit", "none"]),
-    st.sampled_from(["split", "truncate"]),
-    widths,
-    st.sampled_from([None, 5]),
-    st.sampled_from([1, 16]),
-)
-def test_batches_of_documents(
-    stores, name, style, isolation, packing, overlong, width, seed, multiple
-):
-    def make_loader():
-        dataset = Dataset(stores[name], with_index=True, **style, **isolation)
-        if packing:
-            dataset = dataset.pack(width, packing, overlong if packing != "none" else None, seed)
-        padding = {} if "varlen" in isolation else {"pad_to_multiple_of": multiple}
-        return Loader(dataset, 5, True, num_samples=40, trim_padding=multiple > 1, **padding)
-
-    assert "build_batch" in dict(assert_equal_on_both_paths(make_loader))
-
-
-@given(styles, isolations, st.none() | widths)
-def test_batches_of_rows(stores, style, isolation, width):
-    def make_loader():
-        dataset = Dataset(stores["rows"], seq_len=width, **style, **isolation)
-        return Loader(dataset, 5, True, num_samples=40)
-
-    assert "build_batch" in dict(assert_equal_on_both_paths(make_loader))
-
-
-def test_pairs_mixtures_and_blanked_documents(stores):
-    docs = Dataset(stores["uint16"])
-    datasets = [
-        Dataset(stores["pairs"]),
-        Mixture({"a": docs[:30], "b": docs[30:]}),
-        Mixture({"a": docs.pack(77), "b": stores["rows"]}),
-        docs.without("tokens < 5").pack(32, "best-fit"),
-    ]
-    for dataset in datasets:
-        calls = assert_equal_on_both_paths(lambda dataset=dataset: Loader(dataset, 3, True))
-        assert ("read_runs", True) in calls
-
-
-def test_once_its_files_are_open_the_kernel_does_all_the_reading(stores):
-    for dataset in Dataset(stores["rows"].path), Dataset(stores["uint16"].path):
-        loader = Loader(copy.deepcopy(dataset), 4)
-        list(loader)
-        with using(Counting()) as counting:
-            list(loader)
-        reads = {call for call in counting.calls if call[0] != "build_batch"}
-        assert reads in ({("read_records", 0)}, {("find_spans", True), ("read_runs", True)})
-
-
-@pytest.mark.parametrize("unit", ["rows", "documents"])
-def test_damage_to_an_open_shard_is_reported(tmp_path, unit):
-    store = numbers(tmp_path, 9) if unit == "rows" else documents_of(tmp_path, [[5] * 9] * 9)
-    assert len(store.read([0, 1])) == len(store.read([0, 1])) == 2
-    [shard] = store.manifest.shards
-    with open(tmp_path / shard.name, "r+b") as file:
-        file.seek(shard.offset + 2)
-        file.write(b"\x07")
-        file.flush()
-        with pytest.raises(h5store.StoreError, match="0: the checksum is wrong"):
-            store.read([1, 0])
-        file.truncate(shard.offset + 4)
-    with pytest.raises(h5store.StoreError, match="cut short"):
-        store.read([1, 0])
-
-
-def test_rows_that_left_the_page_cache_are_read_and_the_next_are_asked_for(tmp_path, monkeypatch):
+def test_rows_that_left_the_page_cache_are_left_to_the_caller(tmp_path, monkeypatch):
     store = numbers(tmp_path, 100_000)
-    store.read([0])
+    monkeypatch.setattr(kernel, "loops", watched := Watched())
+    monkeypatch.setattr(DISK, "cold", 0)
+    store[0]
     with open(tmp_path / store.manifest.shards[0].name, "rb") as file:
         os.fsync(file.fileno())
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-    advised = []
-    monkeypatch.setattr(os, "posix_fadvise", lambda _, at, size, how: advised.append(at))
-    with using(Counting()) as counting:
-        assert store.read([90_000, 50_000], [7])["value"].tolist() == [90_000, 50_000]
-    if counting.calls == [("read_records", 0)]:
+    watched.left.clear()
+    assert store[90_000]["value"] == 90_000
+    if not watched.left:
         pytest.skip("this file system keeps the file in memory")
-    assert store.manifest.shards[0].offset + 7 * store.schema.dtype.itemsize in advised
-
-
-@given(
-    st.sampled_from([1, 2, 9, 63, 64, 300, 4095, 4096, 70_000, 1 << 26]).flatmap(
-        lambda width: st.tuples(
-            st.just(width), st.lists(st.integers(1, width), min_size=1, max_size=200)
-        )
-    )
-)
-def test_best_fit(case):
-    width, lengths = case
-    with using(None):
-        expected = [part.tolist() for part in best_fit(np.array(lengths), width)]
-    assert [part.tolist() for part in best_fit(np.array(lengths), width)] == expected

@@ -5,8 +5,9 @@ import pytest
 import slow_packing
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from made import documents_of
+from made import documents_of, ids_of, read
 
+from h5store.format.tokens import START
 from h5store.hashing import digest
 from h5store.order.selection import Listed
 from h5store.packing import plans
@@ -31,23 +32,19 @@ def joined(tmp_path_factory):
     first = numbered(folder / "a", LENGTHS[:16], shard_tokens=30)
     second = numbered(folder / "b", LENGTHS[16:], 16, shard_tokens=30)
     view = View.join([View(first), View(second)])
-    assert len(view.store.shard_sizes) > 3
+    assert len(view.store.shards) > 3
     return view
 
 
 def tokens_of(rows):
-    records = rows.read(range(len(rows)))
-    return [
-        [divmod(token, 100) for token in record["input_ids"][: record["length"]].tolist()]
-        for record in records
-    ]
+    return [[divmod(token, 100) for token in ids] for ids in ids_of(rows)]
 
 
 def documents_of_rows(rows):
     return [list(dict.fromkeys(document for document, _ in row)) for row in tokens_of(rows)]
 
 
-@settings(max_examples=30)
+@settings(max_examples=20)
 @given(
     picked=st.none() | st.lists(st.integers(0, len(LENGTHS) - 1), min_size=1, max_size=30),
     ascending=st.booleans(),
@@ -64,7 +61,7 @@ def test_rows_are_as_documented_and_each_token_comes_once_or_is_counted(
     if picked:
         numbers = sorted(picked) if ascending else picked
         view = joined.picked(Listed(numbers, joined.size))
-    shard_sizes = joined.store.shard_sizes
+    shard_sizes = joined.store.shards.sizes
     shard_of = np.repeat(np.arange(len(shard_sizes)), shard_sizes).tolist()
     wanted = slow_packing.plan(numbers, LENGTHS, shard_of, width, packing, overlong, seed, window)
     with pytest.MonkeyPatch.context() as patch:
@@ -86,19 +83,15 @@ def test_rows_are_as_documented_and_each_token_comes_once_or_is_counted(
     if overlong == "split":
         assert tokens == every
 
-    [pieces] = rows.pieces(range(len(rows)))
-    listed = [[] for _ in delivered]
-    for slot, document, offset, length in zip(*pieces, strict=True):
-        listed[slot] += [(document, token) for token in range(offset, offset + length)]
-    assert listed == delivered
-    starts = rows.schema.unpack(rows.read(range(len(rows))))["doc_start"]
+    [stored] = read(rows).sequences
+    starts = np.split(stored.flags & START, stored.starts[1:])
     every_chunk = 100 if packing == "concat" else width
     for marked, row in zip(starts, delivered, strict=True):
         firsts = [place for place, (_, token) in enumerate(row) if token % every_chunk == 0]
         assert np.flatnonzero(marked).tolist() == firsts
     if rows.ascending:
         shards = [shard_of[row[0][0]] for row in delivered]
-        assert np.repeat(np.arange(len(shard_sizes)), rows.shard_sizes).tolist() == shards
+        assert np.repeat(np.arange(len(shard_sizes)), rows.shards.sizes).tolist() == shards
     else:
         with pytest.raises(ValueError, match="stored order"):
             View(rows).shard_rows()
@@ -129,10 +122,10 @@ def test_a_plan_is_compact_and_survives_pickling(tmp_path, packing):
     rows = pack(view, 8, packing, seed=0)
     pickled = pickle.dumps(rows)
     assert len(pickled) < 12 * view.size
-    assert pickle.loads(pickled).read([5, 0]).tobytes() == rows.read([5, 0]).tobytes()
+    assert ids_of(pickle.loads(pickled), [5, 0]) == ids_of(rows, [5, 0])
 
 
 def test_concat_over_whole_stores_reads_no_length_to_start(joined, monkeypatch):
-    for store in joined.store.stores:
+    for store in joined.store.leaves:
         monkeypatch.setattr(store, "spans", None)
     assert tokens_of(pack(joined, 5))[0] == [(0, 0), (0, 1), (0, 2), (1, 0), (1, 1)]

@@ -73,7 +73,7 @@ def test_the_counts_of_a_long_list_do_not_depend_on_the_order_of_keys(path, shif
     with_lines(path, lambda _, shard: dict([*shard.items()][shift:] + [*shard.items()][:shift]))
     store = h5store.open(path.parent)
     assert isinstance(store.manifest.shards, LazyLines) and store.info() == right.info()
-    assert store.shard_tokens == [3, 3, 4, 5, 6, 7, 8]
+    assert store.token_shards.sizes.tolist() == [3, 3, 4, 5, 6, 7, 8]
 
 
 @pytest.mark.parametrize("key", ["id", "rows", "tokens", "size"])

@@ -5,10 +5,13 @@ import os
 import time
 from pathlib import Path
 
+import numpy as np
 import pytest
 from made import documents_of, numbers
 
 from h5store import kernel
+from h5store.batching.request import BatchRequest
+from h5store.kernel import portable
 from h5store.numpy import Dataset, Loader
 
 
@@ -19,7 +22,7 @@ def test_the_next_rows_are_asked_for_once_a_read_has_waited(tmp_path, monkeypatc
         store, size = numbers(tmp_path, 100), 16
     else:  # a block for each
         store, size = documents_of(tmp_path, [[number] * 512 for number in range(100)]), 1164
-    real, advised = os.preadv, []
+    spec, real, advised = Dataset(store).spec, os.preadv, []
     clock, cold = [0.0], [False]
 
     def preadv(descriptor, buffers, offset, flags):
@@ -32,8 +35,12 @@ def test_the_next_rows_are_asked_for_once_a_read_has_waited(tmp_path, monkeypatc
 
     def read(rows, ahead):
         advised.clear()
-        records = store.read(rows, ahead)
-        values = records["value"] if unit == "rows" else records["input_ids"][:, 0]
+        request = BatchRequest.of_rows(np.array(rows))
+        request.ahead = np.array(ahead)
+        samples = spec.read(request)
+        values = (
+            samples.columns["value"].values if unit == "rows" else samples.sequences[0].ids[::512]
+        )
         assert values.tolist() == rows
         first = store.manifest.shards[0].offset
         return {
@@ -42,7 +49,7 @@ def test_the_next_rows_are_asked_for_once_a_read_has_waited(tmp_path, monkeypatc
             for row in range((at - first) // size, (at + n - first) // size)
         }
 
-    monkeypatch.setattr(kernel, "compiled", None)  # its own reads are tested on a real cold file
+    monkeypatch.setattr(kernel, "loops", portable)  # its own reads are tested on a real cold file
     monkeypatch.setattr(os, "preadv", preadv)
     monkeypatch.setattr(os, "posix_fadvise", lambda _, at, size, how: advised.append((at, size)))
     monkeypatch.setattr(time, "perf_counter", lambda: clock[0])

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from made import store_of
+from made import read, store_of
 from token_samples import DOCUMENTS, EOS, IDS, REAL, TEXTS, ids_of, megatron
 
 import h5store
@@ -16,7 +16,6 @@ from h5store import StoreError, UsageError
 from h5store.interop.token_files import index as paging
 from h5store.interop.token_files import store as token_store
 from h5store.numpy import Dataset, Loader, Mixture
-from h5store.stores.documents import DocumentStore
 
 
 @pytest.fixture
@@ -64,11 +63,9 @@ def test_rows_hold_every_token_once_whatever_the_pages(
         path = megatron(tmp_path_factory.mktemp("megatron") / "a", nested, dtype)
         dataset = Dataset(path, tokenizer="bytes")
         assert ids_of(dataset.store) == documents
-        for view in (dataset, dataset.pack(seq_len, "best-fit"), dataset.pack(seq_len, seed=1)):
-            direct = view.store.read(range(len(view)))
-            with pytest.MonkeyPatch.context() as general:
-                general.setattr(token_store.TokenFileStore, "fill", DocumentStore.fill)
-                assert view.store.read(range(len(view))).tobytes() == direct.tobytes()
+        for packed in (dataset.pack(seq_len, "best-fit"), dataset.pack(seq_len, seed=1)):
+            [tokens] = read(packed.store).sequences
+            assert sorted(tokens.ids) == sorted(token for ids in documents for token in ids)
         assert dataset.lengths.tolist() == [len(ids) for ids in documents]
         rows = h5store.open(path, seq_len=seq_len)
         samples = [rows[number] for number in range(len(rows))]

@@ -3,6 +3,7 @@ import fcntl
 import os
 import signal
 
+import numpy as np
 import pytest
 from faults import Child, before_each_change, break_locks, flip, forked, manifest_of
 from made import numbers
@@ -83,8 +84,8 @@ def test_a_copy_that_goes_bad_is_replaced(store, cache):
 
 def test_reading_ahead_copies_no_shard(store, cache):
     reader = cached(store, cache, 3)
-    reader.reader.gather.disk.waited()  # as after a wait for the disk
-    assert reader.read([0, 1], ahead=[2, 8, 30])["value"].tolist() == [0, 1]
+    assert reader[1]["value"] == 1
+    reader.prefetch(np.array([2, 8, 30]))
     assert copies(cache) == [0]
 
 

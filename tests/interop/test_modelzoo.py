@@ -64,7 +64,7 @@ def test_corpus_rows_cross_the_edges_of_shards(tmp_path_factory, sizes, seq_len)
     for number, part in enumerate(np.split(tokens, np.cumsum(sizes))):
         shard(folder / f"{number}.h5", data=part)
     store = h5store.open(folder, seq_len=seq_len)
-    assert len(store) == sum(store.shard_sizes) == (len(tokens) - 1) // seq_len
+    assert len(store) == store.shards.sizes.sum() == (len(tokens) - 1) // seq_len
     for i in range(len(store)):
         assert store[i]["input_ids"].tolist() == list(range(i * seq_len, (i + 1) * seq_len + 1))
 

@@ -13,10 +13,9 @@ import h5store
 from h5store import StateError, UsageError
 from h5store.format.conditions import Condition
 from h5store.order.selection import Ranges
-from h5store.stores import where as filters
 from h5store.views.recipes import rebuild
 from h5store.views.view import View
-from h5store.views.where import lengths, matching, where
+from h5store.views.where import matching, where
 
 LENGTHS = [1, 2, 3, 4, 5, 6]
 COLUMNS = {
@@ -135,13 +134,13 @@ def test_a_bad_expression_is_refused_at_the_call(view, expression, message, caps
 
 
 def test_where_and_lengths_follow_views_of_joined_stores(view, tmp_path, monkeypatch):
-    monkeypatch.setattr(filters, "_STEP", 3)
+    monkeypatch.setattr("h5store.views.view._STEP", 3)
     other = documents_of(tmp_path, [[1] * 7, [1] * 8], columns={"lang": ["en", "fr"]})
     backwards = View(h5store.open([view.store, other])).picked(Ranges([range(7, -1, -1)]))
-    assert lengths(backwards).tolist() == [8, 7, 6, 5, 4, 3, 2, 1]
+    assert backwards.all_lengths().tolist() == [8, 7, 6, 5, 4, 3, 2, 1]
     english = where(backwards, "lang == 'en'")
-    assert lengths(english).tolist() == [7, 6, 1]
-    assert lengths(where(english, "score is not None")).tolist() == [6, 1]
+    assert english.all_lengths().tolist() == [7, 6, 1]
+    assert where(english, "score is not None").all_lengths().tolist() == [6, 1]
 
 
 def test_the_fingerprint_follows_the_choice_and_the_recipe_makes_it_again(view, tmp_path):
@@ -149,7 +148,7 @@ def test_the_fingerprint_follows_the_choice_and_the_recipe_makes_it_again(view, 
     assert chosen.fingerprint == where(view, "tokens in (3, 4)").fingerprint
     assert chosen.fingerprint != where(view, "tokens in (3, 5)").fingerprint
     again = rebuild(chosen.recipe, {view.fingerprint: view.store})
-    assert (again.fingerprint, lengths(again).tolist()) == (chosen.fingerprint, [3, 4])
+    assert (again.fingerprint, again.all_lengths().tolist()) == (chosen.fingerprint, [3, 4])
     ids = [[1] * size for size in LENGTHS]
     for name, message in [("score", "chooses other documents"), ("rank", "no column 'score'")]:
         other = documents_of(tmp_path / name, ids, columns={name: LENGTHS}, shard_tokens=6)

@@ -1,14 +1,16 @@
-"""The files of a store, read without h5store: by h5py, and by docs/format.md alone."""
+"""The files of a row store, read without h5store: by h5py, and by docs/format.md alone."""
 
 import io
 import json
 import math
 import shutil
 import struct
+from pathlib import Path
 
 import h5py
 import numpy as np
 import pytest
+import slow_order
 import xxhash
 from faults import FAST, corpus, flip, manifest_of, rewrite
 from made import jsonl, numbers, store_of
@@ -16,6 +18,7 @@ from made import jsonl, numbers, store_of
 import h5store
 from h5store.format.schema import Field, Schema
 from h5store.io.folder import Folder
+from h5store.loaders import HDF5Dataset, RestartableDataLoader
 from h5store.preprocess import prepare
 from h5store.shards.writer import new_store
 
@@ -219,3 +222,35 @@ def test_a_version_that_never_was_is_refused(tmp_path, version):
     rewrite(tmp_path, lambda body: body.update(version=version))
     with pytest.raises(h5store.StoreError, match="no format version"):
         h5store.open(tmp_path)
+
+
+# A store and a loader state that format 1 wrote. Never make them again: they must keep working.
+DATA = Path(__file__).parents[1] / "data"
+FINGERPRINT = "560415b32148959a"
+
+
+def test_a_store_of_the_first_release_opens_whole():
+    store = h5store.open(DATA / "store-v1")
+    store.verify()
+    texts = [json.loads(line)["text"] for line in (DATA / "verses.jsonl").read_bytes().splitlines()]
+    ids = [i for row in store for i in row["input_ids"][: row["length"]]]
+    assert store.decode(ids) == "".join(f"{text}<eos>" for text in texts if text != 7)
+    assert (len(store), store.fingerprint) == (11, FINGERPRINT)
+    assert store.origin(5) == [("verses.jsonl", 2), ("verses.jsonl", 4)]
+    assert [record["line"] for record in store.rejected()] == [3]
+
+
+def test_its_state_resumes_in_its_order():
+    dataset = HDF5Dataset(DATA / "store-v1", with_index=True)
+    loader = RestartableDataLoader(dataset, batch_size=2, shuffle=True, seed=7)
+    loader.load_state_dict(json.loads((DATA / "state-v1.json").read_text()))
+    assert (loader.epoch, loader.step) == (1, 8)
+    rest, following = ([i for b in loader for i in b["index"].tolist()] for _ in range(2))
+    assert (rest, following) == ([6, 0, 9, 5, 8, 10, 2], [3, 7, 5, 4, 9, 10, 8, 2, 1, 0, 6])
+    assert rest + following == [slow_order.index(position, 11, 7) for position in range(15, 33)]
+
+
+@pytest.mark.filterwarnings("ignore:.*bad records")
+def test_preparing_its_input_today_gives_the_same_store(tmp_path):
+    store = prepare(DATA / "verses.jsonl", tmp_path, tokenizer="bytes", seq_len=16, on_error="skip")
+    assert store.fingerprint == FINGERPRINT

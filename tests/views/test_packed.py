@@ -4,13 +4,12 @@ import warnings
 
 import numpy as np
 import pytest
-from made import documents_of, store_of, summary
+from made import documents_of, ids_of, read, store_of, summary
 from PIL import Image
 from transformers import BertTokenizer
 
 import h5store
 from h5store.order.selection import Sampled
-from h5store.source import JoinedStore
 from h5store.views.packed import pack
 from h5store.views.recipes import rebuild
 from h5store.views.view import View
@@ -101,8 +100,8 @@ def test_packed_rows_are_those_that_prepare_stores(tmp_path, shape, side):
             assert packed.counts[name] == summary(stored)[name]
         lost = sum(packed.counts["tokens_dropped"].values())
         assert packed.counts["tokens"] + lost == summary(documents)["tokens"]
-        both = JoinedStore([stored, packed])
-        assert np.array_equal(*both.read([0, len(stored)])[stored.schema.fields[0].name])
+        both = read(h5store.open([stored, packed]), [0, len(stored)]).sequences[0]
+        assert np.array_equal(*np.split(both.ids, 2))
 
 
 @pytest.mark.parametrize("side", ["right", "left"])
@@ -134,7 +133,7 @@ def answers(tmp_path_factory):
 
 def test_each_store_of_a_join_is_truncated_by_its_own_rules(text, answers):
     joined = View.join([View(text), View(answers)])
-    assert pack(joined, 8).fit.packing == "none"
+    assert pack(joined, 32).fit.packing == "none"
     rows = pack(joined, 8, overlong="truncate")
     texts = [rows.decode(rows[row]["input_ids"][:3]) for row in (0, 1, 4)]
     assert (len(rows), texts) == (5, ["abc", "def", "qa "])
@@ -181,7 +180,8 @@ def test_best_fit_from_a_bucket_warns_unless_there_is_a_cache(text, tmp_path):
     [
         ({"seq_len": 0}, "seq_len must be at least 1"),
         ({"seq_len": 2**40}, "seq_len must be at most"),
-        ({"seq_len": 2}, "No document is left in rows of 2"),
+        ({"seq_len": 2}, "3 of the 3 documents .* are longer than a row of 2.*overlong='drop'"),
+        ({"seq_len": 2, "overlong": "drop"}, "No document is left in rows of 2"),
         ({"packing": "best_fit"}, "packing='concat' or 'best-fit' or 'none', not 'best_fit'"),
         ({"packing": "concat"}, "into fragments. Use packing='best-fit'"),
         ({"overlong": "split"}, "Use overlong='truncate' or 'drop'"),
@@ -207,9 +207,14 @@ def test_a_recipe_makes_the_same_rows_again(tmp_path):
     view = rows.picked(Sampled(rows.size, 9, 0, "s"))
     again = rebuild(json.loads(json.dumps(view.recipe)), {store.fingerprint: store}, 9)
     assert again.fingerprint == view.fingerprint
-    assert (
-        again.store.read(range(rows.size)).tobytes() == rows.store.read(range(rows.size)).tobytes()
-    )
+    assert ids_of(again.store) == ids_of(rows.store)
     for step in (["pack"], ["pack", [0], "none", "drop", None], ["pack", [4], "x", "drop", None]):
         with pytest.raises(h5store.StateError, match="damaged"):
             rebuild([step, store.fingerprint], {store.fingerprint: store})
+
+
+@pytest.mark.parametrize("seq_len", [2, 5, 32, 500])
+def test_another_seq_len_gives_the_rows_of_preparing_with_it(tmp_path, seq_len):
+    texts = [f"{n}" * n for n in range(1, 15)]
+    cut = h5store.open(store_of(tmp_path / "b", texts), seq_len=seq_len)
+    np.testing.assert_equal(list(cut), list(store_of(tmp_path / "a", texts, seq_len=seq_len)))

@@ -1,18 +1,18 @@
 """A document store gives back what was written, however it was cut into calls and shards."""
 
-import pickle
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from made import document_schema, documents_of, in_memory
+from made import column, document_schema, documents_of, in_memory, read
 
 import h5store
 from h5store import DataError, UsageError
 from h5store.format.manifest import InputFile
-from h5store.format.tokens import SECOND, START, TARGET
-from h5store.io import document_writer, table_reader
+from h5store.format.tokens import SECOND, TARGET
+from h5store.io import document_writer
 from h5store.io.folder import Folder
+from h5store.shards import table_reader
 from h5store.shards.writer import new_document_store
 
 both = pytest.mark.parametrize("compress", [False, True])
@@ -40,7 +40,7 @@ def test_each_document_comes_back_unpadded_with_its_mask_and_origin(tmp_path, co
     ids, masks = corpus(40, longest=3000)
     ids[3], masks[3] = [], []
     store = documents_of(tmp_path, ids, masks=masks, compress=compress, shard_tokens=9000)
-    assert len(store) == 40 and len(store.shard_sizes) > 3
+    assert len(store) == 40 and len(store.shards) > 3
     for number, (own, mask) in enumerate(zip(ids, masks, strict=True)):
         starts = [int(place == 0) for place in range(len(own))]
         wanted = {"input_ids": own, "loss_mask": mask, "doc_start": starts, "length": len(own)}
@@ -53,39 +53,18 @@ def test_each_document_comes_back_unpadded_with_its_mask_and_origin(tmp_path, co
     store.verify()
 
 
-@both
-@pytest.mark.parametrize("parts", [1, 3])
-def test_runs_of_tokens_cross_documents_shards_and_stores(tmp_path, compress, parts):
-    ids, masks = corpus(6000)
-    size, options = 6000 // parts, {"compress": compress, "shard_tokens": 30_000}
-    stores = [
-        documents_of(
-            tmp_path / f"{at}", ids[at : at + size], masks=masks[at : at + size], **options
-        )
-        for at in range(0, 6000, size)
-    ]
-    store = pickle.loads(pickle.dumps(h5store.open(stores)))
-    lengths = np.array([len(one) for one in ids])
-    stream, flags = np.concatenate(ids), np.concatenate(masks).astype(int)
+@pytest.mark.usefixtures("loops")
+def test_documents_are_found_over_many_pages_of_the_index(tmp_path):
+    ids, _ = corpus(6000)
+    store, lengths = documents_of(tmp_path, ids, shard_tokens=50_000), np.array([*map(len, ids)])
     firsts, owners = np.cumsum(lengths) - lengths, np.repeat(np.arange(6000), lengths)
-    flags[firsts[lengths > 0]] |= START
     random = np.random.default_rng(1)
-    for count, longest in [(0, 1), (1, 1), (7, 50_000), (300, 20), (5000, 3)]:
-        sizes = random.integers(0, longest + 1, count)
-        starts = random.integers(0, len(stream) - sizes)
-        places = [place for a, n in zip(starts, sizes, strict=True) for place in range(a, a + n)]
-        tokens = store.read_tokens(starts, sizes)
-        assert np.array_equal(tokens.ids, stream[places]) and tokens.ids.dtype == np.uint32
-        assert np.array_equal(tokens.flags, flags[places])
-        assert np.array_equal(store.documents_at(starts), owners[starts])
-        chosen = random.integers(0, 6000, count)
+    for count in (1, 300, 300, 5000):
+        tokens, chosen = random.integers(0, len(owners), count), random.integers(0, 6000, count)
+        assert np.array_equal(store.samples_at(tokens), owners[tokens])
         assert np.array_equal(np.hstack(store.spans(chosen)).T, [firsts[chosen], lengths[chosen]])
-        assert np.array_equal(store.lengths(chosen), lengths[chosen])
-        assert np.array_equal(store.marks("line", chosen), chosen + 1)
-    assert np.array_equal(store.read_tokens(firsts, lengths).ids, stream)
-    assert store.marks("label", np.arange(3)) is None
-    with pytest.raises(IndexError, match="has only"):
-        store.read_tokens(np.array([len(stream) - 1]), np.array([2]))
+        marks = read(store, chosen, tokens=False, marks=("line", "label")).marks
+        assert np.array_equal(marks["line"], chosen + 1) and not marks["label"].any()
     with pytest.raises(IndexError, match="has only"):
         store.spans(np.array([6000]))
 
@@ -107,7 +86,11 @@ def test_origins_may_lie_in_any_order_past_four_billion_lines(tmp_path):
         writer.write(in_memory([[1]] * 3, marks={"line": [(5 << 30) + 2, 5 << 30, 0]}))
     twice = h5store.open([tmp_path, tmp_path])
     assert [twice.origin(number) for number in range(3, 6)] == [[("b", 2)], [("a", 5 << 30)], []]
-    assert twice.marks("line", np.arange(3, 6)).tolist() == [(15 << 30) + 2, 15 << 30, 0]
+    assert read(twice.children[0], marks=("line",)).marks["line"].tolist() == [
+        (5 << 30) + 2,
+        5 << 30,
+        0,
+    ]
     assert [input.path for input in twice.inputs] == ["a", "b", "a", "b"]
 
 
@@ -133,7 +116,8 @@ def test_classes_token_types_and_marks_of_any_size_are_kept(tmp_path):
         "length": 2,
         "label": 2,
     }
-    assert {name: store.marks(name, np.arange(2)).tolist() for name in marks} == marks
+    kept = read(store, marks=tuple(marks)).marks
+    assert {name: values.tolist() for name, values in kept.items()} == marks
 
 
 @pytest.mark.parametrize("kind", ["embedded", "paths"])
@@ -145,7 +129,7 @@ def test_images_follow_their_documents_and_end_shards(tmp_path, kind, monkeypatc
     if kind == "paths":
         images = [[image.decode() for image in some] for some in images]
     assert [store.images(number) for number in range(4)] == images
-    assert store.shard_sizes == [3, 1]
+    assert store.shards.sizes.tolist() == [3, 1]
 
 
 COLUMNS = {
@@ -188,10 +172,10 @@ def test_columns_keep_values_and_nulls_though_their_types_show_late(tmp_path, cu
         "nothing": "only nulls",
         "top": "float64[2] for each token",
     }
-    top = store.column("top", np.array([5, 0, 2, 5]))
+    top = column(store, "top", np.array([5, 0, 2, 5]))
     assert (top.values.tolist(), top.counts.tolist()) == ([[4, 5], [0.5, 1], [4, 5]], [1, 0, 1, 1])
     with pytest.raises(UsageError, match=r"no column 'scor' \(did you mean score\?\).*id, good"):
-        store.column("scor", np.arange(1))
+        column(store, "scor", np.arange(1))
     store.verify()
 
 
@@ -204,7 +188,7 @@ def test_long_columns_are_read_in_any_order(tmp_path):
     store = documents_of(tmp_path, [[1]] * 5000, columns=columns, shard_tokens=3000)
     for chosen in (np.arange(5000), np.arange(0, 5000, 97), random.integers(0, 5000, 4500)):
         for name, values in columns.items():
-            assert np.array_equal(store.column(name, chosen).values, np.array(values)[chosen])
+            assert np.array_equal(column(store, name, chosen).values, np.array(values)[chosen])
 
 
 @pytest.mark.parametrize("values", [[1, "a"], [True, 2], [[1], [1, 2]], [-1, 1 << 63]])
@@ -215,7 +199,7 @@ def test_a_column_whose_type_changes_is_named(tmp_path, values):
     joined = h5store.open([documents_of(tmp_path / f"{n}", [b]) for n, b in enumerate(batches)])
     assert joined[1]["input_ids"] == [1]
     with pytest.raises(UsageError, match="column 'odd' holds"):
-        joined.column("odd", np.arange(2))
+        column(joined, "odd", np.arange(2))
 
 
 @pytest.mark.parametrize(
@@ -245,7 +229,7 @@ def test_the_fingerprint_depends_on_content_and_the_bytes_not_on_batches(tmp_pat
     made("pieces", pieces)
     assert files(tmp_path / "whole") == files(tmp_path / "pieces")
     bare = made("bare", [whole._replace(columns={})], compress=True)
-    assert (bare.fingerprint, bare.shard_sizes) == (store.fingerprint, store.shard_sizes)
+    assert bare.fingerprint == store.fingerprint and len(store.shards) > 1
 
 
 def test_tokens_masks_boundaries_labels_and_images_each_change_the_fingerprint(tmp_path):

@@ -7,7 +7,6 @@ import pytest
 from made import document_schema, documents_of
 
 import h5store
-from h5store.loading.dataset import view_pipeline
 from h5store.numpy import Dataset, Loader, Mixture
 from h5store.preprocess import import_tokens
 from h5store.views.recipes import rebuild
@@ -88,10 +87,10 @@ def test_files_of_two_types_ask_for_the_tokenizer_that_joins_them(folder):
     paths = [folder, h5store.export_tokens(wide, folder.parent / "int32")["path"]]
     with pytest.raises(h5store.UsageError, match="need tokenizer="):
         h5store.open(paths)
-    view = view_pipeline(Dataset(paths, tokenizer="bytes")).view
+    joined = h5store.open(paths, tokenizer="bytes")
     stores = {store.fingerprint: store for store in map(h5store.open, paths)}
     with pytest.raises(h5store.StateError, match=r"^Open the stores as the run did.*--tokenizer"):
-        rebuild(view.recipe, stores)
+        rebuild(joined.recipe, stores)
 
 
 def test_an_origin_that_is_spelt_from_another_folder_gets_its_stored_name(folder):

@@ -16,7 +16,7 @@ import numpy as np
 import psutil
 import pytest
 from faults import FAST, Child, break_locks, corpus, forked, manifest_of, rewrite, stamps
-from made import numbers
+from made import column, numbers
 
 import h5store
 from h5store.loaders import HDF5Dataset, RestartableDataLoader
@@ -76,7 +76,7 @@ def starved_epoch(folder, **options):
 def opens(many):
     """Count the opens of starved epochs. A fork would inherit what earlier tests left open."""
     code = f"""
-from store.test_scale import forked, starved_epoch
+from shards.test_scale import forked, starved_epoch
 for options in [dict(num_workers=4), dict(shuffle_window=16), dict()]:
     print(forked(lambda: starved_epoch({str(many)!r}, **options)))
 """
@@ -118,7 +118,7 @@ def test_a_million_reads_from_1000_shards_use_no_more_memory(tmp_path):
         resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 4096), most))
         for number in range(1010):
             rows = rng.integers(len(store), size=1000)
-            assert (store.read(rows.tolist())["value"] == rows % 100).all()
+            assert (column(store, "value", rows).values == rows % 100).all()
             if number == 9:
                 warm = private_memory()
         return private_memory() - warm

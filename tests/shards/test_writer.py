@@ -1,5 +1,6 @@
+"""`Writer` stores fields of one shape as rows, and those of varying length as documents."""
+
 import os
-import pickle
 import resource
 
 import numpy as np
@@ -7,7 +8,7 @@ import pytest
 from faults import break_locks, contents, forked
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from made import numbers, store_of
+from made import numbers
 
 import h5store
 
@@ -60,6 +61,7 @@ def test_a_value_that_does_not_fit_is_refused_and_nothing_is_left(tmp_path, samp
         {"a": ("int8", (0,))},
         {"a": ("int8", (2**20, 2**20))},
         {"a": "int8"},
+        {"a": ("int8", (3, None))},
     ],
 )
 def test_fields_that_cannot_be_stored_are_refused(tmp_path, fields):
@@ -114,29 +116,82 @@ def test_no_store_is_finished_after_a_failed_write_that_the_caller_ignored(tmp_p
     assert contents(tmp_path) == {}
 
 
-def test_several_stores_read_as_one(tmp_path):
-    parts = [numbers(tmp_path / "a", 5, shard_rows=2), numbers(tmp_path / "b", 3, start=5)]
-    both = h5store.open([tmp_path / "a", parts[1]])
-    assert values(both) == values(pickle.loads(pickle.dumps(both))) == list(range(8))
-    assert both[-1]["value"] == 7
-    assert both.fingerprint != h5store.open(parts[::-1]).fingerprint
-    with pytest.raises(IndexError, match="Index 8 is out of range for 8"):
-        both[8]
+VARYING = {"audio": ("float32", (None,)), "boxes": ("int16", (None, 4)), "label": ("int8", ())}
 
 
-def test_joined_stores_keep_their_origins_and_must_be_alike(tmp_path):
-    first, second = store_of(tmp_path / "a", ["one"]), store_of(tmp_path / "b", ["", "two"])
-    assert h5store.open([first, second]).origin(1) == [(str(tmp_path / "b.jsonl"), 2)]
-    with pytest.raises(h5store.UsageError, match=r"input_ids\[16\].* and input_ids\[8\]"):
-        h5store.open([first, store_of(tmp_path / "c", ["three"], seq_len=8)])
+def samples(count, label=1):
+    return [
+        {
+            "audio": np.arange(n * 3, dtype=np.float32) / 2,
+            "boxes": np.full((n % 3, 4), -n, np.int16),
+            "label": np.int8(label),
+        }
+        for n in range(count)
+    ]
 
 
-@pytest.mark.parametrize("seq_len", [2, 5, 32, 500])
-def test_another_seq_len_gives_the_rows_of_preparing_with_it(tmp_path, seq_len):
-    texts = [f"{n}" * n for n in range(1, 15)]
-    prepared = store_of(tmp_path / "a", texts, seq_len=seq_len)
-    cut = h5store.open(store_of(tmp_path / "b", texts), seq_len=seq_len)
-    assert len(cut) == len(prepared)
-    for row in range(len(cut)):
-        np.testing.assert_equal(cut[row], prepared[row])
-        assert [line for _, line in cut.origin(row)] == [line for _, line in prepared.origin(row)]
+def written(folder, given, together=False):
+    with h5store.Writer(folder, VARYING, shard_rows=4) as writer:
+        if together:
+            writer.add_batch(
+                {name: [sample[name].tolist() for sample in given] for name in VARYING}
+            )
+        else:
+            for sample in given:
+                writer.add(sample)
+    return writer.store
+
+
+def test_samples_come_back_in_their_own_lengths_and_types(tmp_path):
+    store = written(tmp_path, samples(9))
+    assert (store.info()["format_version"], store.shards.sizes.tolist()) == (2, [4, 4, 1])
+    for sample, wanted in zip(store, samples(9), strict=True):
+        assert sample.keys() == wanted.keys()
+        for name, values in wanted.items():
+            np.testing.assert_array_equal(sample[name], values, strict=True)
+    assert store.origin(0) == []
+    store.verify()
+
+
+def test_the_fingerprint_follows_the_values_and_not_the_calls(tmp_path):
+    store = written(tmp_path / "a", samples(9))
+    written(tmp_path / "b", samples(9), together=True)
+    assert contents(tmp_path / "a") == contents(tmp_path / "b")
+    assert store.fingerprint != written(tmp_path / "c", samples(9, label=2)).fingerprint
+
+
+def test_the_same_bytes_in_another_type_or_shape_have_another_fingerprint(tmp_path):
+    fingerprints = set()
+    for number, (dtype, shape) in enumerate([("int8", (2,)), ("uint8", (2,)), ("int8", (2, 1))]):
+        with h5store.Writer(tmp_path / f"{number}", {"x": (dtype, (None, *shape))}) as writer:
+            writer.add({"x": np.ones((3, *shape))})
+        fingerprints.add(writer.store.fingerprint)
+    assert len(fingerprints) == 3
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"boxes": [[1, 2, 3]]}, r"boxes has the shape \(1, 3\), not \(None, 4\)"),
+        ({"audio": 1.0}, r"audio has the shape \(\), not \(None,\)"),
+        ({"boxes": [[1, 2, 3, 40_000]]}, "boxes holds 40000, which int16 cannot"),
+        ({"audio": ["a"]}, "not numbers"),
+    ],
+)
+def test_a_varying_value_that_does_not_fit_is_refused_and_nothing_is_left(
+    tmp_path, change, message
+):
+    with pytest.raises(h5store.DataError, match=f"sample 5: .*{message}"):
+        written(tmp_path, [*samples(5), samples(1)[0] | change])
+    assert contents(tmp_path) == {}
+
+
+@pytest.mark.parametrize("size", [100_000, 5_000_000])  # the shard fails, or already its spool
+def test_a_full_disk_is_an_error_and_leaves_nothing(tmp_path, size):
+    def write():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (100_001, resource.RLIM_INFINITY))
+        written(tmp_path, [samples(1)[0] | {"audio": np.ones(size, np.float32)}])
+
+    error = forked(write)
+    assert isinstance(error, h5store.StoreError) and "Make room" in str(error)
+    assert contents(tmp_path) == {}

@@ -12,18 +12,24 @@ import numpy as np
 import pytest
 from buckets import KEY, SECRET, s3_bucket
 from faults import FAST, contents, corpus, forked
-from made import command, jsonl
+from made import column, command, document_schema, ids_of, in_memory, jsonl
 
 import h5store
 from h5store import StoreError
 from h5store.io import background
+from h5store.io.locations import folder_at
 from h5store.loaders import HDF5Dataset, RestartableDataLoader
 from h5store.preprocess import prepare
+from h5store.shards.writer import new_document_store
 from h5store.urls import redact
+from h5store.views.view import View
+from h5store.views.where import matching
 
 pytestmark = pytest.mark.filterwarnings("ignore::h5store.preprocess.api.SummaryWarning")
 
 NUMBERS, SHARDS, ROWS = "s3://bucket/numbers", 12, 72
+IDS = [[number] * (3000 + number) for number in range(12)]
+URLS = ["s3://bucket/plain", "s3://bucket/compressed"]
 
 
 @pytest.fixture(scope="module")
@@ -31,6 +37,11 @@ def server(tmp_path_factory):
     with s3_bucket(tmp_path_factory.mktemp("s3")) as proxy:
         with h5store.Writer(NUMBERS, {"value": ("int64", ())}, shard_rows=ROWS // SHARDS) as writer:
             writer.add_batch({"value": np.arange(ROWS)})
+        for url, compress in zip(URLS, (False, True), strict=True):
+            with new_document_store(
+                folder_at(url), document_schema(), False, 4, compress
+            ) as writer:
+                writer.write(in_memory(IDS, columns={"lang": ["en", "de", None] * 4}))
         yield proxy
 
 
@@ -214,7 +225,7 @@ def test_64_rows_are_requested_at_once(s3):
     store, together = h5store.open(NUMBERS), threading.Barrier(64, timeout=20)
     s3.spoil = lambda *_: str(together.wait())
     rows = list(range(63, -1, -1))
-    assert store.read(rows)["value"].tolist() == rows
+    assert column(store, "value", rows).values.tolist() == rows
 
 
 def test_an_endpoint_that_never_answers_is_given_up_after_a_few_requests(s3, monkeypatch):
@@ -329,3 +340,50 @@ def test_brackets_in_a_path_are_no_glob(s3, root):
     left = [name for name in filesystem.find(path) if ".h5store-work" in name]
     assert left == [f"{path}/run1/.h5store-work/receipt"]
     assert prepare(f"{root}/run[1]", f"{root}/copy").fingerprint == store.fingerprint
+
+
+@pytest.mark.parametrize("url", URLS)
+def test_a_batch_costs_a_request_a_document_and_they_are_made_together(s3, url):
+    store = h5store.open(url)
+    assert {path.rpartition("/")[2] for _, path in s3.requests} == {"manifest.json"}
+    ids_of(store, [0, 4, 8])
+    s3.reset()
+    together = threading.Barrier(3)
+
+    def wait(method, path):
+        together.wait(20)
+
+    s3.spoil = wait
+    assert ids_of(store, [9, 2, 6]) == [IDS[n] for n in (9, 2, 6)]
+    assert len(s3.requests) == 3 and not together.broken
+    s3.reset()
+    store.verify()
+
+
+@pytest.mark.parametrize("url", URLS)
+def test_only_tokens_bring_a_shard_into_the_cache(s3, url, tmp_path):
+    store = h5store.open(url, cache_dir=tmp_path)
+    assert View(store).all_lengths().tolist() == [len(ids) for ids in IDS]
+    assert matching(View(store), "lang == 'de'").tolist() == [1, 4, 7, 10]
+    assert not list(tmp_path.glob("*.h5"))
+    assert (store[4]["input_ids"].tolist(), store[4]["lang"]) == (IDS[4], "de")
+    assert [path.name for path in tmp_path.glob("*.h5")] == [store.manifest.shards[1].name]
+    s3.reset()
+    assert ids_of(store, [5, 7]) == [IDS[5], IDS[7]] and not s3.requests
+
+
+@pytest.mark.parametrize("url", URLS)
+def test_a_reply_that_was_spoilt_on_its_way_is_an_error_and_is_not_kept(s3, url):
+    store, first = h5store.open(url), np.array([0])
+    steps = [
+        ("directory", lambda: store.lengths(first)),
+        ("column 'lang'", lambda: column(store, "lang", first)),
+        ("(offset table|block 0)", lambda: ids_of(store, first)),
+    ]
+    for place, read in steps:
+        s3.spoil = lambda method, path: "flip"
+        with pytest.raises(StoreError, match=f"{url}/shard-000000-00000.*{place}"):
+            read()
+        s3.reset()
+        read()
+    assert store[0]["input_ids"].tolist() == IDS[0]

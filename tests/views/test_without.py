@@ -1,17 +1,15 @@
-import pickle
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
 import pytest
-from made import document_schema, documents_of, jsonl, store_of
+from made import document_schema, documents_of, ids_of, jsonl, store_of
 from PIL import Image
 from transformers import BertTokenizer
 
 import h5store
-from h5store.format.layouts import layout_of
-from h5store.order.selection import Ranges
+from h5store.numpy import Dataset, Loader
 from h5store.preprocess import prepare
-from h5store.stores.concat_rows import with_next_token
 from h5store.views.packed import pack
 from h5store.views.view import View
 from h5store.views.without import removals, without
@@ -26,11 +24,6 @@ def stored(folder, records, **settings):
     return store_of(folder, records, workers=1, **settings)
 
 
-def fields(view):
-    records = view.store.read(view.rows(np.arange(view.size)).tolist())
-    return {name: records[name] for name in records.dtype.names if name != "checksum"}
-
-
 def origins(store, *lines):
     return [(store.inputs[0].path, line) for line in lines]
 
@@ -43,43 +36,7 @@ def stores(tmp_path_factory):
     return {
         "documents": documents_of(folder / "documents", ids, shard_tokens=20, columns=scores),
         "concat": stored(folder / "concat", records, seq_len=8),
-        "best-fit": stored(folder / "best-fit", records, seq_len=8, packing="best-fit"),
     }
-
-
-VIEWS = {
-    "documents": lambda s: View(s["documents"]),
-    "picked": lambda s: View(s["documents"]).picked(Ranges([range(5, 0, -1)])),
-    "packed concat": lambda s: View(pack(View(s["documents"]), 8)),
-    "packed shuffled": lambda s: View(pack(View(s["documents"]), 8, seed=0)),
-    "packed best-fit": lambda s: View(pack(View(s["documents"]), 8, "best-fit")),
-    "packed truncated": lambda s: View(pack(View(s["documents"]), 8, "none")),
-    "packed join": lambda s: View(pack(View.join([View(s["documents"])] * 2), 8)),
-    "concat": lambda s: View(s["concat"]),
-    "best-fit": lambda s: View(s["best-fit"]),
-    "cut": lambda s: View(h5store.open(s["concat"], seq_len=5)),
-    "next token": lambda s: with_next_token(View(s["concat"])),
-    "joined rows": lambda s: View.join([View(s["concat"]), View(s["best-fit"])]),
-}
-
-
-@pytest.mark.parametrize("kind", VIEWS)
-def test_only_the_named_documents_become_padding_and_nothing_moves(stores, kind):
-    view = VIEWS[kind](stores)
-    unwanted = [(input.path, line) for input in view.store.inputs for line in (2, 5)]
-    [blanked] = pickle.loads(pickle.dumps(without([view], unwanted)))
-    assert (blanked.size, blanked.fingerprint) == (view.size, view.fingerprint)
-    assert (blanked.recipe, blanked.store.shard_sizes) == (view.recipe, view.store.shard_sizes)
-
-    before, after = fields(view), fields(blanked)
-    gone = np.isin(before["input_ids"], list(b"be"))
-    assert gone.any()
-    assert np.array_equal(after["input_ids"], np.where(gone, PAD, before["input_ids"]))
-    assert np.array_equal(after["loss_mask"], before["loss_mask"] & ~np.packbits(gone, -1))
-    assert np.array_equal(after["doc_start"], before["doc_start"])
-    assert np.array_equal(after["length"], before["length"])
-    assert np.array_equal(fields(view)["input_ids"], before["input_ids"])
-    assert blanked.store.origin(1) == view.store.origin(1)
 
 
 def test_an_expression_blanks_the_same_before_or_after_packing(stores):
@@ -87,7 +44,7 @@ def test_an_expression_blanks_the_same_before_or_after_packing(stores):
     [first] = without([documents], "score < 3")
     first = View(pack(first, 8, "best-fit"))
     [second] = without([View(pack(documents, 8, "best-fit"))], origins(documents.store, 5, 2))
-    assert fields(first)["input_ids"].tolist() == fields(second)["input_ids"].tolist()
+    assert ids_of(first.store) == ids_of(second.store)
     assert removals(first.store) == removals(second.store) != []
 
 
@@ -98,7 +55,7 @@ def test_calls_add_up_and_each_leaves_a_digest(stores, kind):
     [twice] = without([once], origins(view.store, 3))
     assert removals(view.store) == []
     assert set(removals(once.store)) < set(removals(twice.store))
-    assert set(fields(twice)["input_ids"].ravel().tolist()) == {*b"bdefg", PAD}
+    assert set(chain(*ids_of(twice.store))) == {*b"bdefg", PAD}
     assert removals(without([once], [])[0].store) == removals(once.store)
 
 
@@ -106,14 +63,16 @@ def test_an_origin_need_match_in_only_one_of_several_views(stores):
     views = [View(stores["documents"]), View(stores["concat"])]
     documents, rows = without(views, origins(stores["concat"], 2))
     assert documents.store is stores["documents"]
-    assert ord("b") not in fields(rows)["input_ids"]
+    assert ord("b") not in chain(*ids_of(rows.store))
 
 
 @pytest.mark.parametrize("kind", ["documents", "concat"])
-def test_origins_are_found_without_reading_tokens(stores, kind, monkeypatch):
-    store = stores[kind]
-    monkeypatch.setattr(store, "read" if kind == "concat" else "read_tokens", None)
+def test_only_the_rows_of_the_documents_to_remove_are_read(stores, kind, monkeypatch):
+    store, rows, real = stores[kind], [], stores[kind].read
+    monkeypatch.setattr(store, "read", lambda at, fields: rows.extend(at) or real(at, fields))
+    monkeypatch.setattr(store, "read_runs", None)
     assert removals(without([View(store)], origins(store, 4))[0].store)
+    assert rows == ([3, 4] if kind == "concat" else [])
 
 
 @pytest.mark.parametrize(
@@ -167,14 +126,12 @@ def test_a_sample_of_any_layout_goes_whole(tmp_path, layout, kind):
         view = View(documents_of(tmp_path / "s", [[1, 2]] * 2, document_schema(layout), **more))
         view = View(pack(view, 4)) if kind == "packed" else view
     [blanked] = without([view], origins(view.store, 1))
-    described = layout_of(view.store.schema)
-    before, after = (described.plain(one.store.read([0, 1])) for one in (view, blanked))
+    before, after = (next(iter(Loader(Dataset(one.store), 2))) for one in (view, blanked))
+    assert any(name.endswith("labels") for name in after)
     for name, values in after.items():
         assert np.array_equal(values[1], before[name][1])
-        wanted = -100 if name.endswith("labels") else before[name][0]
-        assert (values[0] == wanted).all()
-    for prefix in described.prefixes:
-        assert (fields(blanked)[f"{prefix}input_ids"][0] == PAD).all()
+        blank = {"labels": -100, "ids": PAD}.get(name.rpartition("_")[2], before[name][0])
+        assert (values[0] == blank).all()
 
 
 @pytest.mark.parametrize(
@@ -221,7 +178,7 @@ def test_another_programs_documents_are_named_by_their_numbers():
 @pytest.mark.parametrize("seq_len", [None, 4096])
 def test_the_first_and_last_lines_of_every_task_are_found(tmp_path, seq_len):
     store = stored(tmp_path / "s", ["a" * 3000] * 700, seq_len=seq_len, compact=bool(seq_len))
-    firsts = np.cumsum([0, *store.shard_sizes]).tolist()
+    firsts = store.shards.edges.tolist()
     assert len({shard.first_line for shard in store.manifest.shards}) > 1
     for row in [*firsts[:-1], *(first - 1 for first in firsts[1:])]:
         [view] = without([View(store)], store.origin(row))

@@ -9,8 +9,9 @@ from zoo import CAUSAL, VSL, counting, folder_of, llava_folder, shard
 
 import h5store
 from h5store import StoreError, UsageError
+from h5store.interop.modelzoo import exporting
 from h5store.loaders import HDF5Dataset
-from h5store.modelzoo import export_store, exporting, import_store
+from h5store.modelzoo import export_store, import_store
 
 TEXTS = ["abc", "defghij", "k", "lmnopqrstuvwxyz, and on", "12345"]
 STORES = {

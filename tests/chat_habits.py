@@ -86,11 +86,6 @@ HABITS = {
         prompt="<|bot|>",
     ),
     "a call or text": template("⟦{{ m.content if not m.tool_calls }}" + _CALLS),
-    "calls only with null content": template(
-        "⟦{% if m.content is none %}{% for c in m.tool_calls %}"
-        "<call>{{ c.function.name + c.function.arguments }}</call>{% endfor %}"
-        "{% else %}{{ m.content }}{% endif %}"
-    ),
     "tools only with a system turn": template(
         other="<|open|>{{ m.role }}\n{{ m.content }}"
         "{{ tools | tojson if m.role == 'system' and tools }}<|end|>"

@@ -133,16 +133,17 @@ class Dialect:
 
     def _choose_calls(self) -> None:
         arguments = _FUNCTION["arguments"]
-        for no_text in ("", None):
-            self._choose(no_text=no_text, calls="objects")
-            as_objects = self.probe([USER, CALLER]).replace(repr(arguments), to_json(arguments))
-            self._choose(calls="json")
-            as_json = self.probe([USER, CALLER])
-            if "zqvalue" in as_objects:  # if both agree, it prints JSON text as it is
-                return self._choose(calls="as given" if as_json == as_objects else "objects")
-            if "zqvalue" in as_json:
-                return None
-        return self._choose(no_text="", calls="text")
+        as_objects = self.probe([USER, CALLER]).replace(repr(arguments), to_json(arguments))
+        self._choose(calls="json")
+        as_json = self.probe([USER, CALLER])
+        if "zqvalue" in as_objects:  # if both agree, it prints JSON text as it is
+            self._choose(calls="as given" if as_json == as_objects else "objects")
+        elif "zqvalue" not in as_json:
+            self._choose(calls="text")
+        without_id = CALLER | {"tool_calls": [{"type": "function", "function": _FUNCTION}]}
+        for call_id in ("call{1:05}", "functions.{0}:{1}"):  # as Mistral and Kimi want them
+            if "zqname" not in self.probe([USER, without_id]):
+                self._choose(call_id=call_id)
 
     def _choose_roles(self) -> None:
         turns = [SYSTEM, USER, CALLER, RESULT, REPLY]

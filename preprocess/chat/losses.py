@@ -76,11 +76,10 @@ def _keeping(layout: Layout, label: Label, tried: Spelling, new: Spelling) -> Sp
         return new._replace(system_turns=False)
     if "tool_calls" not in turn:
         raise _dropped(f"one of the {turn['role']}'s turns, or a part of it", _OTHER_TEMPLATE)
-    # A template may show either a turn's text or its calls.
-    if label.kind == "text" or (tried.no_text is None and turn["content"]):
-        raise _dropped("the text beside a tool call, or else the call", _OTHER_TEMPLATE, CALL_TEXT)
-    if label.kind == "arguments":
-        raise _dropped("a tool call", "Give each call a turn of its own, or pass --chat-template")
+    if label.kind == "text":
+        raise _dropped("the text beside a tool call", _OTHER_TEMPLATE, CALL_TEXT)
+    if label.kind == "arguments" or Label(label.turn, "arguments") in layout.lost:
+        raise _dropped("a call", "Put each result before the next call, or pass --chat-template")
     for call in turn["tool_calls"]:  # some show the id in place of the name
         name, call_id = call["function"]["name"], str(call.get("id"))
         if name not in call_id or call_id not in layout.text:

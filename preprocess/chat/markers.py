@@ -143,7 +143,7 @@ class Layout:
         turn, content = dict(turn), turn["content"]
         if isinstance(content, str):
             turn["content"] = self._mark_text(number, content, "text")
-        elif content:
+        else:
             turn["content"] = [self._mark_part(number, part) for part in content]
         if turn.get("reasoning_content"):
             thought = self._mark_text(number, turn["reasoning_content"], "thought")

@@ -41,20 +41,18 @@ def is_turn(value: object) -> bool:
     return isinstance(value.get("parts"), list) or {"human", "assistant"} <= value.keys()
 
 
-def normalize(
-    turns: object, *, system: object = None, mask: object = None, rules: KeyRules = _NO_RULES
-) -> list[Message]:
+def normalize(turns: object, *, mask: object = None, rules: KeyRules = _NO_RULES) -> list[Message]:
     """Turn a conversation in any known format, or its JSON text, into transformers' form.
 
     Reasoning ends up under `reasoning_content`. An assistant turn that is no target has
-    `train: False`, and another turn that is one has `train: True`. `system` opens the system turn.
-    `mask` has a 0 or 1 for each turn, or for each assistant turn.
+    `train: False`, and another turn that is one has `train: True`. `mask` has a 0 or 1 for each
+    turn, or for each assistant turn.
     """
     turns = parse_json(turns, "the conversation")
     if not isinstance(turns, list | tuple):
         raise malformed(f"the conversation must be a list of turns, not {turns!r:.60}")
     messages = _plain_messages(turns) if mask is None else None
-    return with_system(messages or _messages(turns, rules, mask), system, rules)
+    return messages or _messages(turns, rules, mask)
 
 
 def _plain_messages(turns: Sequence[object]) -> list[Message] | None:

@@ -194,9 +194,7 @@ def target_spans(layout: Layout, edges: Edges, whole_text: bool) -> tuple[list[S
         if trained and HAS_MASKS in turn:
             masked += _masked_stretches(text, run.markers, start)
         anchor, previous_role = run.markers[-1] if run.markers else anchor, role
-    if whole_text:
-        targets = [(0, len(text) + len(suffix))]
-    return _subtract(targets, masked), suffix
+    return _subtract([(0, len(text) + len(suffix))] if whole_text else targets, masked), suffix
 
 
 def _runs(layout: Layout) -> list[_Run]:
@@ -217,19 +215,16 @@ def _reply_end(
 ) -> tuple[int, str]:
     text, turns = layout.text, layout.turns
     low = run.markers[-1].position if run.markers else start
-    is_last = run.turn == len(turns) - 1
     # Arguments may hold an end of turn, and reasoning may have one of its own. So the last counts,
     # unless the gap holds an empty turn too.
-    last = bool(run.markers) and run.markers[-1].label.kind != "text"
-    if not is_last:
-        last = last and bool(following and following.markers and following.turn == run.turn + 1)
-    end = edges.end(text, low, run.high, last)
+    next_shown = following.turn if following and following.markers else len(turns)
+    is_open = bool(run.markers) and run.markers[-1].label.kind != "text"
+    end = edges.end(text, low, run.high, last=is_open and next_shown == run.turn + 1)
     if end is not None:
         return end, ""
-    if following and following.turn > run.turn:
-        roles = [turn["role"] for turn in turns[run.turn + 1 : following.turn + 1]]
-        if roles[-1] == "assistant" and "user" not in roles:  # the template joins the two
-            return low, ""
+    roles = [turn["role"] for turn in turns[run.turn + 1 : following.turn + 1]] if following else []
+    if roles[-1:] == ["assistant"] and "user" not in roles:  # the template joins the two
+        return low, ""
     suffix = ("tool_calls" in turns[run.turn] and edges.last_call_end) or edges.last_end
     if following or not suffix:
         which = "a reply" if turns[run.turn]["content"] else "a reply that has no text"

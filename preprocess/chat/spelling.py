@@ -1,5 +1,6 @@
 """Write a conversation in the form that one template reads."""
 
+from itertools import count
 from typing import Literal, NamedTuple
 
 from h5store.preprocess.chat.extras import Extras, wrapped
@@ -28,7 +29,7 @@ class Spelling(NamedTuple):
     tool_turns: bool = True
     tools: Literal["as given", "wrapped", "text"] = "as given"
     calls: Literal["objects", "as given", "json", "text"] = "objects"  # by their arguments
-    no_text: Literal[""] | None = ""  # the content of a turn that only calls
+    call_id: str = ""  # for a call that has none, if one is needed: formats its name and number
     call_text: bool = True  # the text beside a call is written
     thoughts: Literal["keys", "thinking", "reasoning", "text"] = "keys"  # or a type of part
     last_thought: Literal["as given", "moved", "hidden"] = "as given"  # see `_write_thought`
@@ -45,6 +46,8 @@ class Spelling(NamedTuple):
             listing = _tagged("tools", "\n".join(map(to_json, extras.tools)))
             turns[0]["content"] = _joined(turns[0]["content"], "\n\n", listing)
             extras = extras._replace(tools=None)
+        if self.call_id:
+            self._write_ids(turns)
         replies = [turn for turn in turns if turn["role"] == "assistant"]
         for number, reply in enumerate(replies):
             if number in self.lost_thoughts:
@@ -55,6 +58,17 @@ class Spelling(NamedTuple):
         for turn in turns:
             self._write_content(turn)
         return turns, extras
+
+    def _write_ids(self, turns: list[Message]) -> None:
+        numbers, unanswered = count(), []
+        for turn in turns:
+            if "tool_calls" in turn:
+                names = [call["function"]["name"] for call in turn["tool_calls"]]
+                ids = map(self.call_id.format, names, numbers)
+                turn["tool_calls"] = [{"id": next(ids)} | call for call in turn["tool_calls"]]
+                unanswered = [call["id"] for call in turn["tool_calls"]]
+            elif turn["role"] == "tool" and unanswered:
+                turn.setdefault("tool_call_id", unanswered.pop(0))
 
     def _write_reply(self, reply: Message, is_last: bool) -> None:
         calls = reply.get("tool_calls")
@@ -87,20 +101,16 @@ class Spelling(NamedTuple):
         if not thought:
             return
         reply.pop("reasoning_content", None)
-        has_room = self.no_text is not None or "tool_calls" not in reply
-        if has_room and (way == "hidden" or self.thoughts == "text"):
-            tag = HIDDEN[:-1] if is_last else "think"
-            reply["content"] = _joined(_tagged(tag, thought), "\n\n", reply["content"])
-        elif self.thoughts in ("keys", "text"):
+        if way == "hidden" or self.thoughts == "text":
+            block = f"<think>\n{thought}\n</think>"
+            block = block.replace("think>", HIDDEN) if is_last else block
+            reply["content"] = _joined(block, "\n\n", reply["content"])
+        elif self.thoughts == "keys":
             reply.update(dict.fromkeys(THOUGHT_KEYS, thought))
         else:
             pieces = _own_parts(reply, thought)
-            parts = [
-                {"type": self.thoughts, self.thoughts: text, "text": text}
-                if kind == "thought"
-                else text_part(text)
-                for kind, text in pieces or [["thought", thought]]
-            ]
+            typed = [(k if k == "text" else self.thoughts, t) for k, t in pieces or [["", thought]]]
+            parts = [{"type": kind, kind: text, "text": text} for kind, text in typed]
             reply["content"] = parts if pieces else _joined(parts, "", reply["content"])
 
     def _with_user_turns(self, turns: list[Message]) -> list[Message]:
@@ -133,12 +143,10 @@ class Spelling(NamedTuple):
             role = turn.pop(AS_GIVEN).get("role")
             if role in self.own_roles:
                 turn["role"] = role
-        if isinstance(content, list):
-            if self.image_text and any(part["type"] == "image" for part in content):
-                content = "".join(part.get("text", f"{self.image_text}\n") for part in content)
-        elif not content and "tool_calls" in turn:
-            content = self.no_text
-        turn["content"] = content if self.strings or content is None else _parts(content)
+        has_images = isinstance(content, list) and any(part["type"] == "image" for part in content)
+        if has_images and self.image_text:
+            content = "".join(part.get("text", f"{self.image_text}\n") for part in content)
+        turn["content"] = content if self.strings else _parts(content)
 
 
 def _own_parts(turn: Message, thought: str | None = None) -> list[list[str]]:

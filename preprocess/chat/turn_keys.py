@@ -53,12 +53,10 @@ def apply_rules(item: Message, rules: KeyRules, needed: Iterable[str] = ()) -> M
     kept = {"role", "from", "content", "value", "text", "type", *map(folded, needed)}
     for name in rules.ignored - kept:
         _pop(item, name)
-    named = [
-        (name, meaning, _pop(item, name))
-        for name, meaning in rules.meanings.items()
-        if meaning in _MEANINGS and name not in kept
-    ]
-    for name, meaning, value in named:
+    meanings = {name: one for name, one in rules.meanings.items() if one in _MEANINGS}
+    named = {name: _pop(item, name) for name in meanings if name not in kept}
+    for name, value in named.items():
+        meaning = meanings[name]
         if is_empty(value):
             continue
         if meaning == "train" and isinstance(value, list | tuple):
@@ -111,9 +109,7 @@ def is_trained(item: Message, role: str) -> bool | None:
     trained = None
     for key in filter(is_mark, item):
         name, value = _snake_case(key), item[key]
-        if value is None or value != value:
-            continue
-        if name in _WEIGHTS and role != "assistant" and value != 0:
+        if is_empty(value) or (name in _WEIGHTS and role != "assistant" and value != 0):
             continue
         if not isinstance(value, int | float) or value not in (0, 1):
             raise RecordError(

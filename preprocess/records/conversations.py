@@ -45,10 +45,8 @@ def transcript_turns(text: str) -> list[Message] | None:
 
 def whole_turns(values: Values, context: Context) -> list[Message]:
     """Return the turns of a record that holds its whole conversation in one column."""
-    turns = chat.normalize(
-        values["messages"], system=_system(values), mask=values.get("mask"), rules=context.rules
-    )
-    return _with_context(turns, values)
+    turns = chat.normalize(values["messages"], mask=values.get("mask"), rules=context.rules)
+    return _with_context(with_system(turns, values, context), values)
 
 
 def prompt_turns(values: Values, context: Context) -> list[Message]:
@@ -118,9 +116,11 @@ def _starts_with(turns: list[Message], start: list[Message]) -> bool:
 
 
 def with_system(turns: list[Message], values: Values, context: Context) -> list[Message]:
-    if "system" not in values:
+    system = values.get("system")
+    if system is None:
         return turns
-    return chat.with_system(turns, _system(values), context.rules)
+    given = system if isinstance(system, list | dict) else string(values, "system")
+    return chat.with_system(turns, given, context.rules)
 
 
 def opens_a_conversation(turns: list[Message]) -> bool:
@@ -131,11 +131,6 @@ def last_reply_start(turns: list[Message]) -> int:
     """Return the number of the turn after the user's last. A reply may hold calls and results."""
     asked = [number for number, turn in enumerate(turns) if turn["role"] in ("system", "user")]
     return asked[-1] + 1 if asked else 0
-
-
-def _system(values: Values) -> Any:
-    system = values.get("system")
-    return system if isinstance(system, list | dict) else string(values, "system")
 
 
 def _turn(role: str, content: str) -> Message:
@@ -236,14 +231,13 @@ def chat_examples(
         samples = template.render_turns(marked, extras)
     else:
         samples = [template.render(marked, extras)]
-    examples = []
+    examples, content = [], chat.without_annotations(turns)
     for number, sample in enumerate(samples, 1):
         shown = all_images
         if context.images and number < len(samples):  # a later turn may bring more images
             shown = all_images[: sample.text.count(context.images.token)]
-        text = Text(sample.text, sample.spans, rendered=True)
-        example = Example((text,), chat.without_annotations(turns))
-        examples.append(with_images(example, shown, context))
+        text = Text(*sample, rendered=True)
+        examples.append(with_images(Example((text,), content), shown, context))
     return examples
 
 
@@ -261,7 +255,5 @@ def prompt_example(values: Values, context: Context) -> Example:
     shown = images.listed(values.get("image"), turns)
     turns = with_image_parts(turns, context)
     template, guarded, extras = template_inputs(turns, 0, values, context)
-    rendered = template.render_prompt(guarded, extras)
-    text = Text(rendered.text, [], rendered=True)
-    example = Example((text,), chat.without_annotations(turns))
-    return with_images(example, shown, context)
+    text = Text(*template.render_prompt(guarded, extras), rendered=True)
+    return with_images(Example((text,), chat.without_annotations(turns)), shown, context)

@@ -48,8 +48,7 @@ def _chat_pair(values: Values, context: Context) -> Example:
     sides = [conversations.with_image_parts(turns, context) for turns in (chosen, rejected)]
     for turns in sides:
         template, marked, extras = conversations.template_inputs(turns, given, values, context)
-        rendered = template.render(marked, extras)
-        texts.append(Text(rendered.text, rendered.spans, rendered=True))
+        texts.append(Text(*template.render(marked, extras), rendered=True))
     content = list(map(chat.without_annotations, sides))
     return with_images(Example(tuple(texts), content), shown, context)
 

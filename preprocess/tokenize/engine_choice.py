@@ -1,5 +1,6 @@
 """Choose the fastest engine that gives a tokenizer's ids, and build it once a process."""
 
+import contextlib
 import threading
 
 import orjson
@@ -45,8 +46,6 @@ def _build(tokenizer: Tokenizer, fast: bool, as_text: bool) -> Engine:
         return reference
     candidates = [FastBpeEngine] if rules["model"]["type"] == "BPE" else []
     for candidate in (*candidates, WordCacheEngine):
-        try:
+        with contextlib.suppress(FastMismatch):
             return candidate(reference, rules)
-        except FastMismatch:
-            continue
     return reference

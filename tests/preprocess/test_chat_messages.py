@@ -3,8 +3,9 @@ import json
 import pytest
 
 from h5store.errors import RecordError
-from h5store.preprocess.chat import normalize, without_annotations
+from h5store.preprocess.chat import normalize, with_system, without_annotations
 from h5store.preprocess.chat.extras import normalize_tools
+from h5store.preprocess.keys import KeyRules
 
 CALL = {"type": "function", "function": {"name": "add", "arguments": {"a": 1, "b": None}}}
 EXPECTED = [
@@ -49,9 +50,9 @@ def test_images_keep_their_place_and_keys():
 
 def test_a_system_column_opens_the_system_turn():
     system = {"role": "system", "content": "Be brief."}
-    assert normalize(EXPECTED, system="Be brief.") == [system, *EXPECTED]
-    assert normalize([system], system="Be brief.") == [system]
-    assert normalize([system], system="Be kind.")[0]["content"] == "Be kind.\n\nBe brief."
+    assert with_system(EXPECTED, "Be brief.", KeyRules()) == [system, *EXPECTED]
+    assert with_system([system], "Be brief.", KeyRules()) == [system]
+    assert with_system([system], "Be kind.", KeyRules())[0]["content"] == "Be kind.\n\nBe brief."
 
 
 @pytest.mark.parametrize(

@@ -70,10 +70,6 @@ def spellings(messages):
     as_text = CALL | {"function": FUNCTION | {"arguments": json.dumps(FUNCTION["arguments"])}}
     yield messages
     yield [one | {"tool_calls": [as_text]} if "tool_calls" in one else one for one in messages]
-    yield [
-        one | {"content": None, "tool_calls": [as_text]} if "tool_calls" in one else one
-        for one in messages
-    ]
     yield [one | {"content": [{"type": "text", "text": one["content"]}]} for one in messages]
 
 

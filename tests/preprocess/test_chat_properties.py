@@ -134,8 +134,7 @@ def check(source, template, turns, tools, marked=None):
     expected = by_transformers(source, turns, tools, **options["variables"])
     is_whole = expected is not None and needed <= {*WORD.findall(expected)}
     if rendered is None:
-        # DeepSeek's first templates give a conversation's second call no header.
-        is_odd = "call-" in str(turns) or any(map(says_nothing, turns)) or "tool▁sep" in source
+        is_odd = "call-" in str(turns) or any(map(says_nothing, turns))
         assert is_odd or not is_whole, "transformers shows it all"
         return False
     text, spans = rendered

@@ -163,7 +163,7 @@ def test_system_and_tool_turns_become_user_turns_where_there_are_none(gemma):
 @pytest.mark.parametrize(
     ("name", "messages", "complaint"),
     [
-        ("gptoss", [user("Q"), reply("", tool_calls=[CALL, CALL])], "leaves out a tool call"),
+        ("gptoss", [user("Q"), reply("", tool_calls=[CALL, CALL])], "leaves out a call"),
         ("gptoss", [user("Q"), {"role": "system", "content": "S"}, reply("A")], "system's turns"),
         ("qwen3_vl", [user("Q"), reply(PICTURE)], "leaves out an image"),
         ("qwen3", [user("Q"), {"role": "narrator", "content": "N"}, reply("A")], "unknown role"),
@@ -362,3 +362,12 @@ def test_a_turn_that_the_template_makes_up_for_documents_is_no_target():
     template = Template(PLAIN_TEMPLATE.replace("{% endfor", found + "{% endfor"), EOS, [])
     rendered = template.render([user("Q"), reply("A")], Extras(documents=[{"text": "D"}]))
     assert targets(rendered) == [" A</s>"]
+
+
+def test_calls_without_ids_get_them_where_the_template_needs_them():
+    results = [{"role": "tool", "content": text} for text in "12"]
+    messages = [user("Q"), reply("", tool_calls=[CALL, CALL]), *results, reply("A")]
+    text = habit("calls by id alone").render(messages).text
+    assert re.findall(r"functions.add:(\d)", text) == [*"0101"]
+    with pytest.raises(RecordError, match=r"ids such as functions\.add:0"):
+        habit("calls by id alone").render([user("Q"), reply("", tool_calls=[CALL | {"id": "k"}])])

@@ -196,9 +196,10 @@ def template_inputs(
             variables = variables | values["variable"]
     tools, functions = values.get("tools"), values.get("functions")
     extras = chat.read_extras(tools, functions, values.get("documents"), variables)
+    guarded = context.encoder.guarded
     if any(extras):
-        extras = extras._make(context.encoder.guarded(list(extras)))
-    return context.template, context.encoder.guarded(turns), extras
+        extras = chat.Extras(guarded(extras[0]), guarded(extras[1]), guarded(extras[2]))
+    return context.template, guarded(turns), extras
 
 
 def with_image_parts(turns: list[Message], context: Context) -> list[Message]:

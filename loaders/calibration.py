@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from functools import cached_property, partial
 from itertools import islice
 from typing import Any, NamedTuple
@@ -132,11 +131,10 @@ def of_mixture(mixture: Mixture, choice: Choice, options: dict[str, Any]) -> Cal
                 stacklevel=3,
             )
         if len(part):
-            parts[name] = part.with_spec(replace(part.spec, last_step=None))
+            parts[name] = part
     if not parts:
         return of_rows([], [], 0, options)
     chosen = Mixture(parts)
-    chosen = chosen.with_spec(replace(chosen.spec, last_step=mixture.spec.last_step))
     order = np.argsort(np.concatenate([slots[name][: len(part)] for name, part in parts.items()]))
     options = {"trim_padding": all(map(_has_tokens, parts.values()))} | options
     texts = partial(_mixed_texts, list(parts.values()), order)

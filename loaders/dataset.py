@@ -1,14 +1,14 @@
 """The dataset, the mixture and the split, with torch as their array library."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from functools import partial
 from typing import Any, Self
 
 from torch.nn import Module
-from torch.utils.data import ConcatDataset, Dataset
+from torch.utils.data import ConcatDataset, Dataset, default_collate
 from torch.utils.data._utils.collate import default_collate_fn_map
 
-from h5store.batching.request import BatchRequest
+from h5store.batching.request import DEFAULT_PADDING, BatchRequest
 from h5store.errors import UsageError
 from h5store.loaders.backend import TORCH
 from h5store.loaders.guards import stock_fetcher
@@ -18,44 +18,33 @@ from h5store.loading import split
 from h5store.loading.dataset import BaseDataset
 from h5store.loading.mixture import BaseMixture
 from h5store.loading.reader import collated
-from h5store.loading.spec import Batched, DatasetSpec
+from h5store.loading.spec import Batched, DatasetSpec, Sample
 
 
-class _Sample(dict[str, Any]):
-    """A sample that torch's default collator hands to its dataset's own `collate`."""
-
-    collate: Callable[[list[Any]], Any]
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return dict, (dict(self),)
+def _collate_samples(samples: Sequence[Sample], **options: Any) -> Any:
+    """Let torch's default collator hand samples to their own dataset."""
+    spec, dicts = samples[0].spec, list(map(dict, samples))
+    return spec.collate(dicts, DEFAULT_PADDING) if spec else default_collate(dicts)
 
 
-default_collate_fn_map[_Sample] = lambda samples, **_: samples[0].collate(list(map(dict, samples)))
+default_collate_fn_map[Sample] = _collate_samples
 
 
 class _TorchBatched(Batched, Dataset[Any]):
     backend = TORCH
 
     def __getitems__(self, indices: Sequence[int]) -> list[Any]:
-        spec, samples = self.spec, super().__getitems__(indices)
-        fetcher = stock_fetcher() if spec.isolated or spec.last_step or spec.mixture else None
-        if fetcher and isinstance(fetcher.dataset, WorkerTask):
-            fetcher = None
-        if fetcher and spec.mixture and not isinstance(indices, BatchRequest):
-            _refuse_partial_epochs(spec)
-        if not (spec.isolated or spec.last_step):
-            return samples
-        if (
-            fetcher
-            and fetcher.auto_collation
-            and getattr(fetcher.collate_fn, "func", None) is not collated
-        ):
-            fetcher.collate_fn = partial(collated, spec, fetcher.collate_fn)
-        for slot, sample in enumerate(samples):
-            if type(sample) is dict:
-                samples[slot] = _Sample(sample)
-                samples[slot].collate = self.collate
-        return samples
+        """In a stock DataLoader, see to it that whatever collates leaves a right batch."""
+        spec = self.spec
+        needs_care = bool(spec.isolated or spec.last_step)
+        fetcher = stock_fetcher() if needs_care or spec.mixture else None
+        if fetcher and not isinstance(fetcher.dataset, WorkerTask):
+            if spec.mixture and not isinstance(indices, BatchRequest):
+                _refuse_partial_epochs(spec)
+            is_wrapped = getattr(fetcher.collate_fn, "func", None) is collated
+            if needs_care and fetcher.auto_collation and not is_wrapped:
+                fetcher.collate_fn = partial(collated, spec, fetcher.collate_fn)
+        return super().__getitems__(indices)
 
     def for_model(self, model: Module, *, checked: Collection[str] = ()) -> Self:
         """Return these samples, in the batches that `model` needs, or raise a UsageError.

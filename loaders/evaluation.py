@@ -12,6 +12,7 @@ from h5store.batching.batcher import make_filler
 from h5store.batching.request import requests_of
 from h5store.errors import UsageError
 from h5store.loaders.base_loader import TorchLoader
+from h5store.loaders.dataset import Mixture
 from h5store.loaders.device import Device
 from h5store.loaders.guards import refuse_accelerate
 from h5store.loaders.sampler import RankSampler
@@ -41,6 +42,8 @@ def evaluation_loader(
     loss, so add up losses and targets, then divide. Other keywords are DataLoader's,
     `pad_to_multiple_of` and `padding_side`.
     """
+    if isinstance(dataset, Mixture) and dataset.spec.sources.active != dataset.names:
+        dataset = Mixture(dataset.sources)  # in which every source decides on the batches
     if not isinstance(dataset, Batched) or not sources_of(dataset).all_ours:
         if isinstance(dataset, Batched) and options.get("collate_fn") is None:
             options["collate_fn"] = dataset.collate

@@ -145,9 +145,12 @@ class Batcher:
     @cached_property
     def collator(self) -> Collator:
         """What makes the same batches of `dicts`."""
-        known = self.schema.tokenizer or self.width is not None
-        pad_id = self.schema.pad_id if known else None
-        return Collator(self.style, self.layout, pad_id, self.width is None, self.kinds)
+        tokenizer, layout = self.schema.tokenizer, self.layout
+        pad_id = self.schema.pad_id if tokenizer or self.width is not None else None
+        # `generate` works out its own positions, and each encoder counts in its own way.
+        for_encoder = layout.has_target_sequence or (tokenizer and tokenizer.mask_id is not None)
+        counts = not (layout.open_ended or for_encoder)
+        return Collator(self.style, layout, pad_id, self.width is None, self.kinds, counts)
 
     @cached_property
     def _token_columns(self) -> list[str]:

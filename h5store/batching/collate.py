@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
@@ -29,7 +28,7 @@ class Collator:
     pad_id: int | None
     of_documents: bool  # each sample has its own length
     kinds: Mapping[str, KeyKind]  # of the keys for which it is known
-    with_images: bool = False
+    counts_positions: bool  # padding on the left comes with `position_ids`
 
     def __call__(self, samples: list[Any], padding: Padding, backend: Backend) -> Any:
         """Stack rows, pad documents to one width, or under `varlen` join them into one row."""
@@ -61,16 +60,6 @@ class Collator:
     def pads_left(self, padding: Padding) -> bool:
         """A model goes on from a prompt's last column, so prompts are padded on the left."""
         return self.layout.open_ended if padding.side is None else padding.side == "left"
-
-    @cached_property
-    def counts_positions(self) -> bool:
-        """Whether padding on the left comes with `position_ids`, as a decoder needs them.
-
-        `generate` and models of images work out their own, and encoders count in their own ways.
-        """
-        layout = self.layout
-        own = layout.open_ended or layout.has_target_sequence or self.with_images
-        return self.style.name == "hf" and not own
 
     def ragged(self, name: str, runs: Sequence[Any], padding: Padding, backend: Backend) -> Batch:
         lengths = np.array([len(run) for run in runs])

@@ -240,7 +240,7 @@ def _with_processor(loader: ImageLoader, processor: Any, token_id: int) -> Image
         options=dict(getattr(processor, "images_kwargs", None) or {}),  # a whole processor's own
         token_id=token_id,
         slot_counter=image_slots.counter_of(processor),
-        needed_keys=needed,
+        needed_keys=needed if loader.backend.name == "pt" else None,  # as transformers' do
         default_keys=default,
     )
 

@@ -182,8 +182,8 @@ class Pipeline:
         collator = self.batcher.collator
         if self.transforms and self._could_mistake_keys(dicts, padding):
             collator = self._probed_collator
-        if self.images:
-            return self.images.collate(dicts, replace(collator, with_images=True), padding)
+        if self.images:  # whose models work out their own positions
+            return self.images.collate(dicts, replace(collator, counts_positions=False), padding)
         return finish(collator(dicts, padding, self.backend), self.style, self.backend)
 
     @property

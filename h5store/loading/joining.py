@@ -10,8 +10,8 @@ from h5store.loading.sources import Sources
 from h5store.order.resume import stores_in
 from h5store.order.stream import Stream
 from h5store.views.recipes import rebuild
-from h5store.views.removed import comes_back
-from h5store.views.sharing import held_lines
+from h5store.views.removed import comes_back, removed_from
+from h5store.views.sharing import file_hashes, held_lines
 from h5store.views.view import View
 
 _AT_ONCE = 1 << 17
@@ -21,10 +21,11 @@ def problems_of_new(saved: Stream, sequel: Stream, position: int, sources: Sourc
     draws, problems = sequel.draws_at(position), []
     coming = {name for weights in sequel.schedule_from(position).values() for name in weights}
     planned = {name for stage in saved.stages for name in stage.weights}
-    for name, view in sources.views.items():
-        if draws[name] or name in planned:
-            continue
-        back = comes_back(sequel.removed, view) if saved.without else ""
+    new = {n: view for n, view in sources.views.items() if not draws[n] and n not in planned}
+    old_views = (view for name, view in sources.views.items() if new and name not in new)
+    removed = {*saved.removed, *(() if saved.removed else removed_from(old_views))}
+    for name, view in new.items():
+        back = comes_back(removed, view) if removed else ""
         if back:
             problems.append(f"source {name!r} is new, and {back}")
         if sources.allow_repeats or name not in coming:
@@ -80,4 +81,6 @@ def _overlap(
 
 
 def _files(view: View) -> set[str]:
-    return {file.hash for file in view.store.inputs} | stores_in(view.recipe)
+    return {name for leaf in view.store.leaves for name in file_hashes(leaf)} | stores_in(
+        view.recipe
+    )

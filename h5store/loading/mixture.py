@@ -126,7 +126,10 @@ class BaseMixture(Batched):
         return changed
 
     def _take(self, spec: DatasetSpec) -> None:
-        ours = {name: self.sources[name].with_pipeline(one) for name, one in spec.pipelines.items()}
+        ours = {
+            name: self.sources[name].with_spec(DatasetSpec({"": one}, self.backend, spec.last_step))
+            for name, one in spec.pipelines.items()
+        }
         self.spec, self.sources = spec, self.sources | ours
 
     def _source(self, name: str, given: Any) -> Any:
@@ -168,13 +171,12 @@ def _alike(pipelines: Mapping[str, Pipeline], active: list[str]) -> dict[str, Pi
         return dict(pipelines)
     deciding = [pipelines[name] for name in active]
     isolated = any(pipeline.style.isolated for pipeline in deciding)
-    columns = unified([pipeline.columns for pipeline in deciding])
     adjusted = {}
     for name, pipeline in pipelines.items():
         if isolated and pipeline.can_isolate:
             pipeline = replace(pipeline, style=replace(pipeline.style, isolated=True))
         if name in active:
-            pipeline = _with_images(replace(pipeline, columns=columns), deciding)
+            pipeline = _with_images(pipeline, deciding)
         adjusted[name] = pipeline
     for first, second in pairwise(active):
         one, other = adjusted[first], adjusted[second]
@@ -187,7 +189,8 @@ def _alike(pipelines: Mapping[str, Pipeline], active: list[str]) -> dict[str, Pi
             )
         if differences:
             raise UsageError(f"{first!r} and {second!r} cannot be mixed: {'; '.join(differences)}.")
-    return adjusted
+    columns = unified([pipeline.columns for pipeline in deciding])
+    return adjusted | {name: replace(adjusted[name], columns=columns) for name in active}
 
 
 def _batch_schema(pipeline: Pipeline) -> Schema:

@@ -11,7 +11,7 @@ from h5store.batching.request import DEFAULT_PADDING, BatchRequest, Padding, req
 from h5store.errors import UsageError
 from h5store.loading import prefetch
 from h5store.loading.sources import samples_at
-from h5store.loading.spec import Batched, DatasetSpec, Read, spec_of
+from h5store.loading.spec import Batched, DatasetSpec, Read, Sample, spec_of
 from h5store.order.sharding import SampleBlock
 from h5store.packing.fit import LONGEST_ROW
 from h5store.validation import integer
@@ -31,8 +31,11 @@ class BatchReader:
         self.spec = spec = spec_of(dataset)
         self._collate_fn = collate_fn or (dataset.collate if spec else backend.collate)
         # Samples may go straight into a batch, unless the user's collate function is between.
-        own = getattr(self._collate_fn, "__func__", None) is Batched.collate
-        self._direct = spec if spec and own and self._collate_fn == dataset.collate else None
+        self._direct = (
+            spec
+            if spec and _is_ours(self._collate_fn) and self._collate_fn == dataset.collate
+            else None
+        )
         if not self._direct and (padding.multiple > 1 or padding.side == "left"):
             raise UsageError(
                 "pad_to_multiple_of and padding_side need the dataset's own collate. With a "
@@ -53,12 +56,11 @@ class BatchReader:
         """Return a request's batch. Its samples may have been `read` ahead."""
         if self._direct:
             return self._direct.batch(self._direct.read(request) if read is None else read, request)
-        if not self.spec:
-            return self._collate_fn(samples_at(self.dataset, request))
-        dicts = (
-            samples_at(self.dataset, request) if read is None else self.spec.dicts_at(request, read)
-        )
-        return collated(self.spec, self._collate_fn, dicts)
+        if self.spec and read is not None:
+            return collated(self.spec, self._collate_fn, self.spec.dicts_at(request, read))
+        dicts = samples_at(self.dataset, request)  # another library's may wrap one of h5store's
+        spec = self.spec or next((one.spec for one in dicts if isinstance(one, Sample)), None)
+        return collated(spec, self._collate_fn, dicts) if spec else self._collate_fn(dicts)
 
     def batches(self, requests: Iterator[BatchRequest]) -> Iterator[Any]:
         """Load the requests without workers. Threads fetch remote data some batches ahead."""
@@ -78,16 +80,23 @@ class BatchReader:
 
 def collated(spec: DatasetSpec, collate_fn: Callable[[list[Any]], Any], dicts: list[Any]) -> Any:
     """Return what another's function makes of samples, with all that keeps documents apart."""
+    if _is_ours(collate_fn):
+        return collate_fn(dicts)
     packed = [
         one["position_ids"] for one in dicts if isinstance(one, Mapping) and "position_ids" in one
     ]
     batch = collate_fn(dicts)
     of_model_input = isinstance(batch, Mapping) and spec.backend.is_array(batch.get("input_ids"))
     unfinished = of_model_input and "use_cache" not in batch and not has_own_mask(batch)
-    if spec.lead and spec.isolated and unfinished:
+    adapted = spec.last_step and of_model_input and "cu_seq_lens_q" in batch
+    if spec.lead and spec.isolated and unfinished and not adapted:
         _refuse_lost_positions(batch, packed)
         batch = finish(dict(batch), spec.lead.style, spec.backend)
     return spec.finished(batch)
+
+
+def _is_ours(collate_fn: object) -> bool:
+    return getattr(collate_fn, "__func__", None) is Batched.collate
 
 
 def _refuse_lost_positions(batch: Mapping[str, Any], given: list[Any]) -> None:

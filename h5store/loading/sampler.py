@@ -24,6 +24,7 @@ from h5store.validation import integer
 from h5store.views.removed import removed_from
 from h5store.views.without import removals
 
+_LARGEST_BATCH = 1 << 26
 _FIXED = ("seed", "shuffle", "shuffle_window", "group_by_length", "permute_batch")
 
 
@@ -205,6 +206,10 @@ class Sampler(Ranks):
         most = max(config.batch_size, config.epoch_size)
         if most > LAST:
             raise UsageError(f"A batch or an epoch has at most {LAST:,} samples, not {most:,}.")
+        if min(config.batch_size, config.epoch_size) > _LARGEST_BATCH:
+            raise UsageError(
+                f"A global batch has at most {_LARGEST_BATCH:,} samples, not {config.batch_size:,}."
+            )
         if not config.steps(config.epoch_size):
             raise UsageError(
                 f"An epoch has {config.epoch_size:,} samples, fewer than one global batch of "

@@ -242,6 +242,17 @@ def _has_target(samples: Samples, pipeline: Pipeline) -> bool:
     return layout.open_ended or any((tokens.flags & TARGET).any() for tokens in samples.sequences)
 
 
+class Sample(dict[str, Any]):
+    """A sample that knows its dataset, since a batch of such needs more than stacking."""
+
+    def __init__(self, values: Mapping[str, Any], spec: DatasetSpec | None = None) -> None:
+        super().__init__(values)
+        self.spec = spec
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
+
+
 class Batched(ABC):
     """A dataset or a mixture of h5store's. `spec` is for h5store's loaders, and is not public."""
 
@@ -252,7 +263,10 @@ class Batched(ABC):
     def __len__(self) -> int: ...
 
     def __getitems__(self, indices: Sequence[int]) -> list[Any]:
-        return self.spec.dicts_at(indices)
+        spec, samples = self.spec, self.spec.dicts_at(indices)
+        if not (spec.isolated or spec.last_step):
+            return samples
+        return [Sample(one, spec) if type(one) is dict else one for one in samples]
 
     def collate(self, samples: list[Any]) -> Any:
         """Make a batch of samples, as h5store's loaders do. Give it to another library's."""

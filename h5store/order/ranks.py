@@ -5,8 +5,6 @@ import os
 from h5store.errors import UsageError
 from h5store.validation import integer
 
-_LARGEST = 1 << 26  # samples in a batch
-
 
 class Ranks:
     """A batch size and a data-parallel rank. What was not given is looked up when it is needed."""
@@ -20,8 +18,8 @@ class Ranks:
     ) -> None:
         if batch_size is not None and global_batch_size is not None:
             raise UsageError("Give batch_size (per rank) or global_batch_size, not both.")
-        self._local = 1 if batch_size is None else integer("batch_size", batch_size, 1, _LARGEST)
-        self._global = _optional("global_batch_size", global_batch_size, 1, _LARGEST)
+        self._local = 1 if batch_size is None else integer("batch_size", batch_size, 1)
+        self._global = _optional("global_batch_size", global_batch_size, 1)
         self._rank = _optional("rank", rank, 0)
         self._world_size = _optional("world_size", world_size, 1)
         self._group: tuple[int, int] | None = None
@@ -79,8 +77,8 @@ class Ranks:
         return self._group or (_variable("RANK"), _variable("WORLD_SIZE") or 1)
 
 
-def _optional(name: str, value: int | None, least: int, most: int | None = None) -> int | None:
-    return None if value is None else integer(name, value, least, most)
+def _optional(name: str, value: int | None, least: int) -> int | None:
+    return None if value is None else integer(name, value, least)
 
 
 def _variable(name: str) -> int | None:

@@ -11,7 +11,7 @@ from h5store.format.samples import Fields
 from h5store.hashing import Indices
 from h5store.order.stream import Removal
 from h5store.source import Blank, Source
-from h5store.views.sharing import held_samples
+from h5store.views.sharing import file_hashes, held_samples
 from h5store.views.view import View
 from h5store.views.where import matching
 from h5store.views.without import find_lines
@@ -57,14 +57,14 @@ def comes_back(removed: Collection[Removal], view: View) -> str:
 
 
 def _removals(store: Source, blank: Blank) -> list[Removal]:
+    hashes = dict(zip((file.path for file in store.inputs), file_hashes(store), strict=True))
     if len(blank.samples) > MOST_LISTED:
-        files = [(file.path, file.hash) for file in store.inputs[:MOST_LISTED]]
+        files = list(hashes.items())[:MOST_LISTED]
         return [
             Removal(path, hashed, 0, 0, expression or "")
             for path, hashed in files or [(store.path, store.fingerprint)]
             for expression in blank.calls.values()
         ]
-    hashes = {file.path: file.hash for file in store.inputs}
     origins = map(
         _origin, [store] * len(blank.samples), blank.samples.tolist(), blank.places.tolist()
     )
@@ -96,7 +96,7 @@ def _removed_in(store: Source, removed: Collection[Removal]) -> Indices:
 
     They are found by their lines in files that are unchanged, and anywhere by their ids.
     """
-    first_lines = dict(zip((file.hash for file in store.inputs), store.lines.edges, strict=False))
+    first_lines = dict(zip(file_hashes(store), store.lines.edges, strict=False))
     paths = {file.path for file in store.inputs}
     lines, expressions, contents = [], set(), set()
     for path, hashed, line, tokens, content in removed:

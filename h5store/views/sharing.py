@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import numpy as np
 from numpy.typing import NDArray
 
-from h5store.hashing import Indices
+from h5store.hashing import Indices, digest
 from h5store.source import Source
 from h5store.views.view import View
 from h5store.views.without import all_origins
@@ -51,10 +51,15 @@ def held_lines(source: Source, each: Iterable[Indices]) -> dict[str, Mask]:
             for owners, numbers in all_origins(leaf, range(len(leaf.shards))):
                 all_lines[numbers[held[owners]] - 1] = True
             each_file = np.split(all_lines, leaf.lines.edges[1:-1])
-            by_file += zip([file.hash for file in leaf.inputs], each_file, strict=True)
+            by_file += zip(file_hashes(leaf), each_file, strict=True)
         for name, mask in by_file:
             lines[name] = mask | lines[name] if name in lines else mask
     return lines
+
+
+def file_hashes(store: Source) -> list[str]:
+    """Name the content of each input. One that has no hash is known only to this store."""
+    return [file.hash or digest(store.fingerprint, file.path) for file in store.inputs]
 
 
 def _shared_line(store: Source) -> str:

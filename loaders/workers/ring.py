@@ -22,7 +22,7 @@ from h5store.loading.reader import BatchReader
 
 _SLOT_BYTES, _SLOT_BATCHES = 3 << 20, 16  # a message costs more than a batch's reads
 _DOCUMENT_BYTES = 6 << 10  # a guess; what does not fit in a slot goes through the pipe
-_ALIGNMENT = 64
+_LARGEST_SLOT, _ALIGNMENT = 64 << 20, 64
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Ring:
     def __init__(self, reader: BatchReader, batch_size: int, prefetched: int) -> None:
         assert reader.spec and reader.spec.joined
         self._reader, self._pipeline = reader, reader.spec.joined
-        size = _sample_bytes(self._pipeline) * batch_size + 4 * _ALIGNMENT
+        size = min(_sample_bytes(self._pipeline) * batch_size + 4 * _ALIGNMENT, _LARGEST_SLOT)
         size += -size % _ALIGNMENT
         self._batches = max(1, min(_SLOT_BATCHES, _SLOT_BYTES * 4 // max(prefetched, 4) // size))
         shape = prefetched + 1, self._batches * size

@@ -17,7 +17,7 @@ TEXTS = ["first text", "second", "a third, longer text", "4", "the fifth one", "
 
 
 def lists(batch):
-    return {name: values.tolist() for name, values in batch.items()}
+    return {name: np.asarray(values).tolist() for name, values in batch.items()}
 
 
 def first(dataset, **options):
@@ -52,6 +52,9 @@ def test_isolated_documents_count_from_zero_and_do_not_predict_each_other(tmp_pa
         "input_ids": ids,
         "position_ids": positions,
         "labels": [[X, B, E, X, E, X, X]],
+        "cu_seq_lens_q": [0, 3, 5, 7],
+        "cu_seq_lens_k": [0, 3, 5, 7],
+        **dict.fromkeys(["max_length_q", "max_length_k"], 3),
         "use_cache": False,
     }
     shifted = lists(first(HDF5Dataset(store, "shifted")))

@@ -102,3 +102,12 @@ def test_a_source_that_is_too_small_is_named_and_not_repeated(tmp_path):
         assert list(calibration_loader(mixture, num_samples=0)) == []
     with pytest.raises(h5store.UsageError, match="'other' must be an HDF5Dataset"):
         calibration_loader(Mixture(sources | {"other": [{}]}))
+
+
+def test_stores_that_calibration_cannot_use_are_refused_in_its_own_words(tmp_path):
+    pairs = store_of(tmp_path / "pairs", [{"prompt": "a", "chosen": "b", "rejected": "c"}])
+    with pytest.raises(h5store.UsageError, match="preference pairs"):
+        calibration_loader(pairs, num_samples=1)
+    answers = store_of(tmp_path / "answers", [{"prompt": "a", "completion": "b"}], seq_len=None)
+    with pytest.raises(h5store.UsageError, match=r"^full_rows would cut"):
+        calibration_loader(answers, num_samples=1, seq_len=2, full_rows=True)

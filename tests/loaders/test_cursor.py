@@ -76,12 +76,12 @@ def test_after_a_restore_earlier_epochs_are_empty_until_the_first_batch():
     assert passes == [[], [], epochs[2][1:], epochs[3], epochs[0]]
 
 
-def test_a_later_epoch_just_after_a_restore_warns_if_it_drops_batches():
+def test_a_later_epoch_just_after_a_restore_is_refused_if_it_drops_batches():
     loader_of(state_at(4)).set_epoch(2)
     loader = loader_of(state_at(5))
-    with pytest.warns(UserWarning, match="drops the rest"):
+    with pytest.raises(h5store.UsageError, match="would drop the rest"):
         loader.set_epoch(2)
-    assert loader.step == 8
+    assert loader.step == 5
 
 
 def test_an_empty_pass_is_called_off_by_the_current_epoch():

@@ -37,4 +37,6 @@ def test_loaders_move_all_but_use_cache(tmp_path, workers):
     loader = RestartableDataLoader(dataset, **options)
     for batch in [loader.peek(), *loader, *evaluation_loader(dataset, **options)]:
         assert not batch.pop("use_cache")
-        assert batch["input_ids"].shape == (1, 16) and all(v.is_meta for v in batch.values())
+        assert batch["input_ids"].shape == (1, 16) and all(
+            v.is_meta for v in batch.values() if type(v) is not int
+        )

@@ -264,13 +264,13 @@ def test_a_collator_that_would_lose_boundaries_is_refused(
 ):
     data = Mixture({"only": packed}) if mixed else packed
     args = arguments(tmp_path, max_steps=1, **options)
-    with pytest.raises(h5store.UsageError, match=r"DataCollatorWithPadding.*dataset\.collate"):
+    with pytest.raises(h5store.UsageError, match=r"attend to each other.*dataset\.collate"):
         Trainer(llama(50257), args, train_dataset=data, processing_class=tokenizer).train()
 
 
 def test_a_model_that_takes_no_positions_is_refused(packed, tmp_path):
     model = transformers.BloomForCausalLM(transformers.BloomConfig(vocab_size=257, n_layer=1))
-    with pytest.raises(h5store.UsageError, match="would drop the position_ids"):
+    with pytest.raises(h5store.UsageError, match="drops position_ids"):
         Trainer(model, arguments(tmp_path), train_dataset=packed).train()
 
 

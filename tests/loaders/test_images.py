@@ -38,7 +38,12 @@ def chats(folder, files=FILES, **settings):
         }
         turns = [{"role": role, "content": text} for role, text in said.items()]
         records.append({"messages": turns} | ({"images": names} if any(files) else {}))
-    options = {"tokenizer": tokenizer(), "seq_len": 48, "chat_template": "plain"}
+    options = {
+        "tokenizer": tokenizer(),
+        "seq_len": 48,
+        "chat_template": "plain",
+        "overlong": "drop",
+    }
     return store_of(
         folder, records, **options | ({"image_tokens": 4} if any(files) else {}) | settings
     )
@@ -129,13 +134,14 @@ def test_a_real_llava_model_learns(folder):
 def test_packing_varlen_and_a_trip_through_model_zoo_keep_the_loss(folder, tmp_path):
     model = llava()
     expected = model(**first(HDF5Dataset(folder / "embedded", image_processor=CLIP))).loss
-    for name in ("embedded", "packed"):
-        back = import_store(export_store(folder / name, tmp_path / name), tmp_path / f"{name}2")
-        for store in (folder / name, back):
-            for varlen in (False, True):
-                images = {"image_processor": CLIP, "image_dir": tmp_path / name / "images"}
-                batch = first(HDF5Dataset(store, varlen=varlen, **images), trim_padding=True)
-                torch.testing.assert_close(model(**batch).loss, expected)
+    back = import_store(export_store(folder / "embedded", tmp_path / "zoo"), tmp_path / "back")
+    for store in (folder / "embedded", folder / "packed", back):
+        for varlen in (False, True):
+            images = {"image_processor": CLIP, "image_dir": tmp_path / "zoo" / "images"}
+            batch = first(HDF5Dataset(store, varlen=varlen, **images), trim_padding=True)
+            torch.testing.assert_close(model(**batch).loss, expected)
+    with pytest.raises(h5store.UsageError, match="they would see each other"):
+        export_store(folder / "packed", tmp_path / "packed")
 
 
 @pytest.mark.parametrize("trim", [False, True])

@@ -9,6 +9,7 @@ from made import GPT2, pretrained, store_of
 from PIL import Image
 from zoo import LLAVA, counting, folder_of, llava_folder, noise, shard
 
+import h5store
 from h5store import DataError, UsageError
 from h5store.loaders import LlavaHDF5MapDataProcessor, LlavaHDF5MapDataProcessorConfig
 from h5store.modelzoo import import_store
@@ -185,12 +186,10 @@ def test_images_that_do_not_fit_image_data_are_errors(tmp_path):
         loader_of(tmp_path, img_data_dir=tmp_path / "images", transforms=[]).peek()
 
 
-def test_a_row_with_two_images_gives_the_first_and_a_warning(tmp_path):
+def test_a_row_with_two_images_is_refused(tmp_path):
     llava_folder(tmp_path, [["a.png"], ["a.png", "b.png"], ["b.png"]])
-    with pytest.warns(UserWarning, match="several images"):
-        batch = loader_of(tmp_path, img_data_dir=tmp_path / "images", batch_size=3).peek()
-    alone, first, other = batch["image_data"]
-    assert torch.equal(first, alone) and not torch.equal(first, other)
+    with pytest.raises(h5store.DataError, match="row 1 has 2 images"):
+        loader_of(tmp_path, img_data_dir=tmp_path / "images", batch_size=3).peek()
 
 
 def test_links_in_the_image_folder_are_followed_but_no_stored_path_leaves_it(tmp_path):

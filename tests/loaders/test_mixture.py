@@ -121,9 +121,9 @@ def test_a_plain_datasets_run_becomes_a_mixture(tmp_path):
     unbroken = next(iter(RestartableDataLoader(old, 20, True)))["value"].tolist()
     before = RestartableDataLoader(old, 8, True)
     next(iter(before))
-    after = RestartableDataLoader(Mixture(sources, allow_change=True), 24, True)
+    after = RestartableDataLoader(Mixture(sources, allow_change=True), 32, True)
     after.load_state_dict(before.state_dict())
-    again = RestartableDataLoader(Mixture(sources), 24, True)
+    again = RestartableDataLoader(Mixture(sources), 32, True)
     again.load_state_dict(after.state_dict())
     assert [value for value in again.peek()["value"].tolist() if value < 100] == unbroken[8:]
     for data, state, message in [

@@ -27,7 +27,7 @@ def first(dataset, **options):
 
 
 def lists(sample):
-    return {name: values.tolist() for name, values in sample.items()}
+    return {name: np.asarray(values).tolist() for name, values in sample.items()}
 
 
 def real(zoo_samples, kind, style, **options):
@@ -124,6 +124,9 @@ def test_variable_length_rows_are_isolated(tmp_path, all_ones):
         "input_ids": [PACKED[0]],
         "position_ids": [[0, 1, 2, 0, 1, 2, 0, 1]],
         "labels": [[X, 2, E, X, 4, E, X, X]],
+        "cu_seq_lens_q": [0, 3, 6, 8],
+        "cu_seq_lens_k": [0, 3, 6, 8],
+        **dict.fromkeys(["max_length_q", "max_length_k"], 3),
         "use_cache": False,
     }
     assert HDF5Dataset(tmp_path, "shifted")[0]["shift_labels"].tolist() == [2, E, 3, 4, E, X, X, X]
@@ -139,9 +142,10 @@ def test_trimming_and_varlen_keep_the_last_target(tmp_path):
     assert batch["labels"].tolist() == [[X, 2, E, X, 4, E] * 2]
 
 
-def test_image_shards_without_image_settings_warn_and_unmask_their_text(tmp_path):
-    with pytest.warns(UserWarning, match="would train without them"):
-        sample = HDF5Dataset(llava_folder(tmp_path, [[]], width=6))[0]
+def test_image_shards_without_image_settings_are_refused_and_unmask_their_text(tmp_path):
+    with pytest.raises(h5store.UsageError, match="would train without them"):
+        HDF5Dataset(llava_folder(tmp_path, [[]], width=6))
+    sample = HDF5Dataset(tmp_path, image_processor=False)[0]
     assert sample["attention_mask"].tolist() == [1, 1, 1, 1, 0, 0]
 
 

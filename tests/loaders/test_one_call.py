@@ -133,11 +133,13 @@ def test_a_store_of_another_tokenizer_is_refused(tmp_path):
         calibration_loader(store, pretrained(GPT2))
 
 
-def test_text_loader_truncates_any_records_and_warns_of_those_it_loses(tmp_path):
+def test_text_loader_refuses_long_answers_until_it_is_told_what_to_do(tmp_path):
     records = [{"prompt": "a", "completion": "b" * 50}, {"prompt": "a" * 50, "completion": "b"}]
+    with pytest.raises(h5store.DataError, match="overlong"):
+        text_loader(records, "bytes", 4, cache_dir=tmp_path)
     for _ in range(2):  # from the cache too
         with pytest.warns(UserWarning, match=r"left out: 1 \(no target\)"):
-            loader = text_loader(records, "bytes", 4, num_workers=0, cache_dir=tmp_path)
+            loader = text_loader(records, "bytes", 4, overlong="truncate", cache_dir=tmp_path)
         assert rows(loader) == [[*b"abbb"]]
 
 
@@ -194,7 +196,7 @@ def test_what_cannot_be_loaded_is_an_error(given, options, message):
         calibration_loader(given, **{"tokenizer": "bytes"} | options)
 
 
-def test_text_loader_gives_padded_truncated_rows_and_resumes(tmp_path, corpus):
+def test_text_loader_gives_every_token_in_padded_rows_and_resumes(tmp_path, corpus):
     tokenizer = pretrained(GPT2)
     loader = text_loader(corpus, tokenizer, seq_len=8, cache_dir=tmp_path / "cache")
     assert isinstance(loader, RestartableDataLoader)
@@ -203,7 +205,8 @@ def test_text_loader_gives_padded_truncated_rows_and_resumes(tmp_path, corpus):
     assert set(batch["input_ids"][batch["attention_mask"] == 0].tolist()) == {50_256}
     again = text_loader(corpus, tokenizer, seq_len=8, num_workers=0, cache_dir=tmp_path / "cache")
     again.load_state_dict(loader.state_dict())
-    wanted = [[*tokenizer(text).input_ids, 50_256][:8] for text in TEXTS]
+    whole = [[*tokenizer(text).input_ids, 50_256] for text in TEXTS]
+    wanted = [ids[start : start + 8] for ids in whole for start in range(0, len(ids), 8)]
     assert sorted(rows([batch, *again])) == sorted(wanted)
 
 
@@ -263,4 +266,4 @@ def test_one_long_text_gives_seeded_windows_with_their_own_texts():
 def test_text_loader_passes_on_the_summarys_warnings_from_its_cache_too(tmp_path):
     for _ in range(2):
         with pytest.warns(UserWarning, match="98% of the tokens were dropped"):
-            text_loader(["long " * 100], "bytes", seq_len=8, cache_dir=tmp_path, num_workers=0)
+            text_loader(["long " * 100], "bytes", 8, cache_dir=tmp_path, overlong="truncate")

@@ -194,7 +194,7 @@ def test_every_kind_of_data_is_fetched_ahead_and_is_the_same(
 @pytest.mark.parametrize("kind", ["concat", "seq_len"])
 def test_a_row_that_ends_in_the_next_shard_does_not_download_it(web, tmp_path, kind):
     dataset = dataset_of(kind, web.url, (h5numpy.Dataset, None), cache_dir=tmp_path)
-    last = dataset.store.shard_sizes[0] - 1
+    last = dataset.store.shards.sizes[0] - 1
     dataset[0], dataset[last]
     assert len(downloads(web)) == 1
 

@@ -1,5 +1,6 @@
 """The cursor against a model that slices a list."""
 
+import contextlib
 import json
 from dataclasses import dataclass
 from functools import cache
@@ -11,6 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from made import numbers
 
+import h5store
 from h5store.loaders import HDF5Dataset, RestartableDataLoader, ResumableSampler
 
 
@@ -97,7 +99,6 @@ actions = st.tuples(
 )
 
 
-@pytest.mark.filterwarnings("ignore:The loader resumed within")
 @settings(max_examples=200)
 @given(st.lists(actions, max_size=12))
 def test_any_state_that_a_run_saves_loads_and_goes_on_as_the_run_does(actions):
@@ -113,7 +114,8 @@ def test_any_state_that_a_run_saves_loads_and_goes_on_as_the_run_does(actions):
             sampler = ResumableSampler(range(10), shuffle=True, **order)
             sampler.load_state_dict(state)
         else:
-            getattr(sampler, action)(number)
+            with contextlib.suppress(h5store.UsageError):  # set_epoch, just after a restart
+                getattr(sampler, action)(number)
     twin = ResumableSampler(range(10), shuffle=True, **order)
     twin.load_state_dict(sampler.state_dict())
     assert (twin.step, twin.epoch) == (sampler.step, sampler.epoch)

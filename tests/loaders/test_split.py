@@ -6,7 +6,7 @@ import slow_order as slow
 import yaml
 from hypothesis import given
 from hypothesis import strategies as st
-from made import numbers
+from made import GPT2, numbers, store_of
 
 import h5store
 from h5store.loaders import HDF5Dataset, Mixture, ResumableSampler, Split
@@ -135,3 +135,29 @@ def test_an_unknown_name_and_a_mixture_are_refused():
             look_up("test")
     with pytest.raises(h5store.UsageError, match="split its sources"):
         Split(Mixture({"a": range(10)}), RATIOS)
+
+
+def test_samples_that_share_a_record_are_split_only_when_that_is_asked_for(tmp_path):
+    texts, halves = [f"text number {n}" for n in range(20)], {"a": 0.5, "b": 0.5}
+    docs = HDF5Dataset(store_of(tmp_path / "docs", texts, seq_len=None))
+    turns = [{"role": role, "content": "Hi"} for role in ("user", "assistant") * 2]
+    settings = {"seq_len": None, "per_turn": True, "chat_template": "plain", "tokenizer": GPT2}
+    for dataset, reason in [
+        (docs.pack(16), "cut documents"),
+        (docs.pack(8, "best-fit")[2:], "cut documents"),
+        (HDF5Dataset(store_of(tmp_path / "rows", texts)), "cut documents"),
+        (HDF5Dataset(store_of(tmp_path / "fit", texts, packing="best-fit", seq_len=8)), "cut doc"),
+        (
+            HDF5Dataset(store_of(tmp_path / "turns", [{"messages": turns}] * 4, **settings)),
+            "line 1",
+        ),
+        (docs + docs[:1], "a document twice"),
+    ]:
+        with pytest.raises(h5store.UsageError, match=f"{reason}.*by='sample'"):
+            dataset.split(halves)
+        dataset.split(halves, by="sample").save(tmp_path / "split.yaml")
+        assert sum(map(len, Split.load(tmp_path / "split.yaml", dataset).values())) == len(dataset)
+    for dataset in (docs, docs[:5] + docs[5:], docs.pack(32, "best-fit")):
+        parts = dataset.split(halves).values()
+        lines = [line for part in parts for n in range(len(part)) for _, line in part.origin(n)]
+        assert sorted(lines) == list(range(1, 21))

@@ -119,7 +119,7 @@ def test_a_damaged_edited_or_newer_state_is_refused(store, state):
         (state | {"history": state["history"][:-1]}, "checksum"),
         (state | {"step": torch.tensor(2)}, "step="),
         (state | {"seed": 10**5000}, "damaged"),
-        (state | {"version": 3}, "Upgrade"),
+        (state | {"version": 4}, "Upgrade"),
         (state | {"order": "other"}, "Upgrade"),
         (signed(state, step=-1), "damaged"),
         (signed(state, step=10**30), "damaged"),

@@ -23,7 +23,7 @@ def stores(tmp_path_factory):
 DATA = {
     "plain": lambda a, b, c: HDF5Dataset(a),
     "list": lambda a, b, c: HDF5Dataset([b, a]),
-    "split": lambda a, b, c: HDF5Dataset(a).split({"x": 0.7, "y": 0.3}, seed=2)["x"],
+    "split": lambda a, b, c: HDF5Dataset(a).split({"x": 0.7, "y": 0.3}, seed=2, by="sample")["x"],
     "views of views": lambda a, b, c: HDF5Dataset([a, b]).subset("0.2-0.9").subsample(25)[::-1],
     "sum": lambda a, b, c: HDF5Dataset(c).select([5, 1, 5, 20]) + HDF5Dataset(b)[3:],
     "seq_len": lambda a, b, c: HDF5Dataset([a, b], seq_len=7),

@@ -50,7 +50,9 @@ def test_workers_give_the_same_batches_after_the_parent_has_read(
 ):
     texts = [f"text {number} " * (number % 5 + 1) for number in range(60)]
     rows = HDF5Dataset(store_of(tmp_path / "s", texts), with_index=True, isolate_documents=True)
-    data = Mixture({"a": rows.split({"x": 0.5, "y": 0.5})["y"], "b": rows[:9] + rows[-3:]})
+    data = Mixture(
+        {"a": rows.split({"x": 0.5, "y": 0.5}, by="sample")["y"], "b": rows[:9] + rows[-3:]}
+    )
     data = data.with_transform(dict) if transformed else data
     data[0]
     options = {"num_workers": count, "multiprocessing_context": start}

@@ -61,6 +61,7 @@ def test_padding_goes_on_either_side_up_to_a_multiple(store, routed):
         "input_ids": [[PAD, 1, 2, 3], [PAD, PAD, 4, 5]],
         "attention_mask": [[0, 1, 1, 1], [0, 0, 1, 1]],
         "labels": [[-100, -100, 2, 3], [-100, -100, -100, 5]],
+        "position_ids": [[0, 0, 1, 2], [0, 0, 0, 1]],
         "doubled": [[0, 2, 4, 6], [0, 0, 8, 10]],
     }
 
@@ -89,9 +90,9 @@ def test_varlen_joins_documents_and_their_token_columns(store, routed):
     assert (batch["seq_idx"], batch["weight"]) == ([[0, 0, 0, 1, 1]], [0.5, 2.0])
 
 
-def test_every_value_of_an_isolated_batch_is_a_tensor(store):
+def test_flash_attention_gets_its_longest_document_as_a_python_int(store):
     batch = RestartableDataLoader(HDF5Dataset(store).pack(6, "best-fit"), 2).peek()
-    assert all(torch.is_tensor(value) for value in batch.values())
+    assert type(batch["max_length_q"]) is type(batch["max_length_k"]) is int
     starts = (batch["position_ids"].flatten() == 0).nonzero()[:, 0].tolist()
     assert batch["cu_seq_lens_k"].tolist() == [*starts, 12]
 
@@ -235,3 +236,18 @@ def test_shifted_rows_can_keep_their_last_target(store, tmp_path, isolated):
         assert batch["shift_labels"] == [[2, 3, 4, 5], [6, 7, 8, 9], [10, 11, -100, -100]]
     rows = store_of(tmp_path / "rows", ["abcdefg"], seq_len=4)
     assert first(HDF5Dataset(rows, **options), 1)["shift_labels"] == [list(b"bcde")]
+
+
+def test_long_answers_are_packed_only_once_overlong_says_how(tmp_path):
+    records = [{"prompt": "a", "completion": "b" * length} for length in (2, 20)]
+    answers = HDF5Dataset(store_of(tmp_path / "answers", records, seq_len=None))
+    with pytest.raises(h5store.UsageError, match=r"1 of the 2 documents .* overlong='drop'"):
+        answers.pack(8, "best-fit")
+    with pytest.warns(UserWarning, match="1 dropped"):
+        assert len(answers.pack(8, "best-fit", "drop")) == 1
+
+
+def test_each_store_of_a_join_is_filtered_in_its_own_type(tmp_path):
+    scores = {dtype: {"score": np.array([0.7, 0.5], dtype)} for dtype in ("float32", "float64")}
+    stores = [documents_of(tmp_path / name, [[1], [2]], columns=scores[name]) for name in scores]
+    assert len(HDF5Dataset(stores).where("score >= 0.7")) == 2

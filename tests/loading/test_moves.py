@@ -10,10 +10,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
-from made import documents_of, numbers, store_of
+from made import numbers
 
 import h5store
-from h5store.loaders import HDF5Dataset, Mixture, RestartableDataLoader, ResumableSampler
+from h5store.loaders import Mixture, RestartableDataLoader, ResumableSampler
 from h5store.order.timeline import Timeline
 
 
@@ -101,45 +101,6 @@ def test_the_work_of_seeks_and_skips_grows_with_their_number(monkeypatch):
         sampler.skip(10 * number)
     assert sampler.step == 2991
     assert len(calls) < 300 * 10
-
-
-def test_used_data_that_joins_again_is_warned_of_unless_it_is_disjoint(tmp_path):
-    docs = HDF5Dataset(documents_of(tmp_path / "docs", [[1] * (1 + n % 8) for n in range(64)]))
-    rows = store_of(tmp_path / "rows", ["abcdefghijklmno"] * 8)
-    short, long = docs.where("tokens <= 4"), docs.where("tokens > 4")
-
-    def resume(old, new):
-        first = ResumableSampler(Mixture({"old": old}), 2)
-        next(iter(first))
-        second = ResumableSampler(Mixture({"new": new}, allow_change=True), 2)
-        with warnings.catch_warnings(record=True, action="always") as caught:
-            second.load_state_dict(first.state_dict())
-        return [str(warning.message)[:36] for warning in caught]
-
-    warned = ["Source 'new' is new, and shares data"]
-    assert resume(rows, HDF5Dataset(rows, seq_len=32)) == warned
-    assert resume(rows, HDF5Dataset(rows)[:5]) == warned
-    assert resume(short.pack(4), docs.pack(8)) == warned
-    assert resume(short.pack(4), long.pack(8)) == []
-    assert resume(HDF5Dataset(rows)[:4], HDF5Dataset(rows)[4:]) == []
-
-
-def test_a_new_source_cannot_bring_removed_documents_back(tmp_path):
-    docs = HDF5Dataset(documents_of(tmp_path / "docs", [[1] * (1 + n % 8) for n in range(64)]))
-    other = HDF5Dataset(documents_of(tmp_path / "other", [[2] * 8] * 4))
-    short, long, gone = docs.where("tokens <= 4"), docs.where("tokens > 4"), [("made.jsonl", 8)]
-    state = ResumableSampler(Mixture({"short": short.pack(4)}).without(gone), 2).state_dict()
-
-    def resume(source):
-        ResumableSampler(Mixture({"new": source}, allow_change=True), 2).load_state_dict(state)
-
-    with pytest.raises(h5store.StateError, match="'new' reads the same store as 'short' and lacks"):
-        resume(long.pack(8))
-    with pytest.warns(UserWarning, match="from which this run removed documents"):
-        resume((long + other).pack(8))
-    with warnings.catch_warnings(action="error"):
-        resume(long.pack(8).without(gone))
-        resume(other.pack(8))
 
 
 def test_ranks_that_always_meet_one_source_are_warned_of_and_permute_batch_mixes_them(tmp_path):

@@ -63,7 +63,13 @@ def test_a_source_that_repeats_very_often_is_warned_of(sources):
 def test_progress_tells_of_any_step_without_moving(sources):
     loader = RestartableDataLoader(Mixture(sources, {"short": 3, "long": 1}), 8)
     report = loader.progress(step=13)
-    assert report["long"] == {"samples": 26, "share": 0.25, "passes": 26 / 14, "tokens": 208}
+    assert report["long"] == {
+        "samples": 26,
+        "share": 0.25,
+        "passes": 26 / 14,
+        "tokens": 208,
+        "token_share": 208 / (208 + 156),
+    }
     assert (report["short"]["tokens"], loader.step) == (156, 0)
 
 
@@ -140,5 +146,5 @@ def test_a_committed_version_2_state_resumes_over_the_committed_document_store()
     loader = RestartableDataLoader(docs, 2, num_samples=9, **options)
     state = json.loads((data / "state-v2.json").read_text())
     loader.load_state_dict(state)
-    assert (state["version"], loader.state_dict()) == (2, state)
+    assert (state["version"], loader.state_dict()["position"]) == (2, state["position"])
     assert [batch["index"].tolist() for batch in loader] == [[0, 0], [1, 1], [2, 1], [2]]

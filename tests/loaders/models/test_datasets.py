@@ -116,11 +116,10 @@ def test_a_collate_fn_may_or_may_not_use_the_datasets(rows, model):
     assert RestartableDataLoader(adapted, 2, collate_fn=len).peek() == 2
 
 
-def test_a_stock_collate_function_is_refused(rows, model):
+def test_a_stock_loader_gives_the_models_batches(rows, model):
     adapted = rows.for_model(model)
     assert all(map(is_adapted, torch.utils.data.DataLoader(adapted, 2, collate_fn=adapted.collate)))
-    with pytest.raises(h5store.UsageError, match="leaves out what for_model adds"):
-        next(iter(torch.utils.data.DataLoader(adapted, 2)))
+    assert all(map(is_adapted, torch.utils.data.DataLoader(adapted, 2)))
 
 
 def test_a_loader_of_a_wrapped_dataset_is_adapted_through_its_collate(rows, model):

@@ -250,31 +250,31 @@ def test_the_numpy_loader_gives_the_same_batches(stores, family):
         stores.path(family, "documents"), image_processor=processor, blank_image=True
     )
     theirs = stores.dataset(family, blank_image=True)
-    for view in (lambda d: d, lambda d: d[1:2], lambda d: d.pack(SEQ_LEN, "best-fit")):
+    packing = "none" if family in ("qwen2_vl", "gemma3") else "best-fit"
+    for view in (lambda d: d, lambda d: d[1:2], lambda d: d.pack(SEQ_LEN, packing)):
         with warnings.catch_warnings(action="ignore"):
             batch = next(iter(h5store.numpy.Loader(view(ours), len(view(ours)))))
             expected = whole(view(theirs))
         assert list(batch) == list(expected)
         for name, values in batch.items():
-            assert isinstance(values, np.ndarray)
+            assert isinstance(values, np.ndarray | int)
             np.testing.assert_array_equal(values, expected[name])
 
 
 @pytest.mark.parametrize(
     ("family", "key"), [("qwen2_vl", "mm_token_type_ids"), ("gemma3", "token_type_ids")]
 )
-def test_without_for_model_documents_get_token_types_and_rows_a_warning(stores, family, key):
+def test_without_for_model_documents_and_rows_get_token_types(stores, family, key):
     processor, model = processor_and_model(family)
     with warnings.catch_warnings(action="error", category=UserWarning):
         batch = whole(stores.dataset(family, image_processor=processor.image_processor))
     expected = torch.cat([stores.logits(family, number) for number in range(6)])
     torch.testing.assert_close(real_logits(model, batch), expected, atol=2e-4, rtol=0)
-    with pytest.warns(UserWarning, match=f"lack {key}.*for_model"):
-        assert key not in whole(stores.dataset(family, "rows"))
+    assert key in whole(stores.dataset(family, "rows"))
 
 
-def test_packed_qwen_batches_warn_of_their_positions_without_for_model(stores):
-    with pytest.warns(UserWarning, match="lack M-RoPE position_ids.*for_model"):
+def test_packed_qwen_batches_are_refused_without_for_model(stores):
+    with pytest.raises(UsageError, match=r"M-RoPE.*for_model"):
         whole(stores.dataset("qwen2_vl").pack(SEQ_LEN, "best-fit"))
 
 
@@ -294,7 +294,7 @@ def test_gemma_refuses_what_would_spoil_its_attention_to_images(stores):
     model = processor_and_model("gemma3")[1]
     documents = stores.dataset("gemma3")
     packed = documents.pack(SEQ_LEN, "best-fit")
-    with pytest.warns(UserWarning, match="attends wrongly in packed rows"):
+    with pytest.raises(UsageError, match="attends wrongly in packed rows"):
         whole(packed)
     for dataset in (packed, stores.dataset("gemma3", varlen=True)):
         with pytest.raises(UsageError, match=r'sliding layers.*pack\(seq_len, "none"\)'):

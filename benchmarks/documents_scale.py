@@ -80,23 +80,23 @@ def _new_store(out):
     from h5store.format.layouts import TEXT
     from h5store.format.schema import Schema, TokenizerInfo
     from h5store.io.folder import Folder
-    from h5store.shards.writer import new_document_store
+    from h5store.shards.writer import new_store
 
     tokenizer = TokenizerInfo(name="counting", fingerprint="", vocab_size=_VOCABULARY, pad_id=0)
     fields = TEXT.fields("uint16", [1])
     schema = Schema(layout="text", fields=fields, tokenizer=tokenizer, unit="documents")
-    return new_document_store(Folder(str(out)), schema, False)
+    return new_store(Folder(str(out)), schema, False)
 
 
 def _documents(lengths, columns):
     """Make documents whose tokens count upwards, so that any row can be checked."""
     from h5store.format.columns import Column
-    from h5store.format.documents import Documents
+    from h5store.format.samples import Samples
     from h5store.format.tokens import TARGET, Tokens
 
     tokens = Tokens.of(np.arange(lengths.sum()) % _VOCABULARY, lengths, TARGET)
     kept = {name: Column(values, np.ones(len(lengths), bool)) for name, values in columns.items()}
-    return Documents((tokens,), {}, [], kept)
+    return Samples((tokens,), {}, [], kept)
 
 
 def _one_shard(out, writes):

@@ -1,6 +1,7 @@
 """h5store's stores, from the ordinary one to those of 10^10 samples."""
 
 import os
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -35,15 +36,19 @@ def records(store):
 def rewrite(run, out, rows):
     """Write the main store again as one task, keeping these rows of each shard."""
     import h5store
+    from h5store.format.columns import Column
+    from h5store.format.samples import ORIGINS, Fields
     from h5store.io.locations import folder_at
     from h5store.shards.writer import new_store
 
-    found = h5store.open(main(run)).manifest
+    store = h5store.open(main(run))
+    found = store.manifest
     with new_store(folder_at(out), found, False, inputs=found.inputs) as writer:
-        for part in records(main(run)):
-            if count := len(part := part[rows].copy()):
-                part["checksum"] = 0
-                writer.write(part, (np.ones(count, int), np.arange(count) + 1))
+        for first, stop in pairwise(store.shards.edges.tolist()):
+            kept = np.arange(first, stop)[rows]
+            ones = np.ones(len(kept), np.int64)
+            origins = {ORIGINS: Column(ones.cumsum(), ones > 0, ones)}
+            writer.write(store.read(kept, Fields())._replace(columns=origins))
 
 
 def full_shard(run):

@@ -9,8 +9,8 @@ from h5store.display.runs import Decode, RecordTokens, TokenRun, runs_of
 from h5store.display.sample import marked_text
 from h5store.display.text import harmless
 from h5store.errors import DataError, RecordError
-from h5store.format.documents import Documents
 from h5store.format.layouts import layout_of
+from h5store.format.samples import Samples
 from h5store.format.tokens import TARGET
 from h5store.preprocess import sources
 from h5store.preprocess.jobs.base import BaseJob
@@ -29,7 +29,7 @@ _RECORDS_TRIED, _SAMPLES_SHOWN, _CHARACTERS_SHOWN = 100, 3, 1000
 
 
 class _Trial(NamedTuple):
-    samples: list[tuple[str, Documents]]  # where each came from, and it alone
+    samples: list[tuple[str, Samples]]  # where each came from, and it alone
     stats: Stats
     decode: Decode | None
     warnings: list[str]
@@ -111,11 +111,11 @@ def _try_store(run: StoreRun) -> _Trial:
     return _Trial(samples, stats, decode, [], run.account([]).notes)
 
 
-def _first(documents: Documents) -> list[Documents]:
+def _first(documents: Samples) -> list[Samples]:
     return [documents.take(np.array([n])) for n in range(min(_SAMPLES_SHOWN, documents.size))]
 
 
-def _show(job: BaseJob, place: str, sample: Documents, decode: Decode | None) -> str:
+def _show(job: BaseJob, place: str, sample: Samples, decode: Decode | None) -> str:
     tokens = sum(len(sequence.ids) for sequence in sample.sequences)
     lines = [harmless(f"{place} ({tokens:,} tokens)")]
     for (prefix, targets), sequence in zip(

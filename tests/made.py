@@ -15,10 +15,10 @@ from h5store.format.manifest import InputFile, Manifest
 from h5store.format.samples import Fields, Samples
 from h5store.format.schema import Schema, TokenizerInfo
 from h5store.format.tokens import TARGET, Tokens
-from h5store.io.document_writer import DocumentWriter
 from h5store.io.folder import WORK, Folder
 from h5store.io.publish import publish
 from h5store.preprocess import prepare
+from h5store.shards.document_writer import DocumentWriter
 
 GPT2 = "openai-community/gpt2"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -93,7 +93,7 @@ def documents_of(folder, ids, schema=None, compress=False, shard_tokens=None, **
     """
     batches = ids if isinstance(ids[0], Samples) else [in_memory(ids, **content)]
     schema, place = schema or document_schema(), Folder(str(folder))
-    writer = DocumentWriter(place, schema, compress, shard_tokens=shard_tokens)
+    writer = DocumentWriter(place, schema, compress=compress, shard_tokens=shard_tokens)
     for batch in batches:
         writer.write(batch)
     writer.flush()

@@ -8,14 +8,14 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 import slow_packing
-from made import column_of, document_schema, documents_of
+from made import column_of, document_schema, documents_of, in_memory
 from token_samples import megatron
 from zoo import folder_of, shard
 
 import h5store
 from h5store.format.manifest import InputFile
 from h5store.format.runs import Runs
-from h5store.format.samples import Fields
+from h5store.format.samples import ORIGINS, Fields
 from h5store.format.schema import ColumnInfo
 from h5store.format.tokens import START, TARGET
 from h5store.io.folder import Folder
@@ -85,12 +85,11 @@ def rows(folder, packing="concat"):
     tasks = [slow_packing.cut([*chain(*half)], WIDTH) for half in (whole[:6], whole[6:])]
     schema = document_schema().with_widths([WIDTH]).model_copy(update={"packing": packing})
     inputs = [InputFile(path="made.jsonl", size=0, lines=len(LENGTHS), hash="")]
-    with new_store(Folder(str(folder)), schema, False, shard_rows=30, inputs=inputs) as writer:
+    with new_store(Folder(str(folder)), schema, False, shard_samples=30, inputs=inputs) as writer:
         for task in tasks:
-            for row in task:
-                lines = np.array(lines_of(row))
-                fields = {name: [values] for name, values in fields_of(row, WIDTH).items()}
-                writer.write(schema.pack(fields), (np.array([len(lines)]), lines))
+            ids, masks = ([[token[part] for token in row] for row in task] for part in (0, 1))
+            origins = {ORIGINS: [lines_of(row) for row in task]}
+            writer.write(in_memory(ids, masks=masks, per_token=origins))
             writer.flush()
     samples = [*chain(*tasks)]
     goes_on = [packing == "concat" and len(row) == WIDTH for row in samples]

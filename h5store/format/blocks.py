@@ -1,14 +1,17 @@
-"""The blocks in which a document store keeps its tokens: the records of `concat` rows."""
+"""Records: the rows of format 1, and the blocks of format 2, which are like `concat` rows."""
 
 import threading
-from typing import Any
+from collections.abc import Mapping
 
 import numpy as np
 from numpy.typing import NDArray
 
 from h5store.format.layouts import TEXT
-from h5store.format.schema import Records, Schema
-from h5store.format.tokens import FLAG_OF
+from h5store.format.runs import pad_runs
+from h5store.format.schema import Schema
+from h5store.format.tokens import FLAG_OF, Tokens
+
+Records = NDArray[np.void]
 
 _ZSTD_LEVEL = 3
 _thread = threading.local()  # a decompressor serves one thread at a time
@@ -31,20 +34,20 @@ def kept_flags(dtype: np.dtype[np.void]) -> int:
     return sum(bit for name, bit in FLAG_OF.items() if name in (dtype.names or ()))
 
 
-def to_blocks(dtype: np.dtype[np.void], ids: NDArray[Any], flags: NDArray[np.uint8]) -> Records:
-    """Put tokens in blocks, without checksums. The rest of the last block is zero."""
-    width = dtype["input_ids"].shape[0]
-    blocks = np.zeros(-(-len(ids) // width), dtype)
-    blocks["length"] = width
-    spare = len(blocks) * width - len(ids)
-    if spare:
-        blocks["length"][-1] -= spare
-        ids, flags = np.pad(ids, (0, spare)), np.pad(flags, (0, spare))
-    blocks["input_ids"] = ids.reshape(-1, width)
-    for name, bit in FLAG_OF.items():
-        if name in (dtype.names or ()):
-            blocks[name] = np.packbits(flags & bit).reshape(-1, width // 8)
-    return blocks
+def to_records(
+    dtype: np.dtype[np.void], count: int, sequences: Mapping[str, Tokens], pad_id: int = 0
+) -> Records:
+    """Pad some sequences, given by their prefixes, into records. All other fields are zero."""
+    records = np.zeros(count, dtype)
+    for prefix, (ids, flags, lengths) in sequences.items():
+        stored = records[f"{prefix}input_ids"]
+        stored[:] = pad_runs(ids, lengths, stored.shape[1], pad_id, dtype=stored.dtype)
+        records[f"{prefix}length"] = lengths
+        flags = pad_runs(flags, lengths, stored.shape[1], 0)
+        for name, flag in FLAG_OF.items():
+            if prefix + name in (dtype.names or ()):
+                records[prefix + name] = np.packbits(flags & flag, -1)
+    return records
 
 
 def compress(blocks: memoryview, size: int) -> list[bytes]:

@@ -5,10 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
-
-from h5store.format.schema import IGNORE, Arrays, Field, Records, Schema
+from h5store.format.schema import Field, Schema
 
 
 class TokenSequence(NamedTuple):
@@ -83,39 +80,6 @@ class Layout:
         """Return how many tokens each sequence has room for. Empty if the records hold none."""
         return tuple(field.shape[0] for field in self.id_fields(schema))
 
-    def tokens(self, records: Records) -> int:
-        """Count the tokens in all `sequences` of the records, without padding."""
-        return sum(int(records[f"{prefix}length"].sum()) for prefix in self.prefixes)
-
-    def targets(self, records: Records) -> NDArray[np.int64]:
-        """Return the number of target tokens in each record."""
-        counts = np.zeros(len(records), np.int64)
-        for prefix, targets in self.sequences:
-            if targets == "all":
-                counts += records[f"{prefix}length"]
-            elif targets == "masked":
-                bits = np.bitwise_count(records[f"{prefix}loss_mask"])
-                counts += bits.sum(axis=1, dtype=np.int64)
-        return counts
-
-    def plain(self, records: Records) -> Arrays:
-        """Return the datasets that a shard holds beside its records, unless it is compact."""
-        datasets: Arrays = {}
-        for prefix, targets in self.sequences:
-            ids = records[f"{prefix}input_ids"].astype("<i4")
-            mask = np.arange(ids.shape[1], dtype=np.uint32) < records[f"{prefix}length"][:, None]
-            if targets == "all":
-                datasets["labels"] = np.where(mask, ids, IGNORE)
-                continue
-            datasets[f"{prefix}attention_mask"] = mask.view("i1")
-            if targets == "masked":
-                context = np.unpackbits(~records[f"{prefix}loss_mask"], -1, ids.shape[1])
-                np.putmask(ids, context.view(bool), IGNORE)
-                datasets[f"{prefix}labels"] = ids
-        if self.labelled:
-            datasets["label" if "labels" in datasets else "labels"] = records["label"].copy()
-        return datasets
-
 
 _NEXT_TOKEN_STYLES = "hf", "shifted"
 
@@ -133,9 +97,7 @@ SEQ2SEQ = Layout("seq2seq", (TokenSequence("", "none"), TokenSequence("target_",
 PROMPT = Layout("prompt", (TokenSequence("", "none"),), open_ended=True, documents_only=True)
 UNPAIRED = Layout("unpaired", (TokenSequence("", "masked"),), labelled=True, documents_only=True)
 CUSTOM = Layout("custom")
-MODEL_ZOO = Layout(
-    "modelzoo", styles=()
-)  # as it is stored. `open` finds the tokens in its features.
+MODEL_ZOO = Layout("modelzoo", styles=())  # as it is stored. `open` finds its tokens.
 
 LAYOUTS = {
     layout.name: layout

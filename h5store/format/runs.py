@@ -8,6 +8,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from h5store.hashing import Indices
 
+Array = NDArray[Any]  # of a type that only the data knows
 Scalar = TypeVar("Scalar", bound=np.generic)
 
 _LONG_RUN = 96  # from this mean length on, a slice for each run beats an index for each value
@@ -54,7 +55,7 @@ class Runs(NamedTuple):
         """Return these runs of an array, end to end."""
         return self.take_each(values)[0]
 
-    def take_each(self, *arrays: NDArray[Any]) -> list[NDArray[Any]]:
+    def take_each(self, *arrays: Array) -> list[Array]:
         if self.lengths.sum() <= _LONG_RUN * len(self.starts):
             numbers = self.numbers()
             return [values[numbers] for values in arrays]
@@ -158,13 +159,13 @@ def groups(labels: Indices) -> list[tuple[int, Indices]]:
 
 
 def pad_runs(
-    values: NDArray[Any],
+    values: Array,
     lengths: Indices,
     width: int,
-    padding: int | NDArray[Any],
+    padding: int | Array,
     left: bool = False,
     dtype: DTypeLike | None = None,
-) -> NDArray[Any]:
+) -> Array:
     """Put runs that lie end to end into a row each: from [values, ...] to [runs, width, ...]."""
     shape, dtype = (len(lengths), width, *values.shape[1:]), dtype or values.dtype
     if len(values) == len(lengths) * width:

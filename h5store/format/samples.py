@@ -16,6 +16,8 @@ LINE = "line"  # of its record, from 1, in all of a store's inputs end to end. 0
 LABEL = "label"  # its class
 BLANK = "blank"  # 1 if `without` blanked it
 PAD_ID = "pad_id"  # what another program padded it with
+# A column of rows that are to be written, under a name that no field can have
+ORIGINS = "origin lines"  # the line of each document in a row
 
 
 class Samples(NamedTuple):

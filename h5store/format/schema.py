@@ -1,14 +1,15 @@
 """What a store's records hold: its layout, its fields and the tokenizer behind its ids."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
 import numpy as np
 import pydantic
-from numpy.typing import NDArray
 
-Records = NDArray[np.void]
-Arrays = dict[str, NDArray[Any]]
+from h5store.format.runs import Array
+
+Arrays = dict[str, Array]
+Json = dict[str, Any]  # an object of plain data
 
 NUMBER_TYPES = r"bool|u?int(8|16|32|64)|float(16|32|64)"
 IGNORE = -100  # the label that torch's cross entropy leaves out
@@ -25,7 +26,7 @@ class Field(Model, frozen=True):
     shape: tuple[pydantic.PositiveInt, ...] = ()
 
     @property
-    def stored(self) -> tuple[str, np.dtype[Any], tuple[int, ...]]:
+    def stored(self) -> tuple[str, np.dtype[np.generic], tuple[int, ...]]:
         if self.dtype == "bits":
             return self.name, np.dtype("u1"), (*self.shape[:-1], -(-self.shape[-1] // 8))
         return self.name, np.dtype(self.dtype).newbyteorder("<"), self.shape
@@ -55,7 +56,7 @@ class ColumnInfo(Model, frozen=True):
     large: bool = False  # it holds whole numbers that a float would round
 
     @pydantic.model_serializer(mode="wrap")
-    def _large_only_if_true(self, dump: pydantic.SerializerFunctionWrapHandler) -> Any:
+    def _large_only_if_true(self, dump: pydantic.SerializerFunctionWrapHandler) -> Json:
         return {key: value for key, value in dump(self).items() if key != "large" or value}
 
     @property
@@ -80,7 +81,7 @@ class Schema(Model, frozen=True):
     packing: Literal["concat", "best-fit", "none"] = "none"
     class_names: tuple[str, ...] = ()
     images: Literal["embedded", "paths"] | None = None
-    details: dict[str, Any] = {}  # what else one layout needs to make its batches
+    details: Json = {}  # what else one layout needs to make its batches
     # What a sample is. Documents have any length, so their token fields have the width 1.
     unit: Literal["rows", "documents"] = "rows"
 
@@ -104,25 +105,6 @@ class Schema(Model, frozen=True):
                 field = field.model_copy(update={"shape": (width_of[prefix],)})
             fields.append(field)
         return self.model_copy(update={"fields": tuple(fields), "unit": "rows"})
-
-    def pack(self, arrays: Mapping[str, Any]) -> Records:
-        """Make records, without checksums, from one array a field. Missing fields are zero."""
-        records = np.zeros(len(next(iter(arrays.values()))), self.dtype)
-        for field in self.fields:
-            values = arrays.get(field.name)
-            if values is not None:
-                records[field.name] = np.packbits(values, -1) if field.dtype == "bits" else values
-        return records
-
-    def unpack(self, records: Records) -> Arrays:
-        """Return one array a field, with bits unpacked to one value a token."""
-        return {
-            field.name: np.unpackbits(records[field.name], -1, field.shape[-1])
-            if field.dtype == "bits"
-            else records[field.name].astype(field.dtype)
-            for field in self.fields
-            if field.name != ATTACHED
-        }
 
     def differences(self, other: "Schema") -> list[str]:
         """Say why batches could not hold rows of both stores."""

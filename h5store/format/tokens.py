@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from h5store.format.runs import Runs, firsts_of
 from h5store.hashing import Indices
@@ -22,7 +22,7 @@ class Tokens(NamedTuple):
     lengths: Indices
 
     @staticmethod
-    def of(ids: Any, lengths: Any, flags: int = 0) -> "Tokens":
+    def of(ids: ArrayLike, lengths: ArrayLike, flags: int = 0) -> "Tokens":
         ids = np.asarray(ids, np.uint32)
         return Tokens(ids, np.full(len(ids), flags, np.uint8), np.asarray(lengths, np.int64))
 
@@ -50,7 +50,11 @@ class Tokens(NamedTuple):
         return self.runs(self.starts[sequences], self.lengths[sequences])
 
     def wrapped(
-        self, which: NDArray[np.bool_], before: Sequence[int], after: Sequence[int], flags: Any
+        self,
+        which: NDArray[np.bool_],
+        before: Sequence[int],
+        after: Sequence[int],
+        flags: ArrayLike,
     ) -> "Tokens":
         """Put ids around some sequences. `flags` has one value for each of those ids."""
         added = [*before, *after]
@@ -65,12 +69,7 @@ class Tokens(NamedTuple):
             self.lengths + which * len(added),
         )
 
-    def each(self, chosen: NDArray[Any]) -> Indices:
+    def each(self, chosen: NDArray[np.bool_]) -> Indices:
         """Return for each sequence how many of its tokens are chosen."""
         places = np.flatnonzero(chosen)
         return np.diff(np.searchsorted(places, np.cumsum(self.lengths)), prepend=0)
-
-
-def ranges(starts: Indices, lengths: Indices) -> Indices:
-    """Return the numbers of several ranges, one after another."""
-    return Runs(starts, lengths).numbers()

@@ -10,6 +10,7 @@ from h5store.format.layouts import layout_of
 from h5store.format.schema import Schema
 from h5store.inspection import lengths
 from h5store.interop.modelzoo.rows import KINDS, is_model_zoo, kind_of
+from h5store.shards.rows import plain_datasets
 
 Lines = Iterator[tuple[str, str]]
 
@@ -46,7 +47,7 @@ def what_would_be_smaller(info: Mapping[str, Any]) -> list[str]:
     advice, rows = [], info["rows"]
     plain = 0
     if not info["compact"]:
-        datasets = layout.plain(np.zeros(1, schema.dtype)).values()
+        datasets = plain_datasets(layout, np.zeros(1, schema.dtype)).values()
         plain = rows * sum(values.nbytes for values in datasets)
     row_bytes = plain + rows * schema.dtype.itemsize
     tokens, padding = summary["tokens"], summary["padding_tokens"]

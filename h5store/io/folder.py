@@ -6,15 +6,16 @@ import os
 import secrets
 import shutil
 import stat
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
-from typing import IO
+from typing import IO, Any
 
 from h5store.errors import StoreError
 from h5store.io import system
 
 WORK = ".h5store-work"  # temporary files and receipts; gone once the store is whole
 Location = str | os.PathLike[str]
+StorageOptions = Mapping[str, Any]  # fsspec's
 
 _BLOCK = 4 << 20
 _FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)

@@ -9,9 +9,8 @@ from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
 from h5store import kernel
-from h5store.format.blocks import inflate
+from h5store.format.blocks import Records, inflate
 from h5store.format.runs import Partition, Pieces, Runs, firsts_of
-from h5store.format.schema import Records
 from h5store.format.tokens import Tokens
 from h5store.hashing import Indices
 from h5store.kernel.arguments import OpenShards

@@ -3,9 +3,13 @@
 from h5store.format.manifest import Manifest
 from h5store.io.cache import Cache
 from h5store.io.folder import Folder
+from h5store.shards.document_writer import DocumentWriter
 from h5store.shards.documents import DocumentStore
-from h5store.shards.rows import RowStore
+from h5store.shards.output import ShardWriter
+from h5store.shards.rows import RowStore, RowWriter
 from h5store.shards.store import HDF5Store
+
+WRITERS: dict[str, type[ShardWriter]] = {"rows": RowWriter, "documents": DocumentWriter}  # by unit
 
 
 def open_hdf5(folder: Folder, manifest: Manifest, cache: Cache | None = None) -> HDF5Store:

@@ -1,25 +1,28 @@
-"""A store of rows in h5store's own format 1."""
+"""Stores of rows, in h5store's own format 1: reading and writing."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property, lru_cache
+from itertools import chain
 
 import numpy as np
 import xxhash
 
 from h5store import kernel
 from h5store.errors import StoreError
+from h5store.format.blocks import Records, to_records
 from h5store.format.columns import Column
-from h5store.format.layouts import layout_of
+from h5store.format.layouts import Layout, layout_of
 from h5store.format.manifest import Manifest
 from h5store.format.runs import Partition, Runs, firsts_of
-from h5store.format.samples import Fields, Samples
-from h5store.format.schema import ATTACHED, ColumnInfo, Records, Schema
+from h5store.format.samples import LABEL, ORIGINS, Fields, Samples
+from h5store.format.schema import ATTACHED, IGNORE, Arrays, ColumnInfo, Schema
 from h5store.format.tokens import Tokens
 from h5store.hashing import Indices
 from h5store.io.cache import Cache
 from h5store.io.folder import Folder
 from h5store.shards.block_reader import BlockReader
 from h5store.shards.files import ShardFile, ShardFiles
+from h5store.shards.output import SHARD_BYTES, Dataset, ShardWriter
 from h5store.shards.store import VERIFY_BYTES, HDF5Store, read_images
 from h5store.source import Origins
 
@@ -154,7 +157,7 @@ class RowStore(HDF5Store):
         file, step = self.files[0], max(1, VERIFY_BYTES // self.schema.dtype.itemsize)
         for start in range(0, len(self), step):
             records = self.row_reader.blocks.read(np.arange(start, min(start + step, len(self))))
-            for name, values in self.layout.plain(records).items():
+            for name, values in plain_datasets(self.layout, records).items():
                 span = file.shard.side.get(name)
                 if span is None:
                     continue
@@ -165,6 +168,88 @@ class RowStore(HDF5Store):
                 if len(wrong):
                     row = start + wrong[0, 0]
                     raise StoreError(f"{file}, row {row}: `{name}` does not agree with the record.")
+
+
+class RowWriter(ShardWriter):
+    """A row's sequences must fit their widths. Its other fields are given as columns."""
+
+    def write(self, samples: Samples) -> None:
+        records, origins = self._records(samples), samples.columns.get(ORIGINS)
+        shard_rows = self._shard_samples or max(1, SHARD_BYTES // records.itemsize)
+        start, spools = 0, self._spools
+        while start < len(records):
+            stop = min(len(records), start + shard_rows - self._samples)
+            part = records[start:stop]
+            with self._writing():
+                if origins:
+                    lines, _, counts = origins.take(np.arange(start, stop))
+                    spools.append("counts", np.asarray(counts, "<u4").data)
+                    spools.append("lines", lines.astype("<u4").data)
+                if samples.images:
+                    part[ATTACHED] = self._attach(samples.images[start:stop])
+                spools.append("samples", part.view(np.uint8).data)
+                is_full = spools.size("attachments") >= SHARD_BYTES
+            self._id.update(part.view(np.uint8).data)
+            self._tokens += sum(int(one.lengths[start:stop].sum()) for one in samples.sequences)
+            self._samples += len(part)
+            if self._samples == shard_rows or is_full:
+                self.flush()
+            start = stop
+
+    def discard(self) -> None:
+        super().discard()
+        self._id = xxhash.xxh3_64()
+
+    def _records(self, samples: Samples) -> Records:
+        layout = layout_of(self._schema)
+        sequences = dict(zip(layout.prefixes, samples.sequences, strict=True))
+        records = to_records(self._schema.dtype, samples.size, sequences, self._schema.pad_id)
+        if layout.labelled:
+            records[LABEL] = samples.marks[LABEL]
+        for name in samples.columns.keys() - {ORIGINS}:
+            records[name] = samples.columns[name].values
+        return records
+
+    def _finish_shard(self) -> None:
+        dtype, layout, spools = self._schema.dtype, layout_of(self._schema), self._spools
+
+        def plain_chunks(name: str) -> Iterator[memoryview]:
+            for chunk in spools.replay("samples", dtype.itemsize):
+                yield plain_datasets(layout, np.frombuffer(chunk, dtype))[name].data
+
+        side = {}
+        if not self._compact:
+            for name, values in plain_datasets(layout, np.zeros(1, dtype)).items():
+                shape = self._samples, *values.shape[1:]
+                side[name] = Dataset(shape, values.dtype, plain_chunks(name))
+        if spools.size("counts"):
+            size = spools.size("counts") + spools.size("lines")
+            chunks = chain(spools.replay("counts"), spools.replay("lines"))
+            side["origins"] = Dataset((size // 4,), np.dtype("<u4"), chunks)
+        if spools.size("attachments"):
+            side["attachments"] = spools.dataset("attachments")
+        sealed = spools.sealed("samples", dtype, self._id.intdigest())
+        datasets = {"samples": Dataset((self._samples,), dtype, sealed), **side}
+        self._write_shard(self._id.hexdigest(), datasets, "samples", side)
+
+
+def plain_datasets(layout: Layout, records: Records) -> Arrays:
+    """Return the datasets that a shard holds beside its records, unless it is compact."""
+    datasets: Arrays = {}
+    for prefix, targets in layout.sequences:
+        ids = records[f"{prefix}input_ids"].astype("<i4")
+        mask = np.arange(ids.shape[1], dtype=np.uint32) < records[f"{prefix}length"][:, None]
+        if targets == "all":
+            datasets["labels"] = np.where(mask, ids, IGNORE)
+            continue
+        datasets[f"{prefix}attention_mask"] = mask.view("i1")
+        if targets == "masked":
+            context = np.unpackbits(~records[f"{prefix}loss_mask"], -1, ids.shape[1])
+            np.putmask(ids, context.view(bool), IGNORE)
+            datasets[f"{prefix}labels"] = ids
+    if layout.labelled:
+        datasets["label" if "labels" in datasets else "labels"] = records["label"].copy()
+    return datasets
 
 
 def field_columns(schema: Schema) -> dict[str, ColumnInfo]:

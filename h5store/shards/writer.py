@@ -6,20 +6,20 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
-from numpy.typing import ArrayLike, DTypeLike, NDArray
+from numpy.typing import ArrayLike, DTypeLike
 from pydantic import ValidationError
 
 from h5store.errors import DataError, StoreError, UsageError
 from h5store.format.columns import Column
 from h5store.format.manifest import Manifest
+from h5store.format.runs import Array
 from h5store.format.samples import Samples
 from h5store.format.schema import ATTACHED, Field, Schema
 from h5store.io import publish
-from h5store.io.document_writer import DocumentWriter
-from h5store.io.folder import WORK, Folder, Location
+from h5store.io.folder import WORK, Folder, Location, StorageOptions
 from h5store.io.locations import folder_at
-from h5store.io.shard_writer import ShardWriter
-from h5store.shards.opening import open_hdf5
+from h5store.shards.opening import WRITERS, open_hdf5
+from h5store.shards.output import ShardWriter
 from h5store.source import Store
 from h5store.validation import explain, integer
 
@@ -28,38 +28,18 @@ FieldType = tuple[DTypeLike, Sequence[int | None]]
 
 @contextlib.contextmanager
 def new_store(
-    folder: Folder, schema: Schema, overwrite: bool, shard_rows: int | None = None, **more: Any
-) -> Iterator[ShardWriter]:
-    """Yield a writer of rows, and finish the store after it. `more` goes in the manifest."""
-    writer = ShardWriter(folder, schema, True, shard_rows=shard_rows)
-    with _publishing(folder, schema, overwrite, writer, more):
-        yield writer
-
-
-@contextlib.contextmanager
-def new_document_store(
     folder: Folder,
     schema: Schema,
     overwrite: bool,
-    shard_documents: int | None = None,
+    shard_samples: int | None = None,
     compress: bool = False,
     **more: Any,
-) -> Iterator[DocumentWriter]:
-    """Do what `new_store` does, for documents."""
-    writer = DocumentWriter(folder, schema, compress, shard_documents=shard_documents)
-    with _publishing(folder, schema, overwrite, writer, more | {"compress": compress}):
-        yield writer
+) -> Iterator[ShardWriter]:
+    """Make a store of what is written within the block. `more` goes in the manifest.
 
-
-@contextlib.contextmanager
-def _publishing(
-    folder: Folder,
-    schema: Schema,
-    overwrite: bool,
-    writer: ShardWriter | DocumentWriter,
-    more: dict[str, Any],
-) -> Iterator[None]:
-    """Make a store of what is written within the block. An error leaves the folder as it was."""
+    An error leaves the folder as it was.
+    """
+    writer = WRITERS[schema.unit](folder, schema, compress=compress, shard_samples=shard_samples)
     with folder.locked():
         old = publish.existing(folder, overwrite)
         if old and not overwrite:
@@ -68,12 +48,13 @@ def _publishing(
             raise StoreError(f"{folder.shown} holds an unfinished prepare job. Pass overwrite.")
         before = folder.sizes()
         try:
-            yield
+            yield writer
             writer.flush()
             if not writer.shards:
                 raise DataError(f"No sample was written to {folder.shown}.")
-            columns = writer.columns if isinstance(writer, DocumentWriter) else ()
-            manifest = Manifest.of(schema, writer.shards, columns=columns, **more)
+            manifest = Manifest.of(
+                schema, writer.shards, compress=compress, columns=writer.columns, **more
+            )
             publish.publish(folder, manifest, overwrite)
         except BaseException:
             writer.discard()
@@ -100,7 +81,7 @@ class Writer:
         *,
         shard_rows: int | None = None,
         overwrite: bool = False,
-        storage_options: Mapping[str, Any] | None = None,
+        storage_options: StorageOptions | None = None,
     ) -> None:
         if not fields:
             raise UsageError("A store needs at least one field.")
@@ -124,12 +105,11 @@ class Writer:
         self._schema = Schema(layout="custom", fields=tuple(self._fields))
         if self._varying:
             self._schema = Schema(layout="custom", fields=(), unit="documents")
-        self._writer: ShardWriter | DocumentWriter | None = None
+        self._writer: ShardWriter | None = None
         self._count = 0
 
     def __enter__(self) -> Self:
-        begin: Any = new_document_store if self._varying else new_store
-        self._context = begin(self._folder, self._schema, self._overwrite, self._shard_rows)
+        self._context = new_store(self._folder, self._schema, self._overwrite, self._shard_rows)
         self._writer, self._count = self._context.__enter__(), 0
         return self
 
@@ -158,10 +138,7 @@ class Writer:
                 raise ValueError(f"the fields hold {sorted(counts)} samples")
         except (ValueError, TypeError) as error:
             raise DataError(f"{self._folder.shown}, sample {self._count}: {error}.") from None
-        if isinstance(self._writer, DocumentWriter):
-            self._writer.write(Samples((), {}, [], columns))
-        else:
-            self._writer.write(self._schema.pack({name: c.values for name, c in columns.items()}))
+        self._writer.write(Samples((), {}, [], columns))
         self._count += counts.pop()
 
     def _column(self, field: Field, samples: Any) -> Column:
@@ -199,7 +176,7 @@ def _field(name: str, field_type: FieldType) -> tuple[Field, bool]:
         raise UsageError(f"Field {name!r} cannot be stored: {explain(error)}.") from None
 
 
-def _run(field: Field, items: NDArray[Any]) -> NDArray[Any]:
+def _run(field: Field, items: Array) -> Array:
     """Check and cast one sample's value of a field whose length varies."""
     if items.shape == (0,):  # an empty list does not say what shape its items would have
         return np.zeros((0, *field.shape), field.dtype)
@@ -208,7 +185,7 @@ def _run(field: Field, items: NDArray[Any]) -> NDArray[Any]:
     return _cast(field, items)
 
 
-def _cast(field: Field, values: NDArray[Any]) -> NDArray[Any]:
+def _cast(field: Field, values: Array) -> Array:
     if values.dtype.kind not in "biuf":
         raise ValueError(f"{field.name} holds {values.dtype}, not numbers")
     with np.errstate(all="ignore"):

@@ -7,14 +7,14 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from h5store.format.documents import Documents
 from h5store.format.layouts import layout_of
 from h5store.format.manifest import Manifest
+from h5store.format.samples import Samples
 from h5store.format.schema import Schema
-from h5store.io.document_writer import DocumentWriter
 from h5store.io.folder import Folder
 from h5store.order.shuffle import shuffled
 from h5store.preprocess.from_stores.reading import read_documents
+from h5store.shards.document_writer import DocumentWriter
 from h5store.shards.documents import DocumentStore
 
 _AT_ONCE = 1 << 16  # documents whose places are worked out together
@@ -35,11 +35,11 @@ class Shuffler:
         self._writer = DocumentWriter(self._folder, self._schema)
         self._marks: list[str] = []
 
-    def add(self, documents: Documents) -> None:
+    def add(self, documents: Samples) -> None:
         self._marks = list(documents.marks)
         self._writer.write(documents)
 
-    def finish(self) -> Iterator[Documents]:
+    def finish(self) -> Iterator[Samples]:
         """Yield all the documents in their new order."""
         self._writer.flush()
         if not self._writer.shards:

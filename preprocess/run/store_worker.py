@@ -8,8 +8,7 @@ import numpy as np
 
 from h5store.errors import DataError
 from h5store.format.columns import Column
-from h5store.format.documents import Documents
-from h5store.format.samples import Fields
+from h5store.format.samples import Fields, Samples
 from h5store.hashing import Indices
 from h5store.io.folder import Folder
 from h5store.packing.truncation import EMPTY
@@ -57,7 +56,7 @@ def copy_documents(
     return Receipt(pieces=covered, outputs=outputs, engine="", revision=receipts.REVISION)
 
 
-def chosen_documents(job: StoreJob, piece: StorePiece, stats: Stats) -> Iterator[Documents]:
+def chosen_documents(job: StoreJob, piece: StorePiece, stats: Stats) -> Iterator[Samples]:
     """Yield the documents that the job keeps of a piece, and count the others in `stats`."""
     store = piece.store
     if store.width:
@@ -101,7 +100,7 @@ class _Splitter:
         self._split_of = SplitChooser(job.settings.splits) if job.settings.splits else None
         self._line, self._split = -1, ""
 
-    def divide(self, documents: Documents) -> Iterator[tuple[str, Documents]]:
+    def divide(self, documents: Samples) -> Iterator[tuple[str, Samples]]:
         if not documents.size:
             return
         if self._split_of is None:

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from h5store.errors import RecordError
-from h5store.format.documents import Documents
 from h5store.format.layouts import LAYOUTS
+from h5store.format.samples import Samples
 from h5store.format.tokens import SECOND, TARGET, Tokens
 from h5store.hashing import Indices
 from h5store.packing import rules as marked
@@ -25,7 +25,7 @@ NO_TARGET_AT_ALL = "none of its tokens is a target"
 
 
 class Outcome(NamedTuple):
-    documents: Documents
+    documents: Samples
     numbers: Indices  # the place of each among those that were given
     rejected: list[tuple[int, RecordError]]  # by line; whoever lists these counts them as dropped
     stats: Stats
@@ -90,7 +90,7 @@ def to_documents(
     good[list(failures)] = False
     numbers = np.flatnonzero(good & ~empty)
     # One pass drops for every reason, so that a record is listed under the first that applies.
-    outcome = fit_documents(Documents(tuple(sequences), marks, images, {}).take(numbers), fit)
+    outcome = fit_documents(Samples(tuple(sequences), marks, images, {}).take(numbers), fit)
     outcome.stats.dropped[truncation.EMPTY] += int((good & empty).sum())
     bad = [(lines[number], error) for number, error in sorted(failures.items())]
     return outcome._replace(numbers=numbers[outcome.numbers], rejected=bad + outcome.rejected)
@@ -182,7 +182,7 @@ def _image_ends(tokens: Tokens, image_token_id: int) -> Indices:
     return offsets
 
 
-def fit_documents(documents: Documents, fit: Fit) -> Outcome:
+def fit_documents(documents: Samples, fit: Fit) -> Outcome:
     """Keep what fits of whole documents. Those to be split stay whole, for the packer."""
     lengths = np.stack([tokens.lengths for tokens in documents.sequences], axis=1)
     fitted = truncation.fit_lengths(fit, lengths, documents.marks)

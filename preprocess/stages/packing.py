@@ -1,24 +1,20 @@
 """From documents that fit to the rows of a row store."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from itertools import chain
 
 import numpy as np
 
-from h5store.format.documents import Documents, to_records
+from h5store.format.columns import Column
 from h5store.format.layouts import layout_of
-from h5store.format.schema import Records, Schema
-from h5store.format.tokens import START, Tokens, ranges
+from h5store.format.runs import Runs
+from h5store.format.samples import LINE, ORIGINS, Samples
+from h5store.format.schema import Schema
+from h5store.format.tokens import START, Tokens
 from h5store.hashing import Indices
 from h5store.packing.best_fit import best_fit
 
 _WINDOW_TOKENS, _WINDOW_ROWS = 1 << 21, 256  # best-fit looks at the larger of the two at a time
-
-
-class FilledRows(NamedTuple):
-    records: Records
-    origins: tuple[Indices, Indices]  # the number of documents in each row, and their lines
-    images: list[list[bytes]] | None
 
 
 class Packer:
@@ -26,9 +22,9 @@ class Packer:
 
     def __init__(self, schema: Schema) -> None:
         self._schema, self._width = schema, layout_of(schema).widths(schema)[0]
-        self._held: list[Documents] = []
+        self._held: list[Samples] = []
 
-    def add(self, block: Documents) -> Iterator[FilledRows]:
+    def add(self, block: Samples) -> Iterator[Samples]:
         if self._schema.packing != "concat" and layout_of(self._schema).packable:
             block = _in_pieces(block, self._width)
         block.sequences[0].flags[block.sequences[0].starts] |= START
@@ -39,12 +35,12 @@ class Packer:
         if self._schema.packing != "best-fit" or tokens >= window or images >= 1 << 27:
             yield from self._pack(last=False)
 
-    def finish(self) -> Iterator[FilledRows]:
+    def finish(self) -> Iterator[Samples]:
         if self._held:
             yield from self._pack(last=True)
 
-    def _pack(self, last: bool) -> Iterator[FilledRows]:
-        block, self._held = Documents.join(self._held), []
+    def _pack(self, last: bool) -> Iterator[Samples]:
+        block, self._held = Samples.join(self._held), []
         if not block.size:
             return
         if self._schema.packing == "concat":
@@ -56,16 +52,16 @@ class Packer:
             block = block.take(order)
         firsts = np.cumsum(counts) - counts
         filled = [t._replace(lengths=np.add.reduceat(t.lengths, firsts)) for t in block.sequences]
-        images = None
+        images = []
         if block.images:
             images = [
-                [image for some in block.images[first : first + count] for image in some]
+                tuple(chain(*block.images[first : first + count]))
                 for first, count in zip(firsts.tolist(), counts.tolist(), strict=True)
             ]
-        records = to_records(self._schema, filled, block.marks.get("label"))
-        yield FilledRows(records, (counts, block.marks["line"]), images)
+        marks = {name: values[firsts] for name, values in block.marks.items()}
+        yield Samples(tuple(filled), marks, images, _origins(block.marks[LINE], counts))
 
-    def _concat(self, block: Documents, last: bool) -> Iterator[FilledRows]:
+    def _concat(self, block: Samples, last: bool) -> Iterator[Samples]:
         [tokens], width = block.sequences, self._width
         ends = np.cumsum(tokens.lengths)
         used = len(tokens.ids) if last else len(tokens.ids) // width * width
@@ -80,11 +76,15 @@ class Packer:
             firsts = np.searchsorted(ends, starts, "right")
             counts = np.searchsorted(ends, stops) + 1 - firsts
             filled = Tokens(tokens.ids[:used], tokens.flags[:used], stops - starts)
-            origins = counts, block.marks["line"][ranges(firsts, counts)]
-            yield FilledRows(to_records(self._schema, [filled], None), origins, None)
+            lines = block.marks[LINE][Runs(firsts, counts).numbers()]
+            yield Samples((filled,), {}, [], _origins(lines, counts))
 
 
-def _in_pieces(block: Documents, width: int) -> Documents:
+def _origins(lines: Indices, counts: Indices) -> dict[str, Column]:
+    return {ORIGINS: Column(lines, np.ones(len(counts), bool), counts)}
+
+
+def _in_pieces(block: Samples, width: int) -> Samples:
     [tokens] = block.sequences
     pieces = -(-tokens.lengths // width)
     if not (pieces > 1).any():
@@ -95,6 +95,6 @@ def _in_pieces(block: Documents, width: int) -> Documents:
     return _with_tokens(block, numbers, tokens._replace(lengths=lengths))
 
 
-def _with_tokens(block: Documents, numbers: Indices, tokens: Tokens) -> Documents:
+def _with_tokens(block: Samples, numbers: Indices, tokens: Tokens) -> Samples:
     """Return the marks and images of some documents, with these tokens in place of theirs."""
     return block._replace(sequences=()).take(numbers)._replace(sequences=(tokens,))

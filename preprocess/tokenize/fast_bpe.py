@@ -10,7 +10,8 @@ import numpy as np
 import orjson
 
 from h5store.errors import RecordError
-from h5store.format.tokens import TARGET, Tokens, ranges
+from h5store.format.runs import Runs
+from h5store.format.tokens import TARGET, Tokens
 from h5store.preprocess.tokenize.engines import FastEngine, FastMismatch, Spans, TokenizersEngine
 from h5store.preprocess.tokenize.token_sizes import SPACE, SPACE_TO_SYMBOL, token_sizes
 from h5store.stores.tokenizer import PROBE
@@ -83,7 +84,7 @@ class FastBpeEngine(FastEngine):
         owners = np.repeat(np.arange(len(texts)), counts)
         starts, stops = np.array(edges, np.int64).reshape(-1, 2).T + text_offsets[owners]
         first, last = offsets.searchsorted(starts, "right") - 1, offsets.searchsorted(stops)
-        tokens.flags[ranges(first, last - first)] = TARGET
+        tokens.flags[Runs(first, last - first).numbers()] = TARGET
         return self._mark_one_by_one(texts, spans, tokens, others)
 
 

@@ -20,7 +20,7 @@ from h5store.io import background
 from h5store.io.locations import folder_at
 from h5store.loaders import HDF5Dataset, RestartableDataLoader
 from h5store.preprocess import prepare
-from h5store.shards.writer import new_document_store
+from h5store.shards.writer import new_store
 from h5store.urls import redact
 from h5store.views.view import View
 from h5store.views.where import matching
@@ -38,9 +38,7 @@ def server(tmp_path_factory):
         with h5store.Writer(NUMBERS, {"value": ("int64", ())}, shard_rows=ROWS // SHARDS) as writer:
             writer.add_batch({"value": np.arange(ROWS)})
         for url, compress in zip(URLS, (False, True), strict=True):
-            with new_document_store(
-                folder_at(url), document_schema(), False, 4, compress
-            ) as writer:
+            with new_store(folder_at(url), document_schema(), False, 4, compress) as writer:
                 writer.write(in_memory(IDS, columns={"lang": ["en", "de", None] * 4}))
         yield proxy
 

@@ -14,6 +14,7 @@ from token_samples import megatron
 
 import h5store
 from h5store import kernel
+from h5store.format.blocks import to_records
 from h5store.format.layouts import LAYOUTS
 from h5store.format.runs import Runs
 from h5store.format.samples import Fields
@@ -73,11 +74,14 @@ def test_build_batch(random, id_type, width, count, padding, shifted, isolated):
 def test_unpack(random, id_type, width, name, token_types):
     layout = LAYOUTS[name]
     fields = layout.fields(id_type, [width] * len(layout.sequences), token_types and name == "text")
-    schema, arrays = Schema(layout=name, fields=fields), {}
-    for field in fields:
-        values = streaks(random, 4 * width, 2 if field.dtype == "bits" else 1 << 16)
-        arrays[field.name] = values.reshape(4, width) if field.shape else [width] * 4
-    blocks, runs = schema.pack(arrays), random_runs(random, 4 * width, random.integers(0, 6))
+    dtype, sequences = Schema(layout=name, fields=fields).dtype, {}
+    for prefix in layout.prefixes:
+        ids, flags = random.integers(0, 1 << 16, 4 * width), streaks(random, 4 * width, 8)
+        sequences[prefix] = Tokens(ids, flags.astype(np.uint8), np.full(4, width))
+    blocks, runs = (
+        to_records(dtype, 4, sequences),
+        random_runs(random, 4 * width, random.integers(6)),
+    )
     for prefix in layout.prefixes:
         assert_equal(compiled.unpack(blocks, prefix, runs), portable.unpack(blocks, prefix, runs))
 

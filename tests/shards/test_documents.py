@@ -10,10 +10,9 @@ import h5store
 from h5store import DataError, UsageError
 from h5store.format.manifest import InputFile
 from h5store.format.tokens import SECOND, TARGET
-from h5store.io import document_writer
 from h5store.io.folder import Folder
-from h5store.shards import table_reader
-from h5store.shards.writer import new_document_store
+from h5store.shards import document_writer, table_reader
+from h5store.shards.writer import new_store
 
 both = pytest.mark.parametrize("compress", [False, True])
 
@@ -80,9 +79,7 @@ def test_a_cache_of_two_pages_serves_several_threads(tmp_path, monkeypatch):
 
 def test_origins_may_lie_in_any_order_past_four_billion_lines(tmp_path):
     inputs = [InputFile(path=path, size=1, lines=5 << 30, hash="") for path in ("a", "b")]
-    with new_document_store(
-        Folder(str(tmp_path)), document_schema(), False, inputs=inputs
-    ) as writer:
+    with new_store(Folder(str(tmp_path)), document_schema(), False, inputs=inputs) as writer:
         writer.write(in_memory([[1]] * 3, marks={"line": [(5 << 30) + 2, 5 << 30, 0]}))
     twice = h5store.open([tmp_path, tmp_path])
     assert [twice.origin(number) for number in range(3, 6)] == [[("b", 2)], [("a", 5 << 30)], []]

@@ -13,9 +13,10 @@ import pytest
 import slow_order
 import xxhash
 from faults import FAST, corpus, flip, manifest_of, rewrite
-from made import jsonl, numbers, store_of
+from made import column_of, jsonl, numbers, store_of
 
 import h5store
+from h5store.format.samples import Samples
 from h5store.format.schema import Field, Schema
 from h5store.io.folder import Folder
 from h5store.loaders import HDF5Dataset, RestartableDataLoader
@@ -137,8 +138,8 @@ def test_the_docs_describe_images(tmp_path):
     fields = (Field(name="value", dtype="int8"), Field(name="attached", dtype="uint64", shape=(3,)))
     schema = Schema(layout="custom", fields=fields, images="embedded")
     images = [[b"one", b"and another"], [], [b"last"]]
-    with new_store(Folder(str(tmp_path)), schema, False, shard_rows=2) as writer:
-        writer.write(schema.pack({"value": [1, 2, 3]}), images=images)
+    with new_store(Folder(str(tmp_path)), schema, False, shard_samples=2) as writer:
+        writer.write(Samples((), {}, images, {"value": column_of([1, 2, 3])}))
     assert [h5store.open(tmp_path).images(row) for row in range(3)] == images
     assert_as_documented(tmp_path)
     shard = manifest_of(tmp_path)["shards"][0]

@@ -82,12 +82,11 @@ def _copy(source: Source, folder: Folder, schema: Schema, overwrite: bool, setti
     with new_store(folder, schema, overwrite, settings=settings) as writer:
         fields = Fields(tokens=False, columns=source.columns, images=bool(schema.images))
         for rows in blocks(source):
-            stored, records = source.read(rows, fields), np.zeros(len(rows), schema.dtype)
-            for name, column in stored.columns.items():
-                records[name] = column.values
-                if not np.array_equal(records[name], column.values):
+            samples = source.read(rows, fields)
+            for name, (values, _, _) in samples.columns.items():
+                if not np.array_equal(values.astype(schema.dtype[name].base), values):
                     raise _TooWideError
-            writer.write(records, images=stored.images or None)
+            writer.write(samples)
 
 
 def blocks(store: Source, start: int = 0, stop: int | None = None) -> Iterator[Indices]:

@@ -27,12 +27,18 @@ VECTORIZED static void count_up(int64_t *to, int64_t first, int64_t count) {
 }
 
 /* Return the first place from `at` up to `end` where a flag is `wanted`, or `end`. */
-static int64_t next_flag(const uint8_t *flags, uint8_t flag, bool wanted, int64_t at, int64_t end) {
+VECTORIZED static int64_t next_flag(const uint8_t *flags, uint8_t flag, bool wanted, int64_t at,
+                                    int64_t end) {
     const uint64_t each = UINT64_C(0x0101010101010101) * flag, others = wanted ? 0 : each;
-    for (uint64_t words[4]; end - at >= 32; at += 32) {
-        memcpy(words, flags + at, 32);
-        uint64_t differ = (words[0] ^ others) | (words[1] ^ others) | (words[2] ^ others) | (words[3] ^ others);
+    uint64_t words[16], differ = 0;
+    for (; end - at >= 128; at += 128) {
+        memcpy(words, flags + at, 128);
+        for (int i = 0; i < 16; i++) differ |= words[i] ^ others;
         if (differ & each) break;
+    }
+    for (; end - at >= 8; at += 8) {
+        memcpy(words, flags + at, 8);
+        if ((differ = (words[0] ^ others) & each)) return at + __builtin_ctzll(differ) / 8;
     }
     while (at < end && !(flags[at] & flag) == wanted) at++;
     return smaller(at, end);

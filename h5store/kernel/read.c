@@ -50,36 +50,39 @@ static bool read_window(Shards from, int64_t size, Window window) {
     return true;
 }
 
-/* Add `flag` to the flags of those of `count` tokens whose bit is set, from bit `first` on. */
-static void add_flag(uint8_t *flags, uint8_t flag, const uint8_t *bits, int64_t first, int64_t count) {
-    const uint64_t ones = UINT64_C(0x0101010101010101);
-    for (int64_t i = 0; i < count;) {
-        int64_t bit = first + i;
-        uint64_t word, there;
-        if (bit % 8 || count - i < 8) {
-            flags[i++] |= bits[bit / 8] >> (7 - bit % 8) & 1 ? flag : 0;
-        } else if (count - i >= 64 && (memcpy(&word, bits + bit / 8, 8), word == 0 || ~word == 0)) {
-            for (int j = 0; word && j < 64; j++) flags[i + j] |= flag;
-            i += 64;
-        } else { /* the product puts each of a byte's bits in a byte of its own */
-            word = (bits[bit / 8] * UINT64_C(0x8040201008040201) >> 7 & ones) * flag;
-            memcpy(&there, flags + i, 8);
-            there |= word;
-            memcpy(flags + i, &there, 8);
-            i += 8;
-        }
-    }
+/* Return `size` bytes of a block's bit field, or zeros if it has none. */
+static uint64_t bits_at(const uint8_t *block, int64_t field, int64_t token, size_t size) {
+    uint64_t bits = 0;
+    if (field >= 0) memcpy(&bits, block + field + token / 8, size);
+    return bits;
 }
 
-static void copy_tokens(Tokens out, int64_t at, const uint8_t *block, Fields from, int64_t first,
-                        int64_t count) {
+/* Put each of a byte's bits in a byte of its own, the highest first. */
+static uint64_t spread(uint64_t byte) {
+    return byte * UINT64_C(0x8040201008040201) >> 7 & UINT64_C(0x0101010101010101);
+}
+
+VECTORIZED static void copy_tokens(Tokens out, int64_t at, const uint8_t *block, Fields from,
+                                   int64_t first, int64_t count) {
     memcpy(out.ids + at * from.id_size, block + from.ids + first * from.id_size,
            (size_t)(count * from.id_size));
-    if (!out.flags) return;
-    uint8_t *flags = memset(out.flags + at, 0, (size_t)count);
-    if (from.loss_mask >= 0) add_flag(flags, TARGET, block + from.loss_mask, first, count);
-    if (from.doc_start >= 0) add_flag(flags, START, block + from.doc_start, first, count);
-    if (from.token_types >= 0) add_flag(flags, SECOND, block + from.token_types, first, count);
+    for (int64_t token = first, end = first + count; out.flags && token < end;) {
+        uint8_t *flags = out.flags + at + token - first;
+        if (token % 8 == 0 && end - token >= 64) { /* mostly, 64 tokens in a row are alike */
+            uint64_t targets = bits_at(block, from.loss_mask, token, 8);
+            uint64_t others = bits_at(block, from.doc_start, token, 8) | bits_at(block, from.token_types, token, 8);
+            if (!others && (!targets || !~targets)) {
+                memset(flags, targets ? TARGET : 0, 64);
+                token += 64;
+                continue;
+            }
+        }
+        uint64_t eight = spread(bits_at(block, from.loss_mask, token, 1)) * TARGET |
+                         spread(bits_at(block, from.doc_start, token, 1)) * START |
+                         spread(bits_at(block, from.token_types, token, 1)) * SECOND;
+        if (token % 8 == 0 && end - token >= 8) memcpy(flags, &eight, 8), token += 8;
+        else *flags = (uint8_t)(eight >> token % 8 * 8), token++;
+    }
 }
 
 /* Copy a run to place `at` of the output. Return its length, which ends where a block's padding

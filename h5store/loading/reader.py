@@ -81,7 +81,7 @@ class BatchReader:
 def collated(spec: DatasetSpec, collate_fn: Callable[[list[Any]], Any], dicts: list[Any]) -> Any:
     """Return what another's function makes of samples, with all that keeps documents apart."""
     if _is_ours(collate_fn):
-        return collate_fn(dicts)
+        return spec.finished(collate_fn(dicts))
     packed = [
         one["position_ids"] for one in dicts if isinstance(one, Mapping) and "position_ids" in one
     ]

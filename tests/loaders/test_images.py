@@ -8,6 +8,7 @@ from torch.utils.data import DataLoader
 from transformers.image_utils import load_image
 from zoo import llava_folder, noise
 
+import h5store
 from h5store import DataError, StoreError, UsageError
 from h5store.loaders import HDF5Dataset, Mixture, RestartableDataLoader, evaluation_loader
 from h5store.modelzoo import export_store, import_store

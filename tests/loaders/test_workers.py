@@ -38,7 +38,10 @@ def values(batches):
 
 
 def plain(batches):
-    return [{name: (v.dtype, v.tolist()) for name, v in batch.items()} for batch in batches]
+    return [
+        {name: (np.asarray(v).dtype, np.asarray(v).tolist()) for name, v in batch.items()}
+        for batch in batches
+    ]
 
 
 @pytest.mark.parametrize(

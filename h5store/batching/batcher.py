@@ -47,7 +47,8 @@ class Batcher:
             arrays, rows = self.sequence(samples, number, widths, request)
             for name, values in arrays.items():
                 batch[name] = array(values)
-        for name, values in self._per_sample(samples, request).items():
+        per_sample = self._per_sample(samples, request) if self._has_more or request.filler else {}
+        for name, values in per_sample.items():
             if self.kinds.get(name) == "ragged":
                 batch |= self.collator.ragged(name, values, request.padding, self.backend)
             else:
@@ -151,6 +152,10 @@ class Batcher:
         for_encoder = layout.has_target_sequence or (tokenizer and tokenizer.mask_id is not None)
         counts = not (layout.open_ended or for_encoder)
         return Collator(self.style, layout, pad_id, self.width is None, self.kinds, counts)
+
+    @cached_property
+    def _has_more(self) -> bool:
+        return bool(self.columns or self.with_index or self.layout.labelled)
 
     @cached_property
     def _token_columns(self) -> list[str]:

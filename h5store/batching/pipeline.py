@@ -31,6 +31,7 @@ from h5store.views.columns import by_sequence, fill_nulls
 from h5store.views.view import View
 from h5store.views.without import removals
 
+_UNKNOWN_BYTES = 1 << 20
 _PROBED = 256  # samples, among which two of different lengths are looked for
 
 
@@ -149,6 +150,20 @@ class Pipeline:
             documents_of(store, "columns"), rows, samples, fields, whole, len(rows)
         )
         return samples._replace(columns=columns)
+
+    def read_batches(self, batches: Sequence[Indices]) -> list[Samples]:
+        """Read the rows of several batches at once, which takes far fewer calls of numpy."""
+        if len(batches) == 1 or self._last_rows:
+            return list(map(self.read, batches))
+        return self.read(np.concatenate(batches)).split(list(map(len, batches)))
+
+    @cached_property
+    def sample_bytes(self) -> int:
+        """About how much memory a sample takes once it is read."""
+        store, record = self.view.store, self.schema.dtype.itemsize
+        if store.width is not None:
+            return record + sum(store.width)
+        return 5 * store.tokens // len(store) + 64 if store.tokens else _UNKNOWN_BYTES
 
     def batch(self, samples: Samples, request: BatchRequest) -> Any:
         if self.calls_users_code:

@@ -1,6 +1,6 @@
 """Samples in memory: what `prepare` makes, what a source reads, and what a batch is made of."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -47,6 +47,30 @@ class Samples(NamedTuple):
             tuple(tokens._replace(ids=labels).take(order).ids for tokens, labels in labelled),
         )
 
+    def split(self, sizes: Sequence[int]) -> "list[Samples]":
+        """Cut these samples into consecutive parts, which are views of their arrays."""
+        edges = np.cumsum([0, *sizes])
+        parts = _slices(edges)
+        sequences = [
+            [Tokens(ids[run], flags[run], lengths[part]) for part, run in _runs(lengths, edges)]
+            for ids, flags, lengths in self.sequences
+        ]
+        labels = [
+            [values[run] for _, run in _runs(tokens.lengths, edges)]
+            for tokens, values in zip(self.sequences, self.labels, strict=False)
+        ]
+        columns = {name: _split_column(column, edges) for name, column in self.columns.items()}
+        return [
+            Samples(
+                tuple(each[number] for each in sequences),
+                {name: values[part] for name, values in self.marks.items()},
+                self.images[part],
+                {name: each[number] for name, each in columns.items()},
+                tuple(each[number] for each in labels),
+            )
+            for number, part in enumerate(parts)
+        ]
+
     @staticmethod
     def join(parts: "Sequence[Samples]") -> "Samples":
         first = parts[0]
@@ -57,6 +81,23 @@ class Samples(NamedTuple):
             {name: Column.join([part.columns[name] for part in parts]) for name in first.columns},
             tuple(map(np.concatenate, zip(*(part.labels for part in parts), strict=True))),
         )
+
+
+def _slices(edges: Indices) -> list[slice]:
+    listed = edges.tolist()
+    return list(map(slice, listed, listed[1:]))
+
+
+def _runs(lengths: Indices, edges: Indices) -> Iterator[tuple[slice, slice]]:
+    """Yield the samples between each two edges, and where their runs of values lie."""
+    return zip(_slices(edges), _slices(np.append(0, lengths.cumsum())[edges]), strict=True)
+
+
+def _split_column(column: Column, edges: Indices) -> list[Column]:
+    values, valid, counts = column
+    if counts is None:
+        return [Column(values[part], valid[part]) for part in _slices(edges)]
+    return [Column(values[run], valid[part], counts[part]) for part, run in _runs(counts, edges)]
 
 
 class Fields(NamedTuple):

@@ -18,6 +18,7 @@ from h5store.kernel.arguments import IndexPages, OpenIds, OpenShards, RowForm, R
 
 _LARGEST = (1 << 31) - 1
 _ROUNDED_SIZE = 1 << 14
+_NO_EDGES = np.zeros(0, np.int32)
 _ID_TYPES = np.dtype("<u2"), np.dtype("<u4")
 
 
@@ -130,6 +131,8 @@ def _allocate(
     They are one allocation of a rounded size, so that the C library reuses an earlier batch's.
     Else it hands the memory back to the system, and page faults cost more than all the work.
     """
+    if not narrow_size:
+        return np.empty((planes, *shape), np.int64), _NO_EDGES
     wide_size = planes * shape[0] * shape[1]
     size = wide_size + narrow_size // 2 + 1
     memory = np.empty(size + -size % _ROUNDED_SIZE, np.int64)

@@ -1,20 +1,26 @@
 """From a sampler's blocks to batches. Every loader does it through this, in a worker or not."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import closing
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing, suppress
+from itertools import islice
 from typing import Any
 
 from h5store.batching.backend import Backend
 from h5store.batching.collate import finish, has_own_mask
+from h5store.batching.pipeline import Pipeline
 from h5store.batching.request import DEFAULT_PADDING, BatchRequest, Padding, requests_of
-from h5store.errors import UsageError
+from h5store.errors import Error, UsageError
+from h5store.format.samples import Samples
 from h5store.loading import prefetch
 from h5store.loading.sources import samples_at
 from h5store.loading.spec import Batched, DatasetSpec, Read, Sample, spec_of
 from h5store.order.sharding import SampleBlock
 from h5store.packing.fit import LONGEST_ROW
+from h5store.shards.range_reader import DISK
 from h5store.validation import integer
+
+_GROUP_BYTES, _GROUP_BATCHES = 3 << 20, 16  # of the samples that are read together
 
 
 class BatchReader:
@@ -65,10 +71,22 @@ class BatchReader:
     def batches(self, requests: Iterator[BatchRequest]) -> Iterator[Any]:
         """Load the requests without workers. Threads fetch remote data some batches ahead."""
         if not self.spec or not prefetch.reads_from_network(self.spec.sources):
-            return map(self.load, requests)
+            joined = self.spec.joined if self.spec and self.samples_suffice else None
+            return self._in_groups(requests, joined) if joined else map(self.load, requests)
         if self._direct and not self.spec.calls_users_code:
             return prefetch.map_ahead(self.load, requests, self.spec)
         return self._read_ahead(requests, self.spec)
+
+    def _in_groups(self, requests: Iterator[BatchRequest], pipeline: Pipeline) -> Iterator[Any]:
+        """A slow disk is asked one batch ahead instead. An error comes with its own batch."""
+        for first in requests:
+            count = min(_GROUP_BYTES // (pipeline.sample_bytes * len(first)), _GROUP_BATCHES)
+            group = [first, *islice(requests, 0 if DISK.cold else max(0, count - 1))]
+            each: Sequence[Samples | None] = [None] * len(group)
+            if len(group) > 1:
+                with suppress(Error):
+                    each = pipeline.read_batches([request.rows for request in group])
+            yield from map(self.load, group, each)
 
     def _read_ahead(self, requests: Iterator[BatchRequest], spec: DatasetSpec) -> Iterator[Any]:
         with closing(

@@ -14,15 +14,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from h5store.batching.pipeline import Pipeline
 from h5store.batching.request import BatchRequest
 from h5store.errors import Error
 from h5store.hashing import Indices
 from h5store.loading.reader import BatchReader
 
 _SLOT_BYTES, _SLOT_BATCHES = 3 << 20, 16  # a message costs more than a batch's reads
-_DOCUMENT_BYTES = 6 << 10  # a guess; what does not fit in a slot goes through the pipe
-_LARGEST_SLOT, _ALIGNMENT = 64 << 20, 64
+_LARGEST_SLOT, _ALIGNMENT = 64 << 20, 64  # what does not fit in a slot goes through the pipe
 
 
 @dataclass(frozen=True)
@@ -46,7 +44,7 @@ class Ring:
     def __init__(self, reader: BatchReader, batch_size: int, prefetched: int) -> None:
         assert reader.spec and reader.spec.joined
         self._reader, self._pipeline = reader, reader.spec.joined
-        size = min(_sample_bytes(self._pipeline) * batch_size + 4 * _ALIGNMENT, _LARGEST_SLOT)
+        size = min(self._pipeline.sample_bytes * batch_size + 4 * _ALIGNMENT, _LARGEST_SLOT)
         size += -size % _ALIGNMENT
         self._batches = max(1, min(_SLOT_BATCHES, _SLOT_BYTES * 4 // max(prefetched, 4) // size))
         shape = prefetched + 1, self._batches * size
@@ -81,7 +79,7 @@ class Ring:
             memory[arrays[-1]] = data
             return False
 
-        samples = list(map(self._pipeline.read, order.batches))
+        samples = self._pipeline.read_batches(order.batches)
         pickled = pickle.dumps(samples, protocol=5, buffer_callback=stays_in_pickle)
         return _Reply(order.slot, pickled, arrays[1:])
 
@@ -91,8 +89,3 @@ class Ring:
         if self._pipeline.columns:  # which a batch may hold as they are, when the slot is refilled
             buffers = list(map(np.copy, buffers))
         yield from map(self._reader.load, requests, pickle.loads(reply.pickled, buffers=buffers))
-
-
-def _sample_bytes(pipeline: Pipeline) -> int:
-    width, record = pipeline.view.store.width, pipeline.schema.dtype.itemsize
-    return _DOCUMENT_BYTES if width is None else record + sum(width) + 16

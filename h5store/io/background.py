@@ -10,7 +10,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from itertools import islice
-from typing import Any, TypeVar
+from typing import TypeVar
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -44,14 +44,16 @@ class _ForkGate:
             self._changed.notify_all()
 
     def close(self) -> None:
-        own = int(isinstance(threading.current_thread(), _Thread))
         with self._changed:
             self._forking += 1
-            self._changed.wait_for(lambda: self._working <= own, _FORK_SECONDS)
+            self._working -= isinstance(threading.current_thread(), _Thread)  # it waits here
+            self._changed.notify_all()
+            self._changed.wait_for(lambda: self._working <= 0, _FORK_SECONDS)
 
     def open(self) -> None:
         with self._changed:
             self._forking -= 1
+            self._working += isinstance(threading.current_thread(), _Thread)
             self._changed.notify_all()
 
 
@@ -59,35 +61,61 @@ _gate = _ForkGate()
 os.register_at_fork(before=_gate.close, after_in_parent=_gate.open, after_in_child=_gate.reset)
 
 
+_Tasks = queue.SimpleQueue[Callable[[], None]]
+
+
 class _Thread(threading.Thread):
-    def __init__(self, work: Callable[[], None], stopping: threading.Event) -> None:
+    def __init__(self, tasks: _Tasks, stopping: threading.Event) -> None:
         super().__init__(name="h5store-prefetch", daemon=True)
-        self.work, self.stopping = work, stopping
+        self.tasks, self.stopping = tasks, stopping
 
     def run(self) -> None:
         _gate.enter()
-        try:
-            with contextlib.suppress(Stopped):
-                self.work()
-        finally:
-            _gate.leave()
+        with contextlib.suppress(Stopped):
+            while True:
+                with resting():
+                    task = self.tasks.get()
+                task()
+        _gate.leave()
 
 
-class Threads:
-    """Runs `work` in each of `count` threads. It must wait only within `resting`."""
+class Pool:
+    """Like a ThreadPoolExecutor, but a call can be stopped, and cannot hold up the exit.
 
-    def __init__(self, count: int, work: Callable[[], None]) -> None:
-        self._stopping = threading.Event()
-        self._threads = [_Thread(work, self._stopping) for _ in range(count)]
+    A call that waits for another thread must do so within `resting`.
+    """
+
+    def __init__(self, threads: int) -> None:
+        self._tasks, self._stopping = _Tasks(), threading.Event()
+        self._threads = [_Thread(self._tasks, self._stopping) for _ in range(threads)]
         for thread in self._threads:
             thread.start()
 
-    def stop(self, wake: Callable[[], object]) -> None:
-        """End the threads. `wake` must end whatever they wait for."""
+    def submit(self, function: Callable[[T], R], item: T) -> concurrent.futures.Future[R]:
+        future = concurrent.futures.Future[R]()
+
+        def task() -> None:
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(function(item))
+                except BaseException as error:
+                    future.set_exception(error)
+
+        self._tasks.put(task)
+        return future
+
+    @property
+    def is_running(self) -> bool:
+        """At exit and in a forked child the threads are gone, perhaps with a lock in hand."""
+        return not sys.is_finalizing() and any(thread.is_alive() for thread in self._threads)
+
+    def close(self) -> None:
+        """Stop each call where it next rests, and begin no other."""
+        if not self.is_running:
+            return
         self._stopping.set()
-        if sys.is_finalizing() or not any(thread.is_alive() for thread in self._threads):
-            return  # at exit and in a forked child they are gone, perhaps with a lock in hand
-        wake()
+        for _ in self._threads:
+            self._tasks.put(checkpoint)  # to wake it
         deadline = time.monotonic() + _JOIN_SECONDS
         for thread in self._threads:
             if thread is not threading.current_thread():  # the collector may run in any thread
@@ -129,35 +157,10 @@ def map_ahead(
     function: Callable[[T], R], items: Iterable[T], depth: int, count: int
 ) -> Generator[R, None, None]:
     """Like `map`, with `count` threads up to `depth` calls ahead. An error comes in its turn."""
-    tasks: queue.SimpleQueue[Any] = queue.SimpleQueue()
-    results: deque[concurrent.futures.Future[R]] = deque()
-    items = iter(items)
-
-    def work() -> None:
-        while True:
-            with resting():
-                task = tasks.get()
-            item, result = task
-            try:
-                result.set_result(function(item))
-            except Exception as error:
-                result.set_exception(error)
-
-    def fill(wanted: int) -> None:
-        for item in islice(items, wanted - len(results)):
-            results.append(concurrent.futures.Future())
-            tasks.put((item, results[-1]))
-
-    def wake() -> None:
-        for _ in range(count):
-            tasks.put(None)
-
-    threads = Threads(count, work)
-    try:
-        fill(1)  # the first result comes soonest if it has the link to itself
-        while results:
-            result = results.popleft().result()
-            fill(depth)
+    with contextlib.closing(Pool(count)) as pool:
+        calls = (pool.submit(function, item) for item in items)
+        waiting = deque(islice(calls, 1))  # the first result comes soonest if it is made alone
+        while waiting:
+            result = waiting.popleft().result()
+            waiting.extend(islice(calls, depth - len(waiting)))
             yield result
-    finally:
-        threads.stop(wake)

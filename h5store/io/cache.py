@@ -11,6 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import IO
 
+import pydantic
 import xxhash
 
 from h5store.errors import StoreError, UsageError
@@ -25,12 +26,11 @@ Keep = Callable[[str], bool]  # whether the copy at a path must stay
 
 def parse_size(size: int | str) -> int:
     """Return a number of bytes, given as such or as text like "50GB"."""
-    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([kmgt])(i?))?b?", str(size).lower())
-    if not match:
-        raise UsageError(f'cache_size must be a number of bytes or like "50GB", not {size!r}.')
-    number, prefix, binary = match.groups()
-    base = 1024 if binary else 1000
-    return int(float(number) * base ** " kmgt".index(prefix or " "))
+    try:
+        return int(pydantic.TypeAdapter(pydantic.ByteSize).validate_python(str(size)))
+    except pydantic.ValidationError:
+        advice = f'cache_size must be a number of bytes or like "50GB", not {size!r}.'
+        raise UsageError(advice) from None
 
 
 @dataclass(frozen=True)

@@ -2,40 +2,49 @@
 
 import contextlib
 import math
+import os
 import warnings
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Generator, Iterable, Iterator
-from functools import cached_property
-from itertools import chain
-from typing import Any
+from concurrent.futures import Future
+from itertools import chain, count
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from h5store.batching.request import BatchRequest
 from h5store.errors import UsageError
-from h5store.format.runs import Partition
+from h5store.format.runs import Partition, firsts_of
 from h5store.hashing import Indices, key
-from h5store.io import background
-from h5store.loading import warming
-from h5store.loading.downloads import Downloader, ShardWorkers, StoredShard, cached
+from h5store.io import background, system
 from h5store.loading.sources import Sources
 from h5store.loading.spec import DatasetSpec
 from h5store.order.cursor import EpochPlan
+from h5store.order.shuffle import shard_order, window_keys
 from h5store.order.stream import Stream
 from h5store.order.timeline import LAST, StepRange
-from h5store.order.windows import Window, windows_from
+from h5store.shards.files import ShardFile
 from h5store.urls import is_url
 from h5store.views.view import View
+
+T = TypeVar("T")
 
 _ROWS_IN_FLIGHT = 256
 _LEAST_BATCHES, _MOST_BATCHES = 2, 16  # in flight
 _BATCHES_TO_HIDE_A_REQUEST = 8  # with a cache, a row that crosses shards may still make one
 _SHARDS_AHEAD = 3  # without a shuffle, where one is read at a time
 
+_DOWNLOADS = 4  # at a time, so that one's latency hides behind the others' transfers
+_POLL_SECONDS = 0.1  # between looks at a shard that another process holds up
+_MOST_PINS = 1024
+_ADVICE_BYTES = 128 << 10  # Linux cuts longer advice to the disk's read-ahead size
+_LEAST_WARMED_BYTES = 1 << 20  # a smaller shard is not worth opening twice
+_SHARE_OF_MEMORY = 0.25  # for shards that are brought into the page cache
+
 
 def map_ahead(
-    read: Callable[[BatchRequest], Any], requests: Iterator[BatchRequest], spec: DatasetSpec
-) -> Generator[Any, None, None]:
+    read: Callable[[BatchRequest], T], requests: Iterator[BatchRequest], spec: DatasetSpec
+) -> Generator[T, None, None]:
     """Yield what `read` makes of each request, in threads that keep some batches ahead."""
     for first in requests:
         if any(view.store.uncached_remote for view in spec.sources.views.values()):
@@ -53,8 +62,8 @@ def reads_from_network(sources: Sources) -> bool:
 
 
 def with_next_shards(
-    batches: Iterator[Any], plan: EpochPlan, sources: Sources, world_size: int
-) -> Iterator[Any]:
+    batches: Iterator[T], plan: EpochPlan, sources: Sources, world_size: int
+) -> Iterator[T]:
     """Return a plan's batches. While they are used, the next shards are fetched.
 
     Shards with a cache are copied there. Local ones of a shuffle window go to the page cache.
@@ -67,81 +76,168 @@ def with_next_shards(
         schedule.warn_of_small_caches()
         if plan.stream.shuffle and not plan.stream.window:
             return batches  # every batch wants shards from all over, so none comes next
-        return _fetching(batches, plan, schedule, Downloader)
-    if plan.stream.window and warming.is_worthwhile(world_size) and not reads_from_network(sources):
-        return _fetching(batches, plan, _Schedule(plan, sources.views), warming.Warmer)
+        return _fetching(batches, plan, schedule, _DOWNLOADS)
+    # With ranks on other machines, each would fetch a whole window and use only its share.
+    one_machine = world_size == 1 or os.environ.get("LOCAL_WORLD_SIZE") == str(world_size)
+    can_advise = hasattr(os, "posix_fadvise") and not reads_from_network(sources)
+    if plan.stream.window and one_machine and can_advise:
+        return _fetching(batches, plan, _Schedule(plan, sources.views), threads=1)
     return batches
 
 
 def _fetching(
-    batches: Iterator[Any],
-    plan: EpochPlan,
-    schedule: "_Schedule",
-    start: Callable[[], ShardWorkers[Any]],
-) -> Iterator[Any]:
-    with contextlib.closing(start()) as workers:
+    batches: Iterator[T], plan: EpochPlan, schedule: "_Schedule", threads: int
+) -> Iterator[T]:
+    with contextlib.closing(_Fetcher(threads)) as fetcher:
         steps, position_to_look = chain.from_iterable(plan.runs), 0
         for step in map(plan.timeline.at, steps):
             if step.stop > position_to_look:
                 shards, position_to_look = schedule.at(step)
-                workers.want(shards)
+                fetcher.want(shards)
             yield next(batches)
         yield from batches  # there are no more, but workers learn only now that the pass is over
+
+
+class _Fetcher:
+    """Downloads shards and pins them in their cache, or brings local ones into the page cache.
+
+    A fetch that fails is dropped. The read that needs the shard then tries for itself, and so
+    the error comes with the batch that it belongs to.
+    """
+
+    def __init__(self, threads: int) -> None:
+        self._pool = background.Pool(threads)
+        self._wanted: dict[str, ShardFile] = {}  # by local path
+        self._fetches: dict[str, Future[int | None]] = {}  # each gives its pin, if it has one
+
+    def want(self, files: Iterable[ShardFile]) -> None:
+        """Fetch as many as there is room for, in their order, and let go of all others."""
+        self._wanted = _within_room(files)
+        for path, fetch in list(self._fetches.items()):
+            if fetch.cancel() or path not in self._wanted:
+                self._fetches.pop(path).add_done_callback(_unpin)
+        for path, file in self._wanted.items():
+            if path not in self._fetches:
+                self._fetches[path] = self._pool.submit(self._pin if file.cache else _warm, file)
+
+    def close(self) -> None:
+        if self._pool.is_running:  # a forked child shares the pins, and must not undo them
+            self.want([])
+            self._pool.close()
+
+    def _pin(self, file: ShardFile) -> int | None:
+        while file.cache and file.local_path in self._wanted:
+            pin = file.cache.pin(file.folder, file.shard, keep=lambda path: path in self._wanted)
+            if pin is not None:
+                return pin
+            with background.resting():
+                background.sleep(_POLL_SECONDS)
+        return None
+
+
+def _within_room(files: Iterable[ShardFile]) -> dict[str, ShardFile]:
+    memory = _SHARE_OF_MEMORY * os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    most_pins = system.open_file_budget(_MOST_PINS)
+    wanted: dict[str, ShardFile] = {}
+    used = Counter[str]()  # by cache
+    for path, file in {file.local_path: file for file in files}.items():
+        if file.cache:
+            used[file.cache.folder.root] += file.shard.size
+            fits = used[file.cache.folder.root] <= file.cache.size and len(wanted) < most_pins
+        else:
+            used[""] += len(_token_bytes(file))
+            fits = used[""] <= memory and len(_token_bytes(file)) >= _LEAST_WARMED_BYTES
+        if fits:
+            wanted[path] = file
+    return wanted
+
+
+def _unpin(fetch: Future[int | None]) -> None:
+    pin = None if fetch.cancelled() or fetch.exception() else fetch.result()
+    if pin is not None:
+        system.unlock(pin)  # closing is not enough, as forked workers hold copies of it
+        os.close(pin)
+
+
+def _warm(file: ShardFile) -> None:
+    with open(file.folder.open(file.name), "rb") as opened:
+        for offset in _token_bytes(file)[::_ADVICE_BYTES]:
+            system.read_ahead(opened.fileno(), offset, _ADVICE_BYTES)
+            background.checkpoint()
+
+
+def _token_bytes(file: ShardFile) -> range:
+    """The plain labels that may follow a row store's records are never read."""
+    later = (span.offset for span in file.shard.side.values() if span.offset > file.offset)
+    return range(file.offset, min(later, default=file.shard.size))
+
+
+class _Window(NamedTuple):
+    """The draws from `start` up to `stop` read these shards and no others."""
+
+    start: int
+    stop: int
+    files: list[ShardFile]
 
 
 class _SourceShards:
     """The windows of one source, from the one in use onwards."""
 
     def __init__(self, view: View, stream: Stream, name: str) -> None:
-        self._view, self._stream = view, stream
-        self._key = key("order", stream.seed, stream.sources[name].salt) if stream.shuffle else None
+        self._size, self._stream = view.size, stream
+        self._key = key("order", stream.seed, stream.sources[name].salt)
         self._stores = view.store.leaves
         self._shards = Partition.of(len(store.shards) for store in self._stores)
-        self._later: Iterator[Window] = iter(())
-        self._windows: deque[tuple[Window, list[StoredShard]]] = deque()
+        self._has_cache = any(store.cache for store in self._stores)
+        self._later: Iterator[_Window] = iter(())
+        self._windows: deque[_Window] = deque()
+        try:
+            self._shard_rows = view.shard_rows()
+        except UsageError:  # the view goes back and forth between shards
+            self._shard_rows = np.zeros(0, np.int64)
+        # The store's number for each shard that the view has samples in
+        self._numbers = view.store.shards.parts(view.rows(firsts_of(self._shard_rows)))
 
-    def windows(self, first: int, stop: int) -> list[tuple[Window, list[StoredShard]]]:
+    def windows(self, first: int, stop: int) -> list[_Window]:
         """Return the windows of the draws from `first` up to `stop`, and those to fetch ahead."""
         if not len(self._shard_rows):
             return []
-        while self._windows and self._windows[0][0].stop <= first:
+        while self._windows and self._windows[0].stop <= first:
             self._windows.popleft()
         if not self._windows:
-            size = self._stream.window or 1
-            self._later = windows_from(first, self._shard_rows, size, self._key)
+            self._later = self._windows_from(first)
         ahead = 1 if self._stream.shuffle else _SHARDS_AHEAD
-        stop = min(max(stop, first + 1), first + 2 * self._view.size)  # more passes add no shard
-        while len(self._windows) < ahead or self._windows[-ahead][0].start < stop:
-            window = next(self._later)
-            self._windows.append((window, list(self.stored(window.shards))))
+        stop = min(max(stop, first + 1), first + 2 * self._size)  # more passes add no shard
+        while len(self._windows) < ahead or self._windows[-ahead].start < stop:
+            self._windows.append(next(self._later))
         return list(self._windows)
 
-    def in_use(self, draw: int) -> Iterable[StoredShard]:
+    def in_use(self, draw: int) -> Iterable[ShardFile]:
         """Return the shards among which the source's samples are shuffled at a draw."""
         if self._stream.shuffle and not self._stream.window:
-            return self.stored(np.arange(len(self._shard_rows)))
-        return next((shards for _, shards in self.windows(draw, draw + 1)), [])
+            return self._files(np.arange(len(self._shard_rows)))
+        return next((window.files for window in self.windows(draw, draw + 1)), [])
 
-    def stored(self, shards: Indices) -> Iterator[StoredShard]:
-        """Find the files of some of the view's shards. A derived store keeps its source's."""
-        for number in self._stored_shards[shards].tolist():
-            place, own_number = self._shards.locate(number)
+    def _windows_from(self, draw: int) -> Iterator[_Window]:
+        """Yield the window of `shuffle.windowed` that holds a draw, and all later ones."""
+        shards, size = len(self._shard_rows), self._stream.window or 1
+        for number in count(draw // self._size):
+            order = np.arange(shards)
+            if self._stream.shuffle:
+                order = shard_order(window_keys(self._key, number, shards))
+            starts = number * self._size + np.append(0, np.cumsum(self._shard_rows[order]))
+            place = max(0, int(np.searchsorted(starts, draw, "right")) - 1)
+            for first in range(place - place % size, shards, size):
+                stop = min(first + size, shards)
+                files = list(self._files(order[first:stop]))
+                yield _Window(int(starts[first]), int(starts[stop]), files)
+
+    def _files(self, shards: Indices) -> Iterator[ShardFile]:
+        """Find the files of some of the view's shards. With a cache, only downloads count."""
+        for place, number in map(self._shards.locate, self._numbers[shards].tolist()):
             store = self._stores[place]
-            if store.manifest and store.folder:
-                yield StoredShard(store.folder, store.manifest.shards[own_number], store.cache)
-
-    @cached_property
-    def _shard_rows(self) -> Indices:
-        try:
-            return self._view.shard_rows()
-        except UsageError:  # the view goes back and forth between shards
-            return np.zeros(0, np.int64)
-
-    @cached_property
-    def _stored_shards(self) -> Indices:
-        """The store's number for each shard that the view has samples in."""
-        rows = self._view.rows(np.cumsum(self._shard_rows) - self._shard_rows)
-        return self._view.store.shards.parts(rows)
+            if store.manifest and store.folder and (store.cache or not self._has_cache):
+                yield ShardFile(store.folder, store.manifest.shards[number], store.cache)
 
 
 class _Schedule:
@@ -155,7 +251,7 @@ class _Schedule:
         end = LAST if self._first.epoch else plan.timeline.at(plan.runs[-1][-1]).stop
         self._last_draws = stream.draws_at(end)
 
-    def at(self, step: StepRange) -> tuple[list[StoredShard], int]:
+    def at(self, step: StepRange) -> tuple[list[ShardFile], int]:
         """Return the shards to have, the most urgent first, and the position to ask again at."""
         start, stop = step.start, step.stop
         if self._stream.length_groups:
@@ -164,7 +260,7 @@ class _Schedule:
         firsts, stops = self._stream.draws_at(start), self._stream.draws_at(stop)
         change = min((s.position for s in self._stream.stages if s.position > start), default=LAST)
         shares, later_shares = self._shares(start), self._shares(change)
-        due: list[tuple[float, list[StoredShard]]] = []
+        due: list[tuple[float, list[ShardFile]]] = []
         unchanged = float(max(0, change - stop))  # for how many positions all this holds
         for name, source in self._sources.items():
             share, wait = shares.get(name), 0
@@ -172,9 +268,11 @@ class _Schedule:
                 share, wait = later_shares.get(name), max(0, change - stop)
             if not share:
                 continue
-            for window, shards in source.windows(firsts[name], stops[name]):
+            for window in source.windows(firsts[name], stops[name]):
                 if window.start < self._last_draws[name] and firsts[name] < self._last_draws[name]:
-                    due.append((wait + max(0, window.start - stops[name] + 1) / share, shards))
+                    due.append(
+                        (wait + max(0, window.start - stops[name] + 1) / share, window.files)
+                    )
                 # Half of the expected time, since a mixture's draws are not quite even.
                 for draws in (window.stop - firsts[name], window.start - stops[name]):
                     if draws >= 0:
@@ -187,11 +285,12 @@ class _Schedule:
     def warn_of_small_caches(self) -> None:
         draws, shares = self._stream.draws_at(self._first.start), self._shares(self._first.start)
         in_use = (s.in_use(draws[name]) for name, s in self._sources.items() if shares.get(name))
-        needed: dict[str, int] = {}
-        shards = {one.path: one for some in in_use for one in cached(some)}.values()
-        for one in shards:
-            needed[one.cache.folder.root] = needed.get(one.cache.folder.root, 0) + one.shard.size
-        for root, cache in {one.cache.folder.root: one.cache for one in shards}.items():
+        needed, caches = Counter[str](), {}
+        for file in {file.local_path: file for file in chain(*in_use)}.values():
+            if file.cache:
+                needed[file.cache.folder.root] += file.shard.size
+                caches[file.cache.folder.root] = file.cache
+        for root, cache in caches.items():
             if needed[root] <= cache.size:
                 continue
             advice = f"Raise cache_size to {2 * needed[root]:,}"

@@ -18,9 +18,9 @@ from h5store.format.runs import Partition
 from h5store.format.samples import LABEL, Samples
 from h5store.format.tokens import TARGET
 from h5store.hashing import Indices
+from h5store.io.files import DISK
 from h5store.loading.sources import Sources, fingerprint_of, size_of
 from h5store.order.stream import Stream
-from h5store.shards.range_reader import DISK
 from h5store.validation import checked_index, integer
 from h5store.views.joined import record_differences
 from h5store.views.view import View

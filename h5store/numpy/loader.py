@@ -1,13 +1,12 @@
 """The training loader without torch. Its workers are threads, since JAX does not survive a fork."""
 
 import sys
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from h5store.batching.backend import NUMPY
 from h5store.errors import UsageError
+from h5store.io.background import map_ahead
 from h5store.loading.loader import ResumableLoader, sampler_for
 from h5store.loading.reader import BatchReader, checked_padding
 from h5store.loading.sampler import Sampler
@@ -95,15 +94,5 @@ class Loader(ResumableLoader):
         requests = self._reader.requests(blocks)
         if here or not self._workers:
             yield from self._reader.batches(requests)
-            return
-        pool = ThreadPoolExecutor(self._workers, "h5store-loader")
-        waiting: deque[Future[Any]] = deque()
-        try:
-            for request in requests:
-                waiting.append(pool.submit(self._reader.load, request))
-                if len(waiting) > self._ahead:
-                    yield waiting.popleft().result()
-            while waiting:
-                yield waiting.popleft().result()
-        finally:
-            pool.shutdown(wait=False, cancel_futures=True)
+        else:
+            yield from map_ahead(self._reader.load, requests, self._ahead, self._workers)

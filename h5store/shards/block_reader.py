@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,9 +13,9 @@ from h5store.format.blocks import Records, inflate
 from h5store.format.runs import Partition, Pieces, Runs, firsts_of
 from h5store.format.tokens import Tokens
 from h5store.hashing import Indices
+from h5store.io.files import DISK, Range, RangeReader
 from h5store.kernel.arguments import OpenShards
 from h5store.shards.files import ShardFile, ShardFiles, close_evicted
-from h5store.shards.range_reader import DISK, Range, RangeReader
 from h5store.shards.table_reader import JoinedTable
 
 Wanted = TypeVar("Wanted")
@@ -44,7 +44,7 @@ class BlockReader:
         self._noun, self._frames, self._ranges = noun, frames, RangeReader()
         self._table = np.full((len(blocks), 3), -1, np.int64)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         """Descriptors belong to one process."""
         return BlockReader, (self.files, self.dtype, self.blocks, self._noun, self._frames)
 
@@ -101,7 +101,7 @@ class BlockReader:
         for shard in dict.fromkeys(closed.tolist()):
             file, entry = self.files[shard], self._table[shard]
             if not file.remote:
-                descriptor = file.descriptor or file.open()
+                descriptor = file.open()
                 descriptor.entries.append(entry)
                 entry.view(np.uint64)[:] = descriptor.number, file.offset, file.seed
                 added = True
@@ -140,7 +140,8 @@ class BlockReader:
 
     def _advise(self, blocks: Pieces) -> None:
         files = [self.files[shard] for shard in blocks.parts.tolist()]
-        self._ranges.advise(self._ranges_of(files, blocks)[0])
+        for file, offset, size in self._ranges_of(files, blocks)[0]:
+            file.advise(offset, size)
 
     def _ranges_of(self, files: list[ShardFile], blocks: Pieces) -> tuple[list[Range], list[int]]:
         """Return the range of each run of blocks, and the size of each compressed one."""

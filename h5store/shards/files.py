@@ -2,99 +2,53 @@
 
 import contextlib
 import os
-import weakref
-from collections import deque
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from h5store.errors import StoreError
 from h5store.format.manifest import REPAIR, Shard
 from h5store.format.runs import Partition
-from h5store.hashing import Indices
-from h5store.io import system
 from h5store.io.cache import Cache
+from h5store.io.files import Descriptor, File
 from h5store.io.folder import Folder
 from h5store.io.remote import RemoteFolder
 
-_opened: deque["weakref.ref[ShardFile]"] = deque()
 _swept: dict[str, int] = {}  # each cache's time of change, when its evicted copies were last closed
 
 
-class Descriptor:
-    """Closes when the last reference goes, so eviction never closes it under another thread."""
-
-    __slots__ = ("entries", "number")
-
-    def __init__(self, number: int) -> None:
-        self.number = number
-        self.entries: list[Indices] = []  # the rows of the kernel's tables that name it
-
-    def __del__(self, close: Callable[[int], None] = os.close) -> None:
-        for entry in self.entries:
-            if entry[0] == self.number:
-                entry[0] = -1
-        close(self.number)
-
-
-class ShardFile:
+class ShardFile(File):
     def __init__(self, folder: Folder, shard: Shard, cache: Cache | None) -> None:
-        self.folder, self.shard, self.cache = folder, shard, cache
+        super().__init__(folder, shard.name)
+        self.shard, self.cache = shard, cache
         self.offset, self.seed = shard.offset, int(shard.id, 16)
         self.remote = folder if isinstance(folder, RemoteFolder) and not cache else None
-        self.descriptor: Descriptor | None = None
 
-    def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"descriptor": None}
-
-    def __str__(self) -> str:
-        return self.folder.show(self.shard.name)
-
-    def open(self) -> Descriptor:
-        _make_room()
-        if self.cache:
-            descriptor = Descriptor(self.cache.open(self.folder, self.shard))
-            close_evicted(self.cache)
-        else:
-            descriptor = self._open_in_place()
-        size = os.fstat(descriptor.number).st_size
-        if size != self.shard.size:
-            raise StoreError(f"{self} has {size:,} bytes, not {self.shard.size:,}. {REPAIR}")
-        self.descriptor = descriptor
-        _opened.append(weakref.ref(self))
-        return descriptor
-
-    def _open_in_place(self) -> Descriptor:
-        with self.folder.failing("read", self.shard.name):
-            try:
-                return Descriptor(self.folder.open(self.shard.name))
-            except FileNotFoundError:
-                raise StoreError(f"{self} is missing. {REPAIR}") from None
+    @property
+    def local_path(self) -> str:
+        """Where it is read from: its copy, if it has a cache."""
+        return (self.cache.folder if self.cache else self.folder).path(self.name)
 
     def damaged(self, what: str) -> StoreError:
         if not self.cache:
-            return StoreError(f"{self}{what}. {REPAIR}")
-        self.descriptor = None
+            return StoreError(f"{self.shown}{what}. {REPAIR}")
+        self.close()
         self.cache.drop(self.shard)  # it was whole when it was copied
         cache = self.cache.folder.shown
-        return StoreError(f"{self}{what}. Its copy in {cache} is now deleted, so try again.")
+        return StoreError(f"{self.shown}{what}. Its copy in {cache} is now deleted, so try again.")
 
-    def read(self, offset: int, size: int) -> bytes:
-        if self.remote:
-            return self.remote.ranges([(self.shard.name, offset, size)])[0]
-        descriptor, data = self.descriptor or self.open(), b""
-        with self.folder.failing("read", self.shard.name):
-            while len(data) < size:
-                more = os.pread(descriptor.number, size - len(data), offset + len(data))
-                if not more:
-                    raise self.damaged(" was cut short while it was open")
-                data += more
-        return data
-
-    def advise(self, offset: int, size: int) -> None:
-        """Ask the kernel to fetch a range. Never opens a file: that could mean a download."""
-        descriptor = self.descriptor
-        if descriptor:
-            system.read_ahead(descriptor.number, offset, size)
+    def _open(self) -> Descriptor:
+        if self.cache:
+            descriptor = Descriptor(self.cache.open(self.folder, self.shard))
+            close_evicted(self.cache)
+            return descriptor
+        try:
+            descriptor = super()._open()
+        except FileNotFoundError:
+            raise self.damaged(" is missing") from None
+        size = os.fstat(descriptor.number).st_size
+        if size != self.shard.size:
+            raise self.damaged(f" has {size:,} bytes, not {self.shard.size:,}")
+        return descriptor
 
 
 class ShardSet(NamedTuple):
@@ -127,15 +81,6 @@ class ShardFiles(dict[int, ShardFile]):
         return self._uncached.setdefault(number, ShardFile(file.folder, file.shard, None))
 
 
-def _make_room() -> None:
-    """Keep to a quarter of the process's descriptors."""
-    budget = system.open_file_budget(4096)
-    while len(_opened) >= budget:
-        file = _opened.popleft()()
-        if file:
-            file.descriptor = None
-
-
 def close_evicted(cache: Cache) -> None:
     """A deleted copy takes up the disk for as long as anyone has it open."""
     root = cache.folder.root
@@ -143,8 +88,8 @@ def close_evicted(cache: Cache) -> None:
         changed = os.stat(root).st_mtime_ns
         if _swept.get(root) != changed:
             _swept[root] = changed
-            for reference in list(_opened):
-                file = reference()
-                held = file.descriptor if file and file.cache else None
-                if file and held and not os.fstat(held.number).st_nlink:
-                    file.descriptor = None
+            for file in ShardFile.pool:
+                descriptor = file.descriptor
+                is_copy = isinstance(file, ShardFile) and file.cache
+                if is_copy and descriptor and not os.fstat(descriptor.number).st_nlink:
+                    file.close()

@@ -167,7 +167,9 @@ class RowStore(HDF5Store):
                 )
                 if len(wrong):
                     row = start + wrong[0, 0]
-                    raise StoreError(f"{file}, row {row}: `{name}` does not agree with the record.")
+                    raise StoreError(
+                        f"{file.shown}, row {row}: `{name}` does not agree with the record."
+                    )
 
 
 class RowWriter(ShardWriter):

@@ -123,5 +123,7 @@ def _check_hash(file: ShardFile) -> None:
             digest_in_parts(file.read(at, min(VERIFY_BYTES, end - at)) for at in starts)
             != span.hash
         ):
-            raise StoreError(f"{file} is damaged outside its records: `{name}` has a wrong hash.")
-    raise StoreError(f"{file} is damaged outside its records: its hash is wrong.")
+            raise StoreError(
+                f"{file.shown} is damaged outside its records: `{name}` has a wrong hash."
+            )
+    raise StoreError(f"{file.shown} is damaged outside its records: its hash is wrong.")

@@ -163,7 +163,7 @@ def test_a_file_that_changes_while_it_is_read_is_an_error(copied, damage):
     store[0]
     path.write_bytes(path.read_bytes()[:100] if damage == "cut" else bytes(4 * len(IDS)))
     os.utime(path, (0, 0))
-    with pytest.raises(StoreError, match=r"sentences\.bin (is cut short|has changed)"):
+    with pytest.raises(StoreError, match=r"sentences\.bin (was cut short|has changed)"):
         store[4]
 
 

@@ -228,7 +228,7 @@ store = h5store.open(sys.argv[1])
 read = lambda: [store[i]["input_ids"][0] for i in range(60)] == list(range(60))
 assert read()
 if not (child := os.fork()):
-    os._exit(int(bool(files._handles) or not read()))
+    os._exit(int(any(file.descriptor for file in files.ModelZooShard.pool) or not read()))
 assert read() and os.waitpid(child, 0)[1] == 0
 """
     folder_of(tmp_path, counting(60), shard_rows=1)

@@ -20,9 +20,9 @@ from h5store.format.runs import Runs
 from h5store.format.samples import Fields
 from h5store.format.schema import Schema
 from h5store.format.tokens import Tokens
+from h5store.io.files import DISK
 from h5store.kernel import portable
 from h5store.kernel.arguments import RowForm
-from h5store.shards.range_reader import DISK
 
 compiled = pytest.importorskip("h5store.kernel.compiled")
 

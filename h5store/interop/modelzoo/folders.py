@@ -62,9 +62,7 @@ def open_folders(
         for name, size in folder.sizes().items()
         if name.endswith(".h5") and size >= 0
     )
-    files = [
-        (number, ModelZooShard(path, folders[number].show(name))) for path, number, name in listed
-    ]
+    files = [(number, ModelZooShard(folders[number].show(name))) for _, number, name in listed]
     files = [(number, file) for number, file in files if file.rows]
     if not files:
         raise StoreError(f"The shards of {folders[0].shown} hold no rows.")
@@ -140,7 +138,7 @@ class _InPlace(Source):
 
     def _paths(self, row: int) -> tuple[bytes, ...]:
         number, offset = self._stored.locate(row)
-        [stored] = self.files[number].read(PATHS, [offset])
+        [stored] = self.files[number].read_rows(PATHS, [offset])
         try:
             paths: list[str] = [path.decode() for path in np.ravel(stored).tolist()]
         except (UnicodeDecodeError, AttributeError):
@@ -158,7 +156,7 @@ class SampleStore(_InPlace):
         }
         for number, slots, offsets in self._stored.split(rows):
             for name, dataset in datasets.items():
-                read = self.files[number].read(name, offsets.tolist())
+                read = self.files[number].read_rows(name, offsets.tolist())
                 for slot, values in zip(slots.tolist(), read, strict=True):
                     dataset[slot] = values
         stacks = [datasets.pop(name).swapaxes(0, 1) for name in ("data", "labels") if name in types]
@@ -191,7 +189,7 @@ class CorpusStore(_InPlace):
         places = firsts_of(pieces.lengths)
         for number, own in groups(pieces.parts):
             bounds = pieces.offsets[own].tolist(), (pieces.offsets + pieces.lengths)[own].tolist()
-            read = self.files[number].read("data", list(map(slice, *bounds)))
+            read = self.files[number].read_rows("data", list(map(slice, *bounds)))
             for place, values in zip(places[own].tolist(), read, strict=True):
                 ids.reshape(-1)[place : place + len(values)] = values
         return {"input_ids": ids}

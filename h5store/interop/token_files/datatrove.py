@@ -6,8 +6,8 @@ import numpy as np
 
 from h5store.errors import StoreError
 from h5store.hashing import Indices, digest
+from h5store.interop.plain_file import PlainFile
 from h5store.interop.token_files.index import DocumentIndex
-from h5store.interop.token_files.plain_file import PlainFile
 from h5store.interop.token_files.store import REPAIR, IdFile, TokenFileStore
 from h5store.io.folder import Folder
 from h5store.stores.tokenizer import NamedTokenizer
@@ -20,9 +20,7 @@ def has_index(path: str) -> bool:
 
 
 def open_datatrove(path: str, tokenizer: NamedTokenizer | None) -> TokenFileStore:
-    parent, name = os.path.split(path)
-    folder = Folder(parent or os.curdir)
-    file, index = PlainFile(folder, name), DatatroveIndex(PlainFile(folder, name + INDEX))
+    file, index = PlainFile(path), DatatroveIndex(PlainFile(path + INDEX))
     id_bytes = stated_id_bytes(path) or file.size // index.tokens
     if id_bytes not in (2, 4) or file.size != id_bytes * index.tokens:
         raise StoreError(
@@ -30,8 +28,8 @@ def open_datatrove(path: str, tokenizer: NamedTokenizer | None) -> TokenFileStor
             f"{index.file.shown}. It is cut short, or they do not belong together. {REPAIR}"
         )
     files, loss_mask = [file, index.file], None
-    if os.path.exists(folder.path(name + LOSS_MASK)):
-        loss_mask = IdFile(PlainFile(folder, name + LOSS_MASK), np.dtype("u1"))
+    if os.path.exists(os.path.expanduser(path + LOSS_MASK)):
+        loss_mask = IdFile(PlainFile(path + LOSS_MASK), np.dtype("u1"))
         files.append(loss_mask.file)
         if loss_mask.tokens != index.tokens:
             raise StoreError(

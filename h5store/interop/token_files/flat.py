@@ -11,11 +11,10 @@ from numpy.typing import NDArray
 
 from h5store.errors import StoreError, UsageError
 from h5store.hashing import Indices, digest
+from h5store.interop.plain_file import PlainFile
 from h5store.interop.token_files import datatrove, olmo
 from h5store.interop.token_files.index import DocumentIndex, ListedIndex
-from h5store.interop.token_files.plain_file import PlainFile
 from h5store.interop.token_files.store import REPAIR, IdFile, TokenFileStore
-from h5store.io.folder import Folder
 from h5store.stores.tokenizer import NamedTokenizer
 
 NO_EOS = -1  # each file is one document
@@ -36,7 +35,7 @@ def open_flat(
     tokenizer: NamedTokenizer | None,
 ) -> TokenFileStore:
     """Open a file of ids, with the loss mask that OLMo or datatrove wrote beside it."""
-    file = _plain_file(path)
+    file = PlainFile(path)
     llmc = _llmc_header(file)
     ids = _ids_in(file, llmc or _npy_header(file), dtype)
     if eos_id is None and tokenizer:
@@ -61,11 +60,6 @@ def open_flat(
     return TokenFileStore(path, "flat", fingerprint, ids, index, tokenizer, loss_mask)
 
 
-def _plain_file(path: str) -> PlainFile:
-    parent, name = os.path.split(path)
-    return PlainFile(Folder(parent or os.curdir), name)
-
-
 def _llmc_delimiter(tokenizer: NamedTokenizer) -> int | None:
     """llm.c starts a document with GPT-2's only special token, or with Llama 3's BOS."""
     bos_id: int | None = getattr(tokenizer.load(), "bos_token_id", None)
@@ -76,7 +70,7 @@ def _loss_mask(path: str, ids: IdFile) -> IdFile | None:
     mask_path = path + datatrove.LOSS_MASK if path.endswith(datatrove.IDS) else olmo.mask_of(path)
     if not mask_path or not os.path.exists(os.path.expanduser(mask_path)):
         return None
-    file = _plain_file(mask_path)
+    file = PlainFile(mask_path)
     mask = _ids_in(file, _npy_header(file, kinds="biu") or (IdFile(file, _BYTE), file.size), None)
     if mask.tokens != ids.tokens:
         raise StoreError(

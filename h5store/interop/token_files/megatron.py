@@ -7,8 +7,8 @@ import numpy as np
 
 from h5store.errors import StoreError
 from h5store.hashing import Indices, digest
+from h5store.interop.plain_file import PlainFile
 from h5store.interop.token_files.index import DocumentIndex
-from h5store.interop.token_files.plain_file import PlainFile
 from h5store.interop.token_files.store import REPAIR, IdFile, TokenFileStore
 from h5store.io.folder import Folder
 from h5store.stores.tokenizer import NamedTokenizer
@@ -33,17 +33,13 @@ def index_paths(path: str) -> list[str]:
 
 def is_empty(index_path: str) -> bool:
     """Whether a pair holds nothing, as that of a task which got no documents does."""
-    parent, name = os.path.split(index_path)
-    folder = Folder(parent or os.curdir)
-    _, sequences, _ = _header(PlainFile(folder, name))
-    return not sequences and not PlainFile(folder, name.removesuffix(INDEX) + IDS).size
+    _, sequences, _ = _header(PlainFile(index_path))
+    return not sequences and not PlainFile(index_path.removesuffix(INDEX) + IDS).size
 
 
 def open_megatron(index_path: str, tokenizer: NamedTokenizer | None) -> TokenFileStore:
-    parent, name = os.path.split(index_path)
-    folder = Folder(parent or os.curdir)
-    index = MegatronIndex(PlainFile(folder, name))
-    ids = IdFile(PlainFile(folder, name.removesuffix(INDEX) + IDS), index.dtype)
+    index = MegatronIndex(PlainFile(index_path))
+    ids = IdFile(PlainFile(index_path.removesuffix(INDEX) + IDS), index.dtype)
     expected = index.tokens * index.dtype.itemsize
     if ids.file.size != expected:
         raise StoreError(

@@ -16,8 +16,8 @@ from h5store.format.samples import LINE, Fields, Samples
 from h5store.format.schema import Schema, id_dtype
 from h5store.format.tokens import START, TARGET, Tokens
 from h5store.hashing import Indices
+from h5store.interop.plain_file import PlainFile
 from h5store.interop.token_files.index import DocumentIndex
-from h5store.interop.token_files.plain_file import PlainFile
 from h5store.kernel.arguments import OpenIds
 from h5store.source import Origins, TokenSource, check_all
 from h5store.stores.tokenizer import NamedTokenizer
@@ -42,11 +42,9 @@ class IdFile(NamedTuple):
         return (self.file.size - self.offset) // self.dtype.itemsize
 
     def read(self, starts: Indices, lengths: Indices) -> NDArray[Any]:
-        ids = np.empty(lengths.sum(), self.dtype)
         size = self.dtype.itemsize
-        places, offsets = firsts_of(lengths) * size, starts * size + self.offset
-        self.file.read_into(ids, places.tolist(), offsets.tolist(), (lengths * size).tolist())
-        return ids
+        offsets, sizes = starts * size + self.offset, lengths * size
+        return self.file.ranges(offsets.tolist(), sizes.tolist(), self.dtype)
 
 
 class TokenFileStore(TokenSource):
@@ -126,9 +124,10 @@ class TokenFileStore(TokenSource):
     def read_runs(self, runs: Runs, downloads: bool = True) -> Tokens:
         tokens, edges, (file, dtype, offset) = None, self.index.edges, self.ids
         if edges is not None and not self.loss_mask:
-            with file.reading() as descriptor:
-                source = OpenIds(descriptor, offset, dtype, self._id_limit, edges)
-                tokens = kernel.loops.read_ids(source, runs)
+            descriptor = file.open()
+            source = OpenIds(descriptor.number, offset, dtype, self._id_limit, edges)
+            tokens = kernel.loops.read_ids(source, runs)
+            file.expect_unchanged(descriptor)
         ids, flags, _ = self._read_runs(runs.merged()) if tokens is None else tokens
         return Tokens(ids.astype(self._id_type, copy=False), flags, runs.lengths)
 

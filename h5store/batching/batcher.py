@@ -7,7 +7,7 @@ from itertools import pairwise
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike
 
 from h5store import kernel
 from h5store.batching.backend import Backend
@@ -16,7 +16,7 @@ from h5store.batching.request import BatchRequest, Padding
 from h5store.batching.styles import Style, masked
 from h5store.errors import UsageError
 from h5store.format.layouts import Layout
-from h5store.format.runs import Runs, firsts_of, pad_runs
+from h5store.format.runs import Array, Runs, firsts_of, pad_runs
 from h5store.format.samples import LABEL, PAD_ID, Samples
 from h5store.format.schema import IGNORE, Arrays, ColumnInfo, Schema
 from h5store.format.tokens import SECOND, TARGET, Tokens
@@ -92,7 +92,10 @@ class Batcher:
     ) -> tuple[Arrays, Rows]:
         """Return one sequence's keys, as [samples, width] or with no `widths` as [1, tokens]."""
         style, (prefix, targets) = self.style, self.layout.sequences[number]
-        tokens, labels = samples.sequences[number], samples.labels and samples.labels[number]
+        tokens, labels = (
+            samples.sequences[number],
+            samples.labels[number] if samples.labels else None,
+        )
         if style.name == "mlm" and self.schema.tokenizer:
             tokens, labels = masked(tokens, self.schema.tokenizer, style.mlm_probability, request)
         padded = widths is not None
@@ -104,14 +107,19 @@ class Batcher:
         if padded and self.collator.pad_id is None and (tokens.lengths < width).any():
             self.collator.filling("input_ids")  # which raises
         rows = kernel.loops.build_batch(tokens, form)
-        if isinstance(labels, np.ndarray):
-            rows = _with_labels(rows, tokens, labels, form, samples.marks.get(PAD_ID))
+        if labels is not None:
+            rows = _with_labels(rows, tokens, labels, form)
+        if padded and PAD_ID in samples.marks:
+            for row in np.flatnonzero(tokens.lengths < width).tolist():
+                rows.ids[row, tokens.lengths[row] :] = samples.marks[PAD_ID][row]
         if targets == "masked":
             arrays = self._next_token_keys(rows, tokens.lengths, form, prefix)
         elif targets == "all":
             arrays = {"labels": _laid_out(tokens.ids, tokens.lengths, form, IGNORE, np.int64)}
         else:
             arrays = self._input_keys(rows, tokens, form)
+        if not (self._token_columns or request.filler):
+            return arrays, rows
         columns = {}
         for name in self._token_columns:
             values, _, counts = samples.columns[prefix + name]
@@ -236,14 +244,8 @@ def _is_signed(array: Any) -> bool:
     return bool(array.is_signed()) if hasattr(array, "is_signed") else True
 
 
-def _with_labels(
-    rows: Rows, tokens: Tokens, labels: NDArray[Any], form: RowForm, pad_ids: Indices | None
-) -> Rows:
+def _with_labels(rows: Rows, tokens: Tokens, labels: Array, form: RowForm) -> Rows:
     """Put in labels that are not the tokens' own ids. Shifted ones are shifted already."""
-    if pad_ids is not None and form.padded:
-        np.copyto(
-            rows.ids, pad_ids[:, None], where=np.arange(form.width) >= tokens.lengths[:, None]
-        )
     labels = _laid_out(labels, tokens.lengths, form, IGNORE, np.int64)
     if not form.shifted:
         np.putmask(labels, rows.labels == IGNORE, IGNORE)
@@ -254,8 +256,8 @@ def _with_labels(
 
 
 def _laid_out(
-    values: NDArray[Any], lengths: Indices, form: RowForm, padding: int, dtype: Any = None
-) -> NDArray[Any]:
+    values: Array, lengths: Indices, form: RowForm, padding: int, dtype: DTypeLike | None = None
+) -> Array:
     """Give values for tokens the shape of their tokens, in a new array."""
     if lengths.max(initial=0) > form.width:
         kept = Runs(firsts_of(lengths), np.minimum(lengths, form.width))

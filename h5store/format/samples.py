@@ -55,6 +55,8 @@ class Samples(NamedTuple):
             [Tokens(ids[run], flags[run], lengths[part]) for part, run in _runs(lengths, edges)]
             for ids, flags, lengths in self.sequences
         ]
+        if not (self.marks or self.images or self.columns or self.labels):
+            return [Samples(own, {}, [], {}) for own in zip(*sequences, strict=True)]
         labels = [
             [values[run] for _, run in _runs(tokens.lengths, edges)]
             for tokens, values in zip(self.sequences, self.labels, strict=False)
@@ -73,13 +75,15 @@ class Samples(NamedTuple):
 
     @staticmethod
     def join(parts: "Sequence[Samples]") -> "Samples":
-        first = parts[0]
+        first, labels = parts[0], []
+        if any(part.labels for part in parts):
+            labels = [part.labels or [tokens.ids for tokens in part.sequences] for part in parts]
         return Samples(
             tuple(map(Tokens.join, zip(*(part.sequences for part in parts), strict=True))),
             {name: np.concatenate([part.marks[name] for part in parts]) for name in first.marks},
             [images for part in parts for images in part.images],
             {name: Column.join([part.columns[name] for part in parts]) for name in first.columns},
-            tuple(map(np.concatenate, zip(*(part.labels for part in parts), strict=True))),
+            tuple(map(np.concatenate, zip(*labels, strict=True))),
         )
 
 

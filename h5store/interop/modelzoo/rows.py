@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from h5store.errors import StoreError
 from h5store.format.layouts import MODEL_ZOO, PREFERENCE, TEXT, Layout, layout_of
-from h5store.format.runs import pad_runs
+from h5store.format.runs import Array, Runs, pad_runs
 from h5store.format.samples import PAD_ID, Fields, Samples
 from h5store.format.schema import IGNORE, Arrays, Schema
 from h5store.format.tokens import START, TARGET, Tokens
@@ -69,6 +69,11 @@ class ModelZooRows(Wrapper):
     def __init__(self, child: Source, layout: Layout) -> None:
         super().__init__(child)
         self.layout, self.width = layout, (child.schema.details["seq_len"],) * len(layout.sequences)
+        stored = {field.name: field.dtype for field in child.schema.fields}  # perhaps narrower
+        self._features = {
+            name: child.columns[name].model_copy(update={"dtype": stored[name]})
+            for name in child.schema.details["features"]
+        }
         self.splits_documents = kind_of(child.schema) == "corpus"
 
     def __getitem__(self, index: int) -> dict[str, Any]:
@@ -77,8 +82,7 @@ class ModelZooRows(Wrapper):
     def read(self, indices: Indices, fields: Fields) -> Samples:
         if not fields.tokens:
             return self.child.read(indices, fields)
-        features = {name: self.columns[name] for name in self.schema.details["features"]}
-        stored = self.child.read(indices, fields._replace(tokens=False, columns=features))
+        stored = self.child.read(indices, fields._replace(tokens=False, columns=self._features))
         arrays = {name: column.values for name, column in stored.columns.items()}
         sequences, labels = [], []
         for prefix in self.layout.prefixes:
@@ -90,6 +94,8 @@ class ModelZooRows(Wrapper):
             tokens, own_labels = _flat(rows if masked or fields.shifted else rows.unshifted())
             sequences.append(tokens)
             labels.append(own_labels)
+        if not fields.shifted and all(map(_are_own_ids, sequences, labels)):
+            labels = []  # as they mostly are
         return Samples(tuple(sequences), stored.marks, stored.images, {}, tuple(labels))
 
 
@@ -213,11 +219,15 @@ def _flat(rows: ShiftedRows) -> tuple[Tokens, NDArray[Any]]:
     if rows.lengths.min(initial=flags.shape[1]) == flags.shape[1]:
         ids, flags, labels = (values.ravel() for values in arrays)
     else:
-        real = np.arange(flags.shape[1]) < rows.lengths[:, None]
-        ids, flags, labels = (values[real] for values in arrays)
+        real = Runs(np.arange(len(flags)) * flags.shape[1], rows.lengths)
+        ids, flags, labels = real.take_each(*(values.ravel() for values in arrays))
     if ids.dtype == np.int32 and ids.min(initial=0) >= 0:
         ids = ids.view(np.uint32)  # which the kernel takes
     return Tokens(ids, flags, rows.lengths), labels
+
+
+def _are_own_ids(tokens: Tokens, labels: Array) -> bool:
+    return not ((tokens.ids != labels) & (tokens.flags & TARGET).view(bool)).any()
 
 
 def _ends(real: Mask) -> Indices:

@@ -198,6 +198,10 @@ class Source(Store):
             )
         return self.columns[name]
 
+    def tokenizer_files(self) -> dict[str, bytes]:
+        """For a store on disk: return the files of its tokenizer, by their names in a store."""
+        return {}
+
     def kept_columns(self, index: int) -> list[dict[str, Any]]:
         """Return the kept columns of each document in a sample, with None for a null."""
         return [self._values(index)] if self.width is None else []

@@ -1,5 +1,6 @@
 """Small loaders with no cursor. Quantizers peek at a loader, then read it several times."""
 
+import copy
 import warnings
 from collections.abc import Callable, Iterator
 from functools import cached_property, partial
@@ -8,21 +9,24 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.nn.utils.rnn import pad_sequence
+from xxhash import xxh3_64_hexdigest
 
 from h5store.batching.collate import Collator
 from h5store.errors import UsageError
-from h5store.format.samples import Fields
-from h5store.format.schema import IGNORE
+from h5store.format.layouts import layout_of
+from h5store.format.runs import Partition
+from h5store.format.samples import Fields, Samples
+from h5store.format.schema import Schema
+from h5store.format.tokens import Tokens
 from h5store.hashing import Indices, key
 from h5store.inspection import tracing
 from h5store.loaders.dataset import HDF5Dataset, Mixture
 from h5store.loaders.evaluation import OnceLoader, OnceSampler
 from h5store.loading.mixture import slots_by_source
 from h5store.opening import open_store
-from h5store.order.sharding import SampleBlock
 from h5store.order.shuffle import shuffled
 from h5store.packing.rules import rules_of
+from h5store.source import Source
 from h5store.views.view import View
 
 DEFAULT_SEQ_LEN = 2048  # where the source has no row length of its own
@@ -38,20 +42,17 @@ class Choice(NamedTuple):
     full_rows: bool
 
 
-class _OrderedSampler(OnceSampler):
-    """Gives all samples to one rank. `order` interleaves a mixture's sources."""
+class _InMemory(Source):
+    """Token sequences that were never stored."""
 
-    def __init__(self, dataset: Any, batch_size: int, order: Indices | None) -> None:
-        super().__init__(dataset, batch_size, None, 0, 1)
-        self._order = order
+    def __init__(self, tokens: Tokens, schema: Schema) -> None:
+        self._samples = Samples((tokens,), {}, [], {})
+        self.path, self.fingerprint = "<calibration rows>", xxh3_64_hexdigest(tokens.ids)
+        self.schema, self.layout, self.width = schema, layout_of(schema), None
+        self.shards, self.tokens = Partition.of([len(tokens.lengths)]), len(tokens.ids)
 
-    def blocks(self) -> Iterator[SampleBlock]:
-        for block in super().blocks():
-            if self._order is None:
-                yield block
-            else:
-                firsts = block.indices - block.positions
-                yield block._replace(indices=firsts + self._order[block.positions])
+    def read(self, indices: Indices, fields: Fields) -> Samples:
+        return copy.deepcopy(self._samples.take(indices))
 
 
 class CalibrationLoader(OnceLoader):
@@ -59,13 +60,13 @@ class CalibrationLoader(OnceLoader):
 
     def __init__(
         self,
-        dataset: Any,
+        dataset: object,
         texts: Callable[[], list[str | None]],
         batch_size: int,
         order: Indices | None = None,
         **options: Any,
     ) -> None:
-        super().__init__(dataset, _OrderedSampler(dataset, batch_size, order), **options)
+        super().__init__(dataset, OnceSampler(dataset, batch_size, None, 0, 1, order), **options)
         self._texts = texts
 
     @cached_property
@@ -75,36 +76,13 @@ class CalibrationLoader(OnceLoader):
 
 
 def of_rows(
-    rows: list[tuple[Indices, Indices]],
-    texts: list[str | None],
-    pad_id: int,
-    options: dict[str, Any],
+    rows: Tokens, texts: list[str | None], schema: Schema, options: dict[str, Any]
 ) -> CalibrationLoader:
-    samples = [
-        {
-            "input_ids": torch.from_numpy(ids),
-            "attention_mask": torch.ones(len(ids), dtype=torch.int64),
-            "labels": torch.from_numpy(labels),
-        }
-        for ids, labels in rows
-    ]
-    collate_fn = options.pop("collate_fn", None) or partial(_padded, pad_id=pad_id)
-    return CalibrationLoader(_Copies(samples), texts.copy, collate_fn=collate_fn, **options)
+    return CalibrationLoader(HDF5Dataset(_InMemory(rows, schema)), texts.copy, **options)
 
 
-class _Copies(list[dict[str, torch.Tensor]]):
-    """A collate function may write into its samples, and the next pass must be the same."""
-
-    def __getitem__(self, index: Any) -> Any:
-        return {name: values.clone() for name, values in super().__getitem__(index).items()}
-
-
-def _padded(samples: list[dict[str, torch.Tensor]], pad_id: int) -> dict[str, torch.Tensor]:
-    pads = {"input_ids": pad_id, "attention_mask": 0, "labels": IGNORE}
-    return {
-        name: pad_sequence([sample[name] for sample in samples], True, pad)
-        for name, pad in pads.items()
-    }
+def empty(options: dict[str, Any]) -> CalibrationLoader:
+    return CalibrationLoader([], list, **options)
 
 
 def of_dataset(dataset: HDF5Dataset, choice: Choice, options: dict[str, Any]) -> CalibrationLoader:
@@ -133,7 +111,7 @@ def of_mixture(mixture: Mixture, choice: Choice, options: dict[str, Any]) -> Cal
         if len(part):
             parts[name] = part
     if not parts:
-        return of_rows([], [], 0, options)
+        return empty(options)
     chosen = Mixture(parts)
     order = np.argsort(np.concatenate([slots[name][: len(part)] for name, part in parts.items()]))
     options = {"trim_padding": all(map(_has_tokens, parts.values()))} | options

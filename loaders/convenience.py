@@ -19,13 +19,16 @@ from h5store.loaders.models.vocabulary import check_tokenizer
 from h5store.loading.sources import size_of
 from h5store.loading.spec import Batched, check_backend
 from h5store.packing.truncation import EMPTY
-from h5store.preprocess import Settings, prepare, sources
+from h5store.preprocess import Settings, prepare
 from h5store.preprocess.api import SummaryWarning, settings_and_loaded
 from h5store.preprocess.calibration import choose
-from h5store.preprocess.jobs.dependencies import content_key
-from h5store.preprocess.sources.finding import names_files
-from h5store.preprocess.stages.stats import MUCH_PADDING
+from h5store.preprocess.documents.record_setup import recognise_inputs, record_files
+from h5store.preprocess.inputs.finding import find_inputs, names_files
+from h5store.preprocess.inputs.hugging_face import is_dataset
+from h5store.preprocess.keys import folded
+from h5store.preprocess.records.record_fn import RecordInputs
 from h5store.preprocess.tokenize import tokenizer as tokenizers
+from h5store.preprocess.tokenize.tokenizer import Loaded
 from h5store.source import Source
 from h5store.stores.decoding import BYTES
 from h5store.validation import integer
@@ -67,12 +70,14 @@ def text_loader(
     settings, loaded = _settings(tokenizer, defaults | given)
     if settings.splits:
         raise UsageError("text_loader makes one store. For splits, call prepare.")
-    inputs = sources.find_inputs(source, settings)
-    columns = {str(name).strip().lower() for record in sources.peek(inputs, 16) for name in record}
+    inputs = find_inputs(source, settings)
+    records = RecordInputs.of(inputs)
+    columns = {folded(name) for record in records.first[:16] for name in record}
     if text_column != "text" or ("text" in columns and settings.task in (None, "text")):
         settings = settings.model_copy(update={"text_column": text_column})
     loaded = tokenizers.load(settings.tokenizer, False) if loaded is None else loaded
-    out = os.path.join(_cache_folder(cache_dir), content_key(inputs, settings, loaded))
+    documents = record_files(settings, records, recognise_inputs(settings, records), loaded)
+    out = os.path.join(_cache_folder(cache_dir), documents.content_key())
     if not _is_store(out):
         try:
             with warnings.catch_warnings(action="ignore", category=SummaryWarning):
@@ -95,8 +100,8 @@ def _warn_of_losses(summary: Mapping[str, Any], path: str) -> None:
     lost = [f"{count:,} ({why})" for why, count in summary["dropped"].items() if why != EMPTY]
     if lost:
         warnings.warn(f"Records were left out: {', '.join(lost)}. See {path}.", stacklevel=3)
-    for warning in summary["warnings"]:
-        if MUCH_PADDING not in warning:  # padded rows are what was asked for
+    for code, warning in zip(summary.get("warning_codes", ()), summary["warnings"], strict=False):
+        if code != "padding":  # padded rows are what was asked for
             warnings.warn(f"{warning} {_FLAGS_AS_KEYWORDS}", SummaryWarning, stacklevel=3)
 
 
@@ -179,18 +184,18 @@ def _from_records(
     settings = _Calibrating.model_validate(settings.model_dump())
     records = _as_records(source, given.get("text_column", "text"))
     is_empty = isinstance(records, list) and not records
-    inputs = [] if is_empty else sources.find_inputs(records, settings)
+    inputs = [] if is_empty else find_inputs(records, settings)
     if not inputs or not choice.num_samples:
-        return calibration.of_rows([], [], 0, options)
+        return calibration.empty(options)
     chosen = choose(inputs, settings, loaded, choice.num_samples, choice.seed, choice.full_rows)
-    return calibration.of_rows(chosen.rows, chosen.texts, chosen.pad_id, options)
+    return calibration.of_rows(chosen.rows, chosen.texts, chosen.schema, options)
 
 
 class _Calibrating(Settings):
     default_splits = _SPLITS
 
 
-def _settings(tokenizer: Any, values: dict[str, Any]) -> tuple[Settings, Any]:
+def _settings(tokenizer: Any, values: dict[str, Any]) -> tuple[Settings, Loaded]:
     settings, loaded, _ = settings_and_loaded(values | {"tokenizer": tokenizer or ""})
     return settings, loaded
 
@@ -221,7 +226,7 @@ def _names_stores(source: Any) -> bool:
 
 def _choose_split(source: Any, split: str | None) -> tuple[Any, str | None]:
     """Take the split out of a dict or a folder of stores. Otherwise it is left to the reader."""
-    if isinstance(source, Mapping) and not sources.is_dataset(source):
+    if isinstance(source, Mapping) and not is_dataset(source):
         return source[_split_name(list(source), split)], None
     names = _stores_in(source) if isinstance(source, str | os.PathLike) else []
     if names:
@@ -245,7 +250,7 @@ def _as_records(source: Any, column: str) -> Any:
         return source
     if isinstance(source, Iterator):
         return ({column: one} if one is None or isinstance(one, str) else one for one in source)
-    if sources.is_dataset(source) or hasattr(source, "columns"):
+    if is_dataset(source) or hasattr(source, "columns"):
         return source
     if any(isinstance(item, str) for item in islice(source, 16)) and not names_files(source):
         return [{column: text} for text in source]

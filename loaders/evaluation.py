@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader, Dataset
 from h5store.batching.batcher import make_filler
 from h5store.batching.request import requests_of
 from h5store.errors import UsageError
+from h5store.hashing import Indices
 from h5store.loaders.base_loader import TorchLoader
 from h5store.loaders.dataset import Mixture
 from h5store.loaders.device import Device
@@ -55,19 +56,29 @@ def evaluation_loader(
 
 
 class OnceSampler(RankSampler):
+    """Gives each sample once over all ranks, in stored order or in `order`.
+
+    Ranks need batches of one size. With `fills`, the last is topped up with filler. Without, the
+    last samples, too few to divide, go to every rank.
+    """
+
     def __init__(
         self,
-        dataset: Any,
+        dataset: object,
         batch_size: int | None,
         global_batch_size: int | None,
         rank: int | None,
         world_size: int | None,
+        order: Indices | None = None,
+        fills: bool = True,
     ) -> None:
         super().__init__(batch_size, global_batch_size, rank, world_size)
-        self.dataset = dataset
+        self.dataset, self._order, self._fills = dataset, order, fills
+        sources = sources_of(dataset)
+        self._total, self._first = sum(sources.sizes.values()), min(sources.firsts.values())
 
     def __len__(self) -> int:
-        return -(-sum(sources_of(self.dataset).sizes.values()) // self.global_batch_size)
+        return self._total // self.global_batch_size + len(self._last_blocks())
 
     def __iter__(self) -> Iterator[list[int]]:
         refuse_accelerate(skipping_is_safe=True)
@@ -75,20 +86,35 @@ class OnceSampler(RankSampler):
             yield from requests_of(block)
 
     def blocks(self) -> Iterator[SampleBlock]:
-        sources = sources_of(self.dataset)
-        total, first = sum(sources.sizes.values()), min(sources.firsts.values())
-        size, stride, rank = self.batch_size, self.global_batch_size, self.rank
-        whole, left = divmod(total, stride)
-        steps = max(1, _BLOCK // size)
+        size, stride = self.batch_size, self.global_batch_size
+        whole, steps = self._total // stride, max(1, _BLOCK // size)
         for step in range(0, whole, steps):
-            starts = np.arange(step, min(step + steps, whole)) * stride + rank * size
-            positions = (starts[:, None] + np.arange(size)).ravel()
-            yield SampleBlock(positions + first, positions, size)
-        if left:  # the filler ends up last over all ranks
-            size = -(-left // self.world_size)
-            positions = whole * stride + rank * size + np.arange(size)
-            filler = int((positions >= total).sum())
-            yield SampleBlock(positions.clip(max=total - 1) + first, positions, size, filler=filler)
+            starts = np.arange(step, min(step + steps, whole)) * stride + self.rank * size
+            yield self._block((starts[:, None] + np.arange(size)).ravel(), size)
+        yield from self._last_blocks()
+
+    def batches(self) -> Iterator[tuple[Indices, bool]]:
+        """Yield the numbers of each batch's samples, and whether every rank has that batch."""
+        divisible = self._total - self._total % self.world_size
+        for block in self.blocks():
+            for numbers in block.positions.reshape(-1, block.batch_size):
+                yield numbers, not self._fills and bool(numbers[0] >= divisible)
+
+    def _last_blocks(self) -> list[SampleBlock]:
+        """Return the batches of the samples that make no whole step."""
+        total, ranks = self._total, self.world_size
+        left = total % self.global_batch_size
+        size = -(-left // ranks) if self._fills else left // ranks
+        batches = [total - left + self.rank * size + np.arange(size)] if size else []
+        for start in range(total - left + size * ranks, total, self.batch_size):
+            batches.append(np.arange(start, min(start + self.batch_size, total)))
+        return [self._block(positions, len(positions)) for positions in batches]
+
+    def _block(self, positions: Indices, size: int) -> SampleBlock:
+        numbers = positions.clip(max=self._total - 1)  # the filler ends up last over all ranks
+        numbers = numbers if self._order is None else self._order[numbers]
+        filler = int((positions >= self._total).sum())
+        return SampleBlock(numbers + self._first, positions, size, filler=filler)
 
 
 class OnceLoader(TorchLoader):

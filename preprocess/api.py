@@ -1,4 +1,4 @@
-"""`prepare`: the whole job, from naming the inputs to opening the store."""
+"""`prepare` and `import_tokens`: the whole job, from naming the inputs to opening the store."""
 
 import contextlib
 import logging
@@ -9,26 +9,30 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor
 from typing import Any
 
+from numpy.typing import DTypeLike
+
 from h5store.errors import StoreError, UsageError
 from h5store.format import manifest
+from h5store.interop.token_files.finding import open_token_files
 from h5store.io.folder import Folder, Location
 from h5store.io.locations import folder_at
+from h5store.preprocess.documents.from_stores import find_stores, stored_documents
+from h5store.preprocess.documents.record_setup import bytes_to_read, recognise_inputs, record_files
+from h5store.preprocess.documents.source import DocumentSource
 from h5store.preprocess.dry_run import preview
-from h5store.preprocess.from_stores.inputs import find_stores
-from h5store.preprocess.from_stores.job import make_store_job
-from h5store.preprocess.jobs.record_job import make_job, recognise_inputs
-from h5store.preprocess.records.record_fn import RecordFn
+from h5store.preprocess.inputs.finding import find_inputs
+from h5store.preprocess.inputs.reading import read_once
+from h5store.preprocess.records.record_fn import RecordFn, RecordInputs
 from h5store.preprocess.run.build import build
-from h5store.preprocess.run.executors import dask_executor
-from h5store.preprocess.run.plan import RecordRun, Run, StoreRun, bytes_to_read
-from h5store.preprocess.run.processes import Processes
+from h5store.preprocess.run.executors import Pool, dask_executor
+from h5store.preprocess.run.receipts import Run
 from h5store.preprocess.run.scheduler import Part
 from h5store.preprocess.settings import Settings, flag, settings_from
-from h5store.preprocess.sources import find_inputs
 from h5store.preprocess.tokenize import tokenizer as tokenizers
+from h5store.preprocess.tokenize.tokenizer import Loaded
 from h5store.shards.opening import open_hdf5
-from h5store.shards.store import HDF5Store
 from h5store.source import Source
+from h5store.stores.tokenizer import NamedTokenizer
 from h5store.urls import is_url, scrubbing
 from h5store.validation import read_yaml
 
@@ -84,47 +88,44 @@ def prepare(
     addresses = [name for name in [*named, out, scheduler] if isinstance(name, str)]
     with scrubbing(addresses, options), contextlib.ExitStack() as stack:
         folder = folder_at(out or os.devnull, options)
-        shared: dict[str, Any] = {"folder": folder, "overwrite": overwrite, "progress": progress}
-        processes = Processes(checked.workers, record_fn)
-        stack.callback(processes.stop, kill=True)  # if they never got a task
-        run: Run
-        input_stores = find_stores(inputs, checked.tokenizer, options)
-        if input_stores:
-            _check_store_inputs(input_stores, folder, checked, record_fn)
-            run = StoreRun(job=make_store_job(checked, input_stores), stores=input_stores, **shared)
+        stores = find_stores(inputs, checked.tokenizer, options)
+        if scheduler and not dry_run:
+            executor = stack.enter_context(dask_executor(scheduler))
+        pool = stack.enter_context(contextlib.closing(Pool(checked.workers, record_fn, executor)))
+        source: DocumentSource
+        if stores:
+            _check_store_inputs(stores, folder, checked, record_fn)
+            source = stored_documents(checked, stores)
         else:
             _check_record_inputs(checked)
             listed = find_inputs(inputs, checked, exclude=folder.root, storage_options=options)
-            recognised = recognise_inputs(checked, listed, record_fn)
+            records = RecordInputs.of(listed, record_fn)
+            columns = recognise_inputs(checked, records)
             if loaded is None:
                 # Remote code adds to sys.path as it loads, and processes copy that as they start.
-                starts_early = not (executor or scheduler or dry_run or trust_remote_code)
+                starts_early = not (executor or dry_run or trust_remote_code)
                 if starts_early and (overwrite or not _holds_a_store(folder, checked)):
-                    size = bytes_to_read(listed, checked) // share.of
-                    processes.start_for(size, recognised.columns.is_plain_text)
+                    pool.expect(bytes_to_read(listed) // share.of, columns.is_plain_text)
                 loaded = tokenizers.load(checked.tokenizer, trust_remote_code)
-            job = make_job(checked, listed, loaded, record_fn, processor, recognised)
-            run = RecordRun(job=job, inputs=listed, loaded=loaded, **shared)
+            source = record_files(checked, records, columns, loaded, processor)
         if dry_run:
-            print(preview(run))
+            print(preview(source))
             return None
-        if share.of > 1 and run.reads_once:
+        if share.of > 1 and read_once(source.inputs):
             raise UsageError("With part=, the inputs are read twice. Pass a list, not a generator.")
         stack.enter_context(folder.locked(shared=share.of > 1))
-        if scheduler:
-            executor = stack.enter_context(dask_executor(scheduler))
-        manifests = build(run, share, executor, processes)
+        manifests = build(Run(source, folder, overwrite, progress), share, pool)
     if not manifests:
         _log.info("Part %d of %d is done. The last part to end finishes the store.", *share)
         return None
-    stores = {name: open_hdf5(folder / name, manifests[name]) for name in run.job.splits}
-    for store in stores.values():
+    made = {name: open_hdf5(folder / name, manifests[name]) for name in source.splits}
+    for store in made.values():
         for warning in store.manifest.summary.get("warnings", ()):
             warnings.warn(f"{store.path}: {warning}", SummaryWarning, stacklevel=2)
-    return stores if checked.splits else stores[""]
+    return made if checked.splits else made[""]
 
 
-def settings_and_loaded(values: Mapping[str, object]) -> tuple[Settings, Any, Any]:
+def settings_and_loaded(values: Mapping[str, object]) -> tuple[Settings, Loaded, object]:
     """Check the settings. Return a loaded tokenizer and processor too, whose names they hold."""
     values = dict(values)
     tokenizer: Any = values.get("tokenizer")
@@ -171,7 +172,7 @@ def _check_store_inputs(
         )
     written = {_place(out / split) for split in ["", *(settings.splits or ())]}
     for store in stores:
-        if isinstance(store, HDF5Store) and _place(store.folder) in written:
+        if store.manifest and store.folder and _place(store.folder) in written:
             raise UsageError(f"{store.path} is an input and an output. Choose another --out.")
 
 
@@ -206,3 +207,27 @@ def _part(given: str | tuple[int, int] | None) -> Part:
     if not match or int(match[1]) >= int(match[2]):
         raise UsageError(f"--part is I/N, with I from 0 to N-1 as in 0/4, not {text!r}.")
     return Part(int(match[1]), int(match[2]))
+
+
+def import_tokens(
+    paths: Location | Sequence[Location],
+    out: Location,
+    *,
+    tokenizer: Location | None = None,
+    dtype: DTypeLike | None = None,
+    eos_id: int | None = None,
+    **options: Any,
+) -> Any:
+    """Copy Megatron's, datatrove's or flat token files into a store at `out`, and return it.
+
+    `paths` are files, folders or globs. A file with no header or index needs the `dtype` of its
+    ids. A file with no index is cut at each `eos_id`, by default the tokenizer's; with -1, it is
+    one document. Every id is checked against `tokenizer`, which the store then keeps. The other
+    keywords are those that `prepare` takes for a store, such as `workers`, `part` and `compress`.
+    """
+    given: list[Any] = list(paths) if isinstance(paths, list | tuple) else [paths]
+    if not given or not all(isinstance(path, str | os.PathLike) for path in given):
+        raise UsageError(f"Token files are named by a path or a list of paths, not {paths!r:.60}.")
+    named = None if tokenizer is None else NamedTokenizer(tokenizer)
+    stores = open_token_files([os.fspath(path) for path in given], named, dtype, eos_id)
+    return prepare(stores, out, **options)

@@ -1,69 +1,141 @@
 """A few rows of tokens, straight from raw inputs, with no store between."""
 
-from collections.abc import Iterable, Iterator, Sequence
+import heapq
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import chain, islice
-from typing import Any, NamedTuple
+from itertools import chain, count, islice, tee
+from typing import NamedTuple
 
 import numpy as np
 
 from h5store.errors import DataError, RecordError, UsageError
-from h5store.format.schema import IGNORE
-from h5store.format.tokens import TARGET, Tokens
-from h5store.hashing import Indices, key
+from h5store.format.layouts import LAYOUTS
+from h5store.format.samples import Samples
+from h5store.format.schema import Schema
+from h5store.format.tokens import Tokens
+from h5store.hashing import derive, key
 from h5store.order.shuffle import shuffled
 from h5store.packing.fit import Fit
-from h5store.preprocess.jobs.record_job import Job, Recognised, make_job
+from h5store.preprocess.documents.from_records import Gathered, RecordFiles, RecordReader
+from h5store.preprocess.documents.record_setup import record_files
+from h5store.preprocess.documents.source import Task
+from h5store.preprocess.documents.tokenizing import Outcome, rules_for
+from h5store.preprocess.inputs.input import Input, Numbered, Record, Rows
+from h5store.preprocess.inputs.reading import records
 from h5store.preprocess.records.detect import recognise
 from h5store.preprocess.records.examples import Dropped, located
+from h5store.preprocess.records.record_fn import RecordInputs
 from h5store.preprocess.settings import Settings
-from h5store.preprocess.sources import Input, sampling
-from h5store.preprocess.sources.inputs import Numbered, Record, Rows
-from h5store.preprocess.sources.sampling import SampledRecord
-from h5store.preprocess.stages.documents import rules_for, to_documents
-from h5store.preprocess.stages.record_loop import example_blocks
 from h5store.preprocess.tokenize import tokenizer as tokenizers
 from h5store.preprocess.tokenize.engines import FastMismatch
-from h5store.stores.decoding import BYTES, decode_bytes
+from h5store.preprocess.tokenize.tokenizer import Loaded
+from h5store.stores.decoding import BYTES
 
 _PEEK = 16
 _ANY_ID = 2**32
+_BUFFER = 4  # a stream is sampled from this many times the records that are wanted
+
+SampledRecord = tuple[str, Record | RecordError]  # after its input and line, for messages
 
 
 class Chosen(NamedTuple):
-    rows: list[tuple[Indices, Indices]]  # ids and labels, unpadded
+    rows: Tokens
     texts: list[str | None]  # None for a record that held ids
-    pad_id: int
-
-
-class _Document(NamedTuple):
-    tokens: Tokens
-    text: str | None
+    schema: Schema
 
 
 def choose(
     inputs: Sequence[Input],
     settings: Settings,
-    loaded: Any,
+    loaded: Loaded,
     count: int,
     seed: int | None,
     full_rows: bool,
 ) -> Chosen:
     """Return up to `count` rows: a document each, or with `full_rows` documents end to end."""
-    sampled = sampling.in_order(inputs) if seed is None else sampling.at_random(inputs, seed, count)
+    sampled = _in_order(inputs) if seed is None else _at_random(inputs, seed, count)
     first = _first(sampled, min(_PEEK, count))
     if not first:
         raise DataError(f"{inputs[0].name} holds no records.")
     if settings.tokenizer and loaded is None:
         loaded = tokenizers.load(settings.tokenizer, False)
-    job = _job(inputs[0].name, [record for _, record in first], settings, loaded, full_rows)
-    documents = _documents(job, chain(first, sampled))
-    if full_rows:
-        rows, texts = _full_rows(documents, count, job.fit.widths[0], seed, loaded)
-    else:
-        kept = list(islice(documents, count))
-        rows, texts = [_labelled(one.tokens) for one in kept], [one.text for one in kept]
-    return Chosen(rows, texts, job.tokenizer.info.pad_id)
+    source = _source(inputs[0].name, [record for _, record in first], settings, loaded, full_rows)
+    width, attempts = source.fit.widths[0], tee(chain(first, sampled))
+    wanted, most = count, 1
+    if full_rows:  # with a seed, one long document must not fill every row
+        wanted, most = count * width, count * width if seed is None else width
+
+    def collect(records: Iterator[SampledRecord], fast: bool) -> _InMemory:
+        reader, sink = _SampleReader(source, records, fast), _InMemory(wanted, most)
+        reader.pour({"": sink}, reader.refuse_bad, until=sink.is_full)
+        return sink
+
+    try:
+        sink = collect(attempts[0], settings.fast_tokenizer)
+    except FastMismatch:
+        sink = collect(attempts[1], fast=False)
+    rows, texts = Tokens.join(sink.tokens or [Tokens.of([], [])]), sink.texts
+    if not full_rows:
+        return Chosen(rows, texts, source.schema)
+    rows = rows.head(most) if sink.is_full() else rows
+    possible = len(rows.ids) // width
+    numbers = np.arange(min(count, possible))
+    has_spare = not sink.is_full() and possible > count
+    if has_spare and seed is not None:
+        # There are fewer documents than rows, so the rows are windows from all over them.
+        numbers = shuffled(numbers, possible, key("calibration", seed))
+    rows = rows.runs(numbers * width, np.full(len(numbers), width))
+    if (has_spare or len(texts) < len(numbers)) and None not in texts and source.decode:
+        texts = list(map(source.decode, rows.ids.reshape(-1, width).tolist()))
+    return Chosen(rows, texts, source.schema)
+
+
+class _InMemory:
+    """A sink that is full at `wanted` tokens, of which each document counts for at most `most`."""
+
+    def __init__(self, wanted: int, most: int) -> None:
+        self._missing, self._most = wanted, most
+        self.tokens: list[Tokens] = []
+        self.texts: list[str | None] = []
+
+    def add(self, documents: Samples) -> None:
+        for number in range(documents.size):
+            if not self.is_full():
+                self.tokens.append(documents.sequences[0].take(np.array([number])))
+                self.texts.append(documents.marks["text"][number])
+                self._missing -= min(len(self.tokens[-1].ids), self._most)
+
+    def is_full(self) -> bool:
+        return self._missing <= 0
+
+
+class _SampleReader(RecordReader):
+    """Reads sampled records one at a time, and takes the first text of each unless it is blank."""
+
+    def __init__(self, source: RecordFiles, sampled: Iterator[SampledRecord], fast: bool) -> None:
+        super().__init__(source, Task(0, []), fast)
+        self._sampled, self._places, self.block_examples = sampled, list[str](), 1
+
+    def records(self) -> Iterator[Numbered]:
+        for place, record in self._sampled:
+            self._places.append(place)
+            yield len(self._places) - 1, record
+
+    def place(self, line: int) -> str:
+        return self._places[line]
+
+    def tokenize(self, gathered: Gathered) -> Outcome:
+        examples = [example._replace(texts=example.texts[:1]) for example in gathered.examples]
+        outcome = super().tokenize(replace(gathered, examples=examples))
+        given = [examples[number].texts[0].text for number in outcome.numbers.tolist()]
+        texts = [text if isinstance(text, str) else None for text in given]
+        outcome.documents.marks["text"] = np.array(texts, object)
+        filled = np.flatnonzero([text is None or bool(text.strip()) for text in texts])
+        return outcome._replace(documents=outcome.documents.take(filled))
+
+    def refuse_bad(self, split: str, line: int, error: RecordError) -> None:
+        if not isinstance(error, Dropped) and error.reason != "null value":
+            raise DataError(located(self.place(line), error))
 
 
 def _first(sampled: Iterator[SampledRecord], least: int) -> list[tuple[str, Record]]:
@@ -82,8 +154,10 @@ def _holds_something(value: object) -> bool:
     return bool(getattr(value, "ndim", 0) or (isinstance(value, str | list | dict) and value))
 
 
-def _job(name: str, first: list[Record], settings: Settings, loaded: Any, whole: bool) -> Job:
-    """Return a job that takes the first text of each record as plain text."""
+def _source(
+    name: str, first: list[Record], settings: Settings, loaded: Loaded, whole: bool
+) -> RecordFiles:
+    """Return a source that takes the first text of each record as plain text."""
     keys = {str(key).strip().lower() for record in first for key in record}
     if "input_ids" in keys and not settings.task:
         settings = settings.model_copy(update={"task": "tokens", "text_column": None})
@@ -97,82 +171,71 @@ def _job(name: str, first: list[Record], settings: Settings, loaded: Any, whole:
     any_ids = not settings.tokenizer
     if any_ids and not columns.is_tokenized:
         raise UsageError(f"{name} holds {columns.title}, so pass a tokenizer.")
-    settings = settings.model_copy(update={"tokenizer": settings.tokenizer or BYTES})
+    changes = {"tokenizer": settings.tokenizer or BYTES, "on_error": "skip"}  # see `refuse_bad`
+    settings = settings.model_copy(update=changes)
     inputs = [Input(name, 0, "records", settings, rows=Rows(first))]
-    job = make_job(settings, inputs, loaded, recognised=Recognised(first, columns))
-    if job.images:
+    source = record_files(settings, RecordInputs(inputs, None, first), columns, loaded)
+    if source.images:
         raise UsageError(f"{name} has images. Prepare it, and pass the store.")
-    tokenizer = job.tokenizer
+    tokenizer = source.tokenizer
     if any_ids:
         unknown = {"vocab_size": _ANY_ID, "pad_id": 0, "eos_id": None, "special_ids": ()}
         tokenizer = replace(tokenizer, info=tokenizer.info.model_copy(update=unknown))
     if columns.is_tokenized:
         tokenizer = replace(tokenizer, keeps_end=False)
     rules = rules_for(tokenizer, "text", plain=True)
-    fit = Fit("text", rules, job.fit.widths[:1], "none", "split" if whole else "truncate")
-    return replace(job, tokenizer=tokenizer, fit=fit)
+    fit = Fit("text", rules, source.fit.widths[:1], "none", "split" if whole else "truncate")
+    fields = LAYOUTS["text"].fields("uint32", [1], False)
+    schema = Schema(layout="text", fields=tuple(fields), tokenizer=tokenizer.info, unit="documents")
+    return replace(source, tokenizer=tokenizer, fit=fit, schema=schema)
 
 
-def _documents(job: Job, sampled: Iterable[SampledRecord]) -> Iterator[_Document]:
-    places: list[str] = []
-
-    def records() -> Iterator[Numbered]:
-        for place, record in sampled:
-            places.append(place)
-            yield len(places) - 1, record
-
-    def refuse_bad(rejected: list[tuple[int, RecordError]]) -> None:
-        for number, error in rejected:
-            if not isinstance(error, Dropped) and error.reason != "null value":
-                raise DataError(located(places[number], error))
-
-    context = job.context(job.settings.fast_tokenizer)
-    encoder = context.encoder
-    for block in example_blocks(job, context, records(), most=1):
-        refuse_bad(block.rejected)
-        for example, number in zip(block.examples, block.lines, strict=True):
-            source = example.texts[0].text
-            text = source if isinstance(source, str) else None
-            if text is not None and not text.strip():
-                continue
-            alone = [example._replace(texts=example.texts[:1])]
-            try:
-                outcome = to_documents(alone, [number], encoder, job.fit)
-            except FastMismatch:
-                encoder = job.context(fast=False).encoder
-                outcome = to_documents(alone, [number], encoder, job.fit)
-            refuse_bad(outcome.rejected)
-            if outcome.documents.size:
-                yield _Document(outcome.documents.sequences[0], text)
+def _in_order(inputs: Sequence[Input]) -> Iterator[SampledRecord]:
+    for input in inputs:
+        for line, record in records(input):
+            yield f"{input.name}, line {line}", record
 
 
-def _full_rows(
-    documents: Iterator[_Document], count: int, width: int, seed: int | None, loaded: Any
-) -> tuple[list[tuple[Indices, Indices]], list[str | None]]:
-    kept, missing = [], count * width
-    most = missing if seed is None else width  # one long document must not fill every row
-    for document in documents:
-        kept.append(document)
-        missing -= min(len(document.tokens.ids), most)
-        if missing <= 0:
-            kept = [one._replace(tokens=one.tokens.head(most)) for one in kept]
-            break
-    if not kept:
-        return [], []
-    ids, labels = _labelled(Tokens.join([one.tokens for one in kept]))
-    starts = np.arange(min(count, len(ids) // width)) * width
-    if missing > 0 and seed is not None and len(ids) // width > count:
-        # There are fewer documents than rows, so the rows are windows from all over them.
-        starts = shuffled(np.arange(count), len(ids) // width, key("calibration", seed)) * width
-    rows = [(ids[at : at + width], labels[at : at + width]) for at in starts.tolist()]
-    texts = [one.text for one in kept]
-    windows = len(kept) < len(rows) or (missing > 0 and len(ids) // width > count)
-    if windows and None not in texts:
-        decode = decode_bytes if loaded is None else loaded.decode
-        texts = [decode(row.tolist()) for row, _ in rows]
-    return rows, texts
+def _at_random(inputs: Sequence[Input], seed: int, wanted: int) -> Iterator[SampledRecord]:
+    """Yield every record once. `wanted` is about how many will be taken."""
+    order, rows = key("sampling", seed), inputs[0].rows
+    if len(inputs) == 1 and rows and rows.size is not None:
+        return _by_index(inputs[0].name, rows, rows.size, order, wanted)
+    if any(input.rows and input.rows.size is None for input in inputs):
+        return _from_buffers(inputs, order, _BUFFER * wanted)
+    return _by_lowest_keys(inputs, order, _BUFFER * wanted)
 
 
-def _labelled(tokens: Tokens) -> tuple[Indices, Indices]:
-    ids = tokens.ids.astype(np.int64)
-    return ids, np.where(tokens.flags & TARGET, ids, IGNORE)
+def _by_index(
+    name: str, rows: Rows, size: int, order: np.uint64, step: int
+) -> Iterator[SampledRecord]:
+    for start in range(0, size, step):
+        positions = np.arange(start, min(size, start + step))
+        for index in shuffled(positions, size, order).tolist():
+            yield f"{name}, line {index + 1}", rows.at(index)
+
+
+def _from_buffers(inputs: Sequence[Input], order: np.uint64, size: int) -> Iterator[SampledRecord]:
+    """Shuffle a buffer at a time, since a stream may have no end."""
+    stream = _in_order(inputs)
+    for buffer in iter(lambda: list(islice(stream, size)), []):
+        for index in shuffled(np.arange(len(buffer)), len(buffer), order).tolist():
+            yield buffer[index]
+
+
+def _by_lowest_keys(
+    inputs: Sequence[Input], order: np.uint64, size: int
+) -> Iterator[SampledRecord]:
+    """Keep the records with the lowest keys in one pass. Another follows if more are taken."""
+    done = 0
+    while True:
+        lowest = heapq.nsmallest(size, zip(_keys(order), _in_order(inputs), strict=False))
+        yield from (sampled for _, sampled in lowest[done:])
+        if len(lowest) < size:
+            return
+        done, size = size, 8 * size
+
+
+def _keys(order: np.uint64) -> Iterator[int]:
+    for start in count(0, 4096):
+        yield from derive(order, np.arange(start, start + 4096)).tolist()

@@ -10,9 +10,8 @@ from pydantic import Field, ValidationError, field_validator
 
 from h5store.errors import UsageError
 from h5store.order import selection
+from h5store.preprocess.inputs.input import Listed, ReadOptions
 from h5store.preprocess.keys import MEANINGS, KeyRules
-from h5store.preprocess.sources import ReadOptions
-from h5store.preprocess.sources.inputs import Listed
 from h5store.validation import explain
 
 Task = Literal[

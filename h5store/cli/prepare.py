@@ -16,8 +16,8 @@ from h5store.errors import UsageError
 from h5store.inspection.description import describe
 from h5store.preprocess import Settings, prepare
 from h5store.preprocess.api import SummaryWarning
-from h5store.preprocess.run.processes import collect_seldom
-from h5store.preprocess.sources import ReadOptions
+from h5store.preprocess.inputs.input import ReadOptions
+from h5store.preprocess.run.executors import collect_seldom
 
 
 def command(

@@ -1,6 +1,7 @@
 """What h5store's own stores of rows and of documents have in common."""
 
 import json
+import re
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
@@ -92,6 +93,10 @@ class HDF5Store(TokenSource):
     @abstractmethod
     def check_samples(self) -> None:
         """Read and check all that a store of one shard holds."""
+
+    def tokenizer_files(self) -> dict[str, bytes]:
+        names = [name for name in self.manifest.files if re.match(TOKENIZER, name)]
+        return {name: self.side_file(name) for name in names}
 
     def side_file(self, name: str) -> bytes:
         return read_side_file(self.folder, self.manifest, name)

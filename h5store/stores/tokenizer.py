@@ -1,7 +1,9 @@
 """Load a tokenizer by name, and say what a store records of it."""
 
 import os
+import tempfile
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import orjson
@@ -50,6 +52,23 @@ class NamedTokenizer:
         loaded = self.load()
         listed = [int(token) for token in ids]
         return decode_bytes(listed) if loaded is None else str(loaded.decode(listed))
+
+
+def saved_files(loaded: Any, chat_template: str | dict[str, str] | None) -> dict[str, bytes]:
+    """Return the tokenizer's files by their names in a store, with the template that was used."""
+    if loaded is None:
+        return {}
+    own = loaded.chat_template
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            loaded.chat_template = chat_template or own
+            loaded.save_pretrained(folder)
+        finally:
+            loaded.chat_template = own
+        paths = sorted(path for path in Path(folder).rglob("*") if path.is_file())
+        files = {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
+    name = digest({name: xxh3_64_hexdigest(data) for name, data in files.items()})
+    return {f"tokenizer-{name}/{inner}": data for inner, data in files.items()}
 
 
 def require_tokenizer(store: Source, purpose: str) -> None:

@@ -10,36 +10,15 @@ import torch
 from h5store.hashing import Indices
 from h5store.loaders.evaluation import OnceLoader, OnceSampler
 from h5store.loaders.trainers.evaluating import EvaluationPass
-from h5store.loaders.trainers.preference import Batch, first_index, sample_count
-from h5store.order.sharding import SampleBlock
+from h5store.loaders.trainers.preference import Batch
 
 
-class UnfilledSampler(OnceSampler):
-    """Ranks need batches of one size, so the last samples, too few to divide, go to each."""
-
-    def __len__(self) -> int:
-        return sum(1 for _ in self.batches())
-
-    def batches(self) -> Iterator[tuple[Indices, bool]]:
-        """Yield the numbers of each batch's samples, and whether every rank has that batch."""
-        total, ranks = sample_count(self.dataset), self.world_size
-        divisible = total - total % ranks
-        for start in range(0, divisible, self.global_batch_size):
-            size = min(self.global_batch_size, divisible - start) // ranks
-            yield start + self.rank * size + np.arange(size), False
-        for start in range(divisible, total, self.batch_size):
-            yield np.arange(start, min(start + self.batch_size, total)), True
-
-    def blocks(self) -> Iterator[SampleBlock]:
-        first = first_index(self.dataset)
-        for numbers, _ in self.batches():
-            yield SampleBlock(numbers + first, numbers, len(numbers))
-
-
-def without_filler(loader: OnceLoader) -> tuple[OnceLoader, UnfilledSampler]:
+def without_filler(loader: OnceLoader) -> tuple[OnceLoader, OnceSampler]:
     """Return a copy of a loader that gives no filler, and its sampler."""
     ranks = loader.batch_sampler
-    sampler = UnfilledSampler(ranks.dataset, ranks.batch_size, None, ranks.rank, ranks.world_size)
+    sampler = OnceSampler(
+        ranks.dataset, ranks.batch_size, None, ranks.rank, ranks.world_size, fills=False
+    )
     unfilled = copy.copy(loader)
     vars(unfilled).update(batch_sampler=sampler, sampler=sampler)  # DataLoader refuses assignment
     return unfilled, sampler

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from h5store.errors import DataError, RecordError, UsageError
-from h5store.preprocess.sources import Input
+from h5store.preprocess.inputs.input import Input
 
 _MOST = 100_000
 

@@ -8,6 +8,7 @@ from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 from h5store.errors import RecordError, UsageError
+from h5store.preprocess.inputs.input import BadCell, Record, used_value
 from h5store.preprocess.keys import KeyRules, folded, is_empty
 from h5store.preprocess.records import cells, unused
 from h5store.preprocess.records.builders import BUILDERS, Builder
@@ -17,8 +18,6 @@ from h5store.preprocess.records.examples import Dropped, UnclearKey
 from h5store.preprocess.records.presets import TESTED_ROLES, Names, Preset, suits
 from h5store.preprocess.records.pretokenized import MASK_ROLES
 from h5store.preprocess.records.unused import Column, Doubt
-from h5store.preprocess.sources.cells import BadCell, used_value
-from h5store.preprocess.sources.inputs import Record
 
 # Several columns may have one of these roles at once. Its value is a dict, by column.
 GATHERED = ("context", "options", "variable", "train", "skip")

@@ -6,6 +6,7 @@ from itertools import chain
 
 from h5store.errors import DataError, UsageError
 from h5store.format.layouts import LAYOUTS
+from h5store.preprocess.inputs.input import Record
 from h5store.preprocess.keys import KeyRules, folded, is_empty
 from h5store.preprocess.records import cells, presets
 from h5store.preprocess.records.builders import BUILDERS
@@ -13,7 +14,6 @@ from h5store.preprocess.records.cells import holds_turns, value_at
 from h5store.preprocess.records.columns import GATHERED, Columns
 from h5store.preprocess.records.presets import INSTRUCTIONS, MESSAGES, Names, Preset
 from h5store.preprocess.settings import Settings, flag
-from h5store.preprocess.sources.inputs import Record
 
 # These may hold a conversation within an object, as in `{"messages": [...], "tools": [...]}`.
 _MAY_BE_WRAPPED = ("messages", "prompt", "chosen", "rejected")

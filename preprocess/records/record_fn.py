@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
 
@@ -11,10 +12,8 @@ import xxhash
 
 from h5store.errors import DataError, RecordError, UsageError
 from h5store.hashing import digest
-from h5store.preprocess import sources
-from h5store.preprocess.sources import Input
-from h5store.preprocess.sources.inputs import Notices, Numbered, Record
-from h5store.preprocess.sources.reading import look_ahead
+from h5store.preprocess.inputs.input import Input, Numbered, Record
+from h5store.preprocess.inputs.reading import look_ahead, peek, records
 
 RecordFn = Callable[..., Any]
 Result = Record | list[Record] | RecordError  # a record, what the function made of it, or its fault
@@ -84,70 +83,65 @@ def _copied(value: object) -> object:
     return [_copied(inner) for inner in value] if isinstance(value, list) else value
 
 
-def first_records(inputs: Sequence[Input], record_fn: RecordFn | None) -> list[Record]:
-    """Return the records by which the data is recognised."""
-    peeked = sources.peek(inputs, _PEEK)
-    if not peeked:
-        for input in inputs:
-            for line, error in islice(sources.records(input), 1):
-                raise DataError(f"{input.name}, line {line}: {error}, and no good record follows.")
-        raise DataError(f"{inputs[0].name} holds no records.")
-    if record_fn is None:
-        return peeked
-    for count in (_PEEK, _FAR_PEEK):  # a function may leave out most records
-        made, failure = make_records(inputs, record_fn, count)
-        if made:
-            # Twice more, since one that counts its calls may not have reached its limit yet.
-            again = [make_records(inputs, record_fn, count)[0] for _ in range(2)]
-            if canonical(again) != canonical([made, made]):
-                raise UsageError(_UNSTEADY)
-            return made[:_PEEK]
-        if failure:
-            raise DataError(f"{inputs[0].name}: on its first records, {failure}.") from failure
-    raise DataError(
-        f"{inputs[0].name}: the record function kept none of the first {_FAR_PEEK:,} records."
-    )
+@dataclass(frozen=True)
+class RecordInputs:
+    """The records of some inputs, as the user's function leaves them."""
 
+    inputs: Sequence[Input]
+    record_fn: RecordFn | None
+    first: list[Record]  # by which the data is recognised
 
-def make_records(
-    inputs: Sequence[Input], record_fn: RecordFn | None, count: int
-) -> tuple[list[Record], RecordError | None]:
-    """Return all that comes of the first `count` records, and the function's first failure."""
-    made: list[Record] = []
-    failure = None
-    for number, line, record in look_ahead(inputs, count):
-        [(_, result)] = reshape([(line, record)], record_fn, number, inputs[number].name)
-        if isinstance(result, RecordError):
-            failure = failure or result
-        else:
-            made += each_record(result)
-    return made, failure
+    @staticmethod
+    def of(inputs: Sequence[Input], record_fn: RecordFn | None = None) -> "RecordInputs":
+        peeked = RecordInputs(inputs, record_fn, peek(inputs, _PEEK))
+        if not peeked.first:
+            for input in inputs:
+                for line, error in islice(records(input), 1):
+                    place = f"{input.name}, line {line}"
+                    raise DataError(f"{place}: {error}, and no good record follows.")
+            raise DataError(f"{peeked.name} holds no records.")
+        return replace(peeked, first=peeked._first_made()) if record_fn else peeked
 
+    @property
+    def name(self) -> str:
+        return self.inputs[0].name
 
-def all_results(
-    inputs: Sequence[Input], record_fn: RecordFn | None, notices: Notices | None = None
-) -> Iterator[tuple[str, Result]]:
-    """Yield what comes of every line up to --limit, after its place."""
-    results = (
-        (f"{input.name}, line {line}", result)
-        for number, input in enumerate(inputs)
-        for line, result in reshape(sources.records(input, notices), record_fn, number, input.name)
-    )
-    return islice(results, inputs[0].options.limit)
+    def ahead(self, count: int) -> list[Record]:
+        """Return all that comes of the first `count` records. A generator loses none of them."""
+        good = (result for result in self._results(count) if not isinstance(result, RecordError))
+        return [record for result in good for record in each_record(result)]
 
+    def __iter__(self) -> Iterator[tuple[str, Record]]:
+        """Yield each good record after its place. Bad ones are reported when they are prepared."""
+        results = (
+            (f"{input.name}, line {line}", result)
+            for number, input in enumerate(self.inputs)
+            for line, result in reshape(records(input), self.record_fn, number, input.name)
+        )
+        for place, result in islice(results, self.inputs[0].options.limit):
+            if not isinstance(result, RecordError):
+                yield from ((place, record) for record in each_record(result))
 
-def all_records(
-    inputs: Sequence[Input], record_fn: RecordFn | None
-) -> Iterator[tuple[str, Record]]:
-    """Yield every good record. Bad ones are reported when they are prepared."""
-    for place, result in all_results(inputs, record_fn):
-        if not isinstance(result, RecordError):
-            yield from ((place, record) for record in each_record(result))
+    def _results(self, count: int) -> Iterator[Result]:
+        for number, line, record in look_ahead(self.inputs, count):
+            name = self.inputs[number].name
+            [(_, result)] = reshape([(line, record)], self.record_fn, number, name)
+            yield result
 
-
-def read_once(inputs: Sequence[Input]) -> bool:
-    """Say whether an input is a generator, so that no first pass can be made."""
-    return any(input.rows and input.rows.once for input in inputs)
+    def _first_made(self) -> list[Record]:
+        for count in (_PEEK, _FAR_PEEK):  # a function may leave out most records
+            made = self.ahead(count)
+            if made:
+                # Twice more, since one that counts its calls may not have reached its limit yet.
+                if canonical([self.ahead(count), self.ahead(count)]) != canonical([made, made]):
+                    raise UsageError(_UNSTEADY)
+                return made[:_PEEK]
+            for result in self._results(count):
+                if isinstance(result, RecordError):
+                    raise DataError(f"{self.name}: on its first records, {result}.") from result
+        raise DataError(
+            f"{self.name}: the record function kept none of the first {_FAR_PEEK:,} records."
+        )
 
 
 def each_record(result: Record | list[Record]) -> list[Record]:

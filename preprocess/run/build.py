@@ -1,38 +1,48 @@
-"""Do what is left of a job, whatever earlier runs and other parts have done."""
+"""Do what is left of a job, given what its folder holds: a finished store, or another's work."""
 
 import contextlib
 import logging
-from concurrent.futures import Executor
+import os
+from collections.abc import Sequence
+from itertools import chain
 
-from h5store.errors import Error, StoreError
+from h5store.errors import Error, StoreError, UsageError
+from h5store.format import manifest
 from h5store.format.manifest import Manifest
-from h5store.preprocess.run import reruns, scheduler
+from h5store.hashing import digest
+from h5store.io import publish
+from h5store.io.folder import WORK, Folder
+from h5store.preprocess.documents.source import changes
+from h5store.preprocess.inputs.input import Input, few
+from h5store.preprocess.inputs.reading import read_once
+from h5store.preprocess.run import receipts, scheduler
+from h5store.preprocess.run.executors import Pool
 from h5store.preprocess.run.finalize import clean_up, finish
-from h5store.preprocess.run.plan import Run
-from h5store.preprocess.run.processes import Processes
+from h5store.preprocess.run.receipts import Claim, Run
 from h5store.preprocess.run.scheduler import Part
 
 _log = logging.getLogger("h5store")
 Manifests = dict[str, Manifest]  # by split
+_ADVICE = "Pass --overwrite to replace it, or choose another --out."
 
 
-def build(run: Run, part: Part, executor: Executor | None, processes: Processes) -> Manifests:
+def build(run: Run, part: Part, pool: Pool) -> Manifests:
     """Return the manifests once the stores are whole, and none while other parts are at work."""
-    before = reruns.stores_in(run, run.overwrite)
-    lost = reruns.lost(run, before)
+    before = _stores_in(run, run.overwrite)
+    lost = _lost(run, before)
     if _is_up_to_date(run, before, lost, part):
         _log.info("%s is up to date.", run.folder.shown)
         return _tidied(run, before)
     try:
-        reruns.claim(run)
-        _log.info("Recognised %s.", run.job.recognised)
-        done, count = scheduler.run_tasks(run, part, executor, processes)
+        _claim(run)
+        _log.info("Recognised %s.", run.source.recognised)
+        done, count = scheduler.run_tasks(run, part, pool)
         if len(done) < count:
             done = scheduler.all_receipts(run, count)
         if len(done) < count:
             return _finished_by_another(run, before, lost)
         manifests = finish(run, done)
-        reruns.remove_others(run, before)
+        _remove_others(run, before)
     except StoreError:  # an equal job that ends first deletes this one's work
         manifests = _finished_by_another(run, before, lost)
         if not manifests:
@@ -47,10 +57,10 @@ def _is_up_to_date(run: Run, stores: Manifests, lost: list[str], part: Part) -> 
     late_part = part.of > 1 and not lost
     if not stores or (run.overwrite and not late_part):
         return False
-    changed = reruns.differences(run, stores)
+    changed = _differences(run, stores)
     if changed and not run.overwrite:
-        raise reruns.refusal(run, changed, "a store of other inputs or settings")
-    if changed or stores.keys() != set(run.job.splits):
+        raise _refusal(run, changed, "a store of other inputs or settings")
+    if changed or stores.keys() != set(run.source.splits):
         return False
     if lost:
         raise StoreError(f"{lost[0]} is missing or cut short. Pass --overwrite to mend it.")
@@ -59,9 +69,9 @@ def _is_up_to_date(run: Run, stores: Manifests, lost: list[str], part: Part) -> 
 
 def _finished_by_another(run: Run, before: Manifests, lost: list[str]) -> Manifests:
     with contextlib.suppress(Error):
-        now = reruns.stores_in(run, overwrite=True)
-        new = now.keys() == set(run.job.splits) and (now != before or lost)
-        if new and not reruns.lost(run, now) and not reruns.differences(run, now):
+        now = _stores_in(run, overwrite=True)
+        new = now.keys() == set(run.source.splits) and (now != before or lost)
+        if new and not _lost(run, now) and not _differences(run, now):
             return _tidied(run, now)
     return {}
 
@@ -70,3 +80,128 @@ def _tidied(run: Run, stores: Manifests) -> Manifests:
     if run.holds_claim(or_nobody=True):  # else an overwrite is under way
         clean_up(run)
     return stores
+
+
+def _stores_in(run: Run, overwrite: bool) -> Manifests:
+    """Return the finished stores that this job's would replace, by split."""
+    stores = {}
+    subfolders = [name for name, size in run.folder.sizes().items() if size < 0 and name != WORK]
+    for name in ["", *subfolders]:
+        if name in run.source.splits or not name:
+            old = publish.existing(run.folder / name, overwrite)
+        else:
+            old = _earlier_split(run.folder, name)
+        if old:
+            stores[name] = old
+    return stores
+
+
+def _earlier_split(folder: Folder, name: str) -> Manifest | None:
+    """Return the store in a subfolder, if `prepare` wrote it as one of its splits."""
+    if os.path.islink(folder.path(name)):
+        return None
+    try:
+        old = publish.read_manifest(folder / name)
+    except StoreError:  # someone else's folder
+        return None
+    splits = old.settings.get("splits") if old else None
+    return old if isinstance(splits, dict) and name in splits else None
+
+
+def _differences(run: Run, stores: Manifests) -> list[str]:
+    """Say how finished stores differ from the ones that this job would make."""
+    identity = run.claim.identity
+    for old in stores.values():
+        old_identity = old.summary.get("identity")
+        if not isinstance(old_identity, dict):
+            return ["it was not made by prepare"]
+        changed = changes(old_identity, identity)
+        if changed:
+            return changed
+    # The content of stores that are inputs is part of the identity.
+    return _changed_files(run, stores) if run.source.inputs else []
+
+
+def _refusal(run: Run, changed: list[str], what: str) -> UsageError:
+    return UsageError(f"{run.folder.shown} holds {what}: {'; '.join(changed)}. {_ADVICE}")
+
+
+def _lost(run: Run, stores: Manifests) -> list[str]:
+    """Return the files that the stores lack."""
+    folders = [(run.folder / name, old) for name, old in stores.items()]
+    return [folder.show(name) for folder, old in folders for name in publish.lost(folder, old)]
+
+
+def _claim(run: Run) -> None:
+    """Take the folder, unless it holds another job's finished tasks."""
+    mine = run.claim
+    old = receipts.read(run.folder, receipts.CLAIM, Claim)
+    if old and not run.overwrite:
+        changed = changes(old.identity, mine.identity) or _other_names(old.inputs, mine.inputs)
+        if changed and any(name.startswith(old.key) for name in (run.folder / WORK).sizes()):
+            raise _refusal(run, changed, "an unfinished job with other inputs or settings")
+    if old != mine:
+        receipts.write(run.folder, receipts.CLAIM, mine)
+
+
+def _remove_others(run: Run, stores: Manifests) -> None:
+    """After an overwrite, delete the splits that the new job does not have."""
+    for name in stores.keys() - run.source.splits:
+        folder = run.folder / name
+        folder.remove(manifest.NAME)
+        publish.tidy(folder)
+        run.folder.remove_if_empty(name)
+
+
+def _other_sizes(old: Sequence[manifest.InputFile], now: Sequence[Input]) -> list[str]:
+    """Say what differs, as far as can be told without reading the inputs."""
+    pairs = zip(old, now, strict=False)
+    resized = [new.name for was, new in pairs if not new.rows and was.size != new.size]
+    return _other_inputs(old, now, resized) if resized or len(old) != len(now) else []
+
+
+def _other_inputs(
+    old: Sequence[manifest.InputFile], now: Sequence[Input], edited: list[str]
+) -> list[str]:
+    renamed = _other_names([input.path for input in old], [input.name for input in now])
+    return renamed or [f"the content of {few(edited)} has changed"]
+
+
+def _other_names(old: list[str], new: list[str]) -> list[str]:
+    if old == new:
+        return []
+    was, now = set(old), set(new)
+    gone = [name for name in old if name not in now]
+    added = [name for name in new if name not in was]
+    changed = []
+    if gone:
+        changed.append(f"the inputs now lack {few(gone)}")
+    if added:
+        changed.append(f"the inputs now include {few(added)}")
+    return changed or ["the inputs are in another order"]
+
+
+def _changed_files(run: Run, stores: Manifests) -> list[str]:
+    source = run.source
+    old_inputs = [publish.read_inputs(run.folder / split, old) for split, old in stores.items()]
+    for inputs in old_inputs:
+        changed = _other_sizes(inputs, source.inputs)
+        if changed:
+            return changed
+    if len(stores) < len(source.splits) and read_once(source.inputs):
+        return ["only some of its splits were finished"]
+    pieces = list(chain(*scheduler.cover_all(run, dependencies=True)))
+    now = source.origin_files(pieces)
+    for inputs in old_inputs:
+        # Inputs that were only moved or renamed are the same inputs.
+        edited = [new.path for was, new in zip(inputs, now, strict=True) if was.hash != new.hash]
+        if edited:
+            return _other_inputs(inputs, source.inputs, edited)
+    if not source.depends_on:
+        return []
+    for old in stores.values():
+        if "dependencies" not in old.summary:
+            return [f"an older h5store made it, so {source.depends_on} may have changed"]
+        if old.summary["dependencies"] != digest([piece.dependencies for piece in pieces]):
+            return [f"{source.depends_on} has changed"]
+    return []

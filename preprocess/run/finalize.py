@@ -14,12 +14,10 @@ from h5store.format.manifest import Manifest
 from h5store.format.schema import ColumnInfo
 from h5store.io import publish
 from h5store.io.folder import WORK, Folder
-from h5store.preprocess.jobs.base import recorded_settings
+from h5store.preprocess.documents.source import recorded_settings
+from h5store.preprocess.documents.stats import Stats
 from h5store.preprocess.run import receipts
-from h5store.preprocess.run.plan import Run
-from h5store.preprocess.run.receipts import Receipt
-from h5store.preprocess.stages.documents import NO_TARGET_AT_ALL
-from h5store.preprocess.stages.stats import Stats
+from h5store.preprocess.run.receipts import Receipt, Run
 
 
 class _Results:
@@ -27,7 +25,7 @@ class _Results:
 
     def __init__(self, run: Run, done: list[Receipt]) -> None:
         self._folder, self._done = run.folder, done
-        self.inputs = run.origin_files(piece for receipt in done for piece in receipt.pieces)
+        self.inputs = run.source.origin_files(piece for receipt in done for piece in receipt.pieces)
         self._input_starts = list(accumulate((i.lines for i in self.inputs[:-1]), initial=0))
         lines = (sum(piece.lines for piece in receipt.pieces) for receipt in done[:-1])
         self._first_lines = list(accumulate(lines, initial=0))  # of all inputs, before each task
@@ -88,32 +86,36 @@ class _Results:
 
 def finish(run: Run, done: list[Receipt]) -> dict[str, Manifest]:
     """Publish the manifest of each split, and return them."""
-    job, results = run.job, _Results(run, done)
-    stats = {split: results.stats(split) for split in job.splits}
-    for split in job.splits:
+    source, results = run.source, _Results(run, done)
+    stats = {split: results.stats(split) for split in source.splits}
+    for split in source.splits:
         if not stats[split].counts["rows"]:
             raise _nothing_kept(run, split, stats[split], next(results.rejected(split), None))
     results.check_types()
-    tokenizer_files = run.tokenizer_files()
-    settings = recorded_settings(job.settings)
-    account = run.account(done)
+    tokenizer_files = source.tokenizer_files()
+    settings = recorded_settings(source.settings)
+    pieces = [piece for receipt in done for piece in receipt.pieces]
+    account = source.account(pieces, ", ".join(sorted({receipt.engine for receipt in done})))
     notes = {"file_notes": account.notes} if account.notes else {}
     manifests = {}
-    for split in job.splits:
+    for split in source.splits:
         folder = run.folder / split
         files = {}
         for name, data in tokenizer_files.items():
             folder.write(name, data)
             files[name] = xxhash.xxh3_64_hexdigest(data)
-        warnings = stats[split].warnings(job.settings, job.fit) + account.warnings
+        warnings = stats[split].warnings(source.settings, source.fit) | account.warnings
+        summary = account.about | stats[split].summary() | {"warnings": list(warnings.values())}
+        if warnings:
+            summary["warning_codes"] = list(warnings)
         manifests[split] = Manifest.of(
-            job.schema,
+            source.schema,
             results.shards(split),
-            compact=job.settings.compact,
-            compress=job.settings.compress,
+            compact=source.settings.compact,
+            compress=source.settings.compress,
             columns=results.columns,
             settings=settings,
-            summary=account.about | stats[split].summary() | {"warnings": warnings} | notes,
+            summary=summary | notes,
             inputs=results.inputs,
             files=files | _write_rejected(folder, results.rejected(split)),
         )
@@ -126,7 +128,7 @@ def finish(run: Run, done: list[Receipt]) -> dict[str, Manifest]:
 
 def clean_up(run: Run) -> None:
     """Delete the job's work. Its receipts go last: until then, a rerun knows to do this again."""
-    for split in dict.fromkeys([*run.job.splits, ""]):
+    for split in dict.fromkeys([*run.source.splits, ""]):
         folder = run.folder / split
         if WORK in folder.sizes():
             publish.tidy(folder)
@@ -155,13 +157,13 @@ def _nothing_kept(run: Run, split: str, stats: Stats, first: dict[str, object] |
     text = f"{what}, so no store was written" + (f" (dropped: {reasons})." if reasons else ".")
     if first:
         text += f" The first: {first['file']}, line {first['line']}: {first['message']}."
-    if first and first["message"] == NO_TARGET_AT_ALL:
+    if stats.counts["without_any_target"]:
         text += " Check its labels and masks: -100 and 0 mark the tokens that are no targets."
-    elif run.job.settings.seq_len and any(stats.tokens_dropped.values()):
-        text += f" --seq-len is {run.job.settings.seq_len}; raise it."
+    elif run.source.settings.seq_len and any(stats.tokens_dropped.values()):
+        text += f" --seq-len is {run.source.settings.seq_len}; raise it."
     elif split:
         text += " Raise its ratio."
     clean_up(run)
-    for name in filter(None, run.job.splits):
+    for name in filter(None, run.source.splits):
         run.folder.remove_if_empty(name)
     return DataError(text)

@@ -1,7 +1,8 @@
-"""What an unfinished job keeps in its folder: a claim, and a receipt for each finished task."""
+"""A run, and what it keeps in its folder until it ends: a claim, and a receipt for each task."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from pydantic import BaseModel
@@ -10,8 +11,8 @@ from h5store.format.manifest import Shard
 from h5store.format.schema import ColumnInfo
 from h5store.hashing import digest
 from h5store.io.folder import WORK, Folder
-from h5store.preprocess.sources import Notice
-from h5store.preprocess.stages.stats import Stats
+from h5store.preprocess.documents.source import Covered, DocumentSource
+from h5store.preprocess.documents.stats import Stats
 
 CLAIM = f"{WORK}/claim.json"
 # Raise this when some input gives other shards than before. Finished tasks of an unfinished job
@@ -31,16 +32,6 @@ class Claim(BaseModel):
         return digest(self.identity)
 
 
-class Covered(BaseModel):
-    """One piece of input that a task read."""
-
-    input: int
-    digest: str
-    lines: int
-    dependencies: str = ""  # see jobs.dependencies
-    notices: list[Notice] = []  # what reading it left out
-
-
 class Output(BaseModel):
     shards: list[Shard]
     stats: Stats
@@ -56,9 +47,32 @@ class Receipt(BaseModel):
     # The type and first line of each kept column that was all nulls in the job's first records.
     new_types: dict[str, tuple[str, int]] = {}
 
-    def covers(self, pieces: Iterable[tuple[int, str]]) -> bool:
-        """Say whether the task read these pieces, each given by its input and digest."""
-        return [(piece.input, piece.digest) for piece in self.pieces] == list(pieces)
+    def covers(self, pieces: Sequence[Covered]) -> bool:
+        """Say whether the task read these pieces. Dependencies count where they were hashed."""
+        return len(pieces) == len(self.pieces) and all(
+            (now.input, now.digest) == (was.input, was.digest)
+            and now.dependencies in ("", was.dependencies)
+            for now, was in zip(pieces, self.pieces, strict=True)
+        )
+
+
+@dataclass(frozen=True)
+class Run:
+    """One call of `prepare`: a source, and the folder that its stores go to."""
+
+    source: DocumentSource
+    folder: Folder
+    overwrite: bool
+    progress: bool
+
+    @property
+    def claim(self) -> Claim:
+        identity = json.loads(json.dumps(self.source.identity))  # as it is when it is read back
+        return Claim(identity=identity, inputs=list(self.source.names))
+
+    def holds_claim(self, or_nobody: bool = False) -> bool:
+        claim = read(self.folder, CLAIM, Claim)
+        return or_nobody if claim is None else claim == self.claim
 
 
 def receipt_name(key: str, task: int) -> str:

@@ -1,26 +1,34 @@
-"""Run the tasks that have no valid receipt."""
+"""Run the tasks that have no valid receipt. Each turns some input into shards and a receipt."""
 
+import contextlib
+import json
 import logging
+import os
 from collections import deque
-from concurrent.futures import BrokenExecutor, Executor, Future, ThreadPoolExecutor
+from collections.abc import Callable
+from concurrent.futures import BrokenExecutor, Future, ThreadPoolExecutor
 from itertools import islice
-from typing import Any, NamedTuple, NoReturn
+from typing import IO, NamedTuple, NoReturn
 
+import xxhash
 from tqdm.auto import tqdm
 
-from h5store.errors import DataError, Error
+from h5store.errors import DataError, Error, RecordError
 from h5store.hashing import digest
 from h5store.io import publish
-from h5store.io.folder import WORK
+from h5store.io.folder import WORK, Folder
+from h5store.preprocess.documents.from_records import changed_while_read
+from h5store.preprocess.documents.sinks import shard_sink
+from h5store.preprocess.documents.source import Covered, DocumentSource, Task
+from h5store.preprocess.inputs.input import Input
 from h5store.preprocess.run import receipts
-from h5store.preprocess.run.executors import Pool, Result
-from h5store.preprocess.run.plan import Run
-from h5store.preprocess.run.processes import Processes
-from h5store.preprocess.run.receipts import Covered, Receipt
-from h5store.preprocess.run.worker import run_task
+from h5store.preprocess.run.executors import Pool
+from h5store.preprocess.run.receipts import Output, Receipt, Run
+from h5store.preprocess.tokenize.engines import FastMismatch
 from h5store.urls import redact
 
 _log = logging.getLogger("h5store")
+Result = tuple[Receipt, bool]  # and whether it is an earlier run's
 
 
 class Part(NamedTuple):
@@ -34,9 +42,9 @@ class FinishedTasks:
     """The receipts in the folder whose files are all there."""
 
     def __init__(self, run: Run) -> None:
-        self._run, self._key = run, digest(run.job.identity)
+        self._run, self._key = run, digest(run.source.identity)
         self._work = {f"{WORK}/{name}" for name in (run.folder / WORK).sizes()}
-        self._sizes = {name: (run.folder / name).sizes() for name in run.job.splits}
+        self._sizes = {name: (run.folder / name).sizes() for name in run.source.splits}
 
     def has(self, task: int) -> bool:
         return receipts.receipt_name(self._key, task) in self._work
@@ -54,65 +62,140 @@ class FinishedTasks:
                 return None
             if output.rejected and receipts.rejected_name(output.rejected) not in self._work:
                 return None
-            if output.stats.counts["bad_records"] and self._run.job.settings.on_error == "fail":
+            if output.stats.counts["bad_records"] and self._run.source.settings.on_error == "fail":
                 return None
         return receipt
 
 
-def run_tasks(
-    run: Run, part: Part, executor: Executor | None, processes: Processes
-) -> tuple[list[Receipt], int]:
+def run_tasks(run: Run, part: Part, pool: Pool) -> tuple[list[Receipt], int]:
     """Return this part's receipts, and the number of tasks in the whole job."""
-    finished = FinishedTasks(run)
-    pool = Pool(run.job, executor, processes, run.size // part.of)
-    stamps = run.stamps()
+    source, finished = run.source, FinishedTasks(run)
+    stamps = list(map(_stamp, source.inputs))
     waiting: deque[tuple[str, int, Future[Result]]] = deque()
     done: list[Result] = []
-    bar = _bar("Preparing", run.size // part.of, run.progress)
+    bar = _bar("Preparing", source.size // part.of, run.progress)
 
     def collect() -> None:  # in order, so that the first bad line is the one reported
         name, size, future = waiting.popleft()
         done.append(_result(future, name))
         bar.update(size)
 
-    count = 0
-    try:
-        for task in run.tasks_to_run():
+    count = submitted = 0
+    with bar, contextlib.closing(pool):
+        for task in source.tasks():
             count += 1
             if task.number % part.of != part.number:
                 continue
             while waiting and (waiting[0][2].done() or pool.is_full(len(waiting))):
                 collect()
             size = sum(piece.size for piece in task.pieces)
-            old = finished.get(task.number)
-            future = pool.submit(size, run_task, run.job, run.folder, task, old)
+            submitted += size
+            pool.expect(max(source.size // part.of, submitted), source.needs_little_python)
+            future = pool.submit(run_task, source, run.folder, task, finished.get(task.number))
             waiting.append((task.pieces[0].name, size, future))
         while waiting:
             collect()
-    finally:
-        bar.close()
-        pool.close()
-    run.check_unchanged(stamps)
+    for input, stamp in zip(source.inputs, stamps, strict=True):
+        if _stamp(input) != stamp:  # a task sees only its own bytes
+            raise changed_while_read(input.name)
     reused = sum(held for _, held in done)
     if reused:
         _log.info("Reused %d of %d tasks from an earlier run.", reused, len(done))
     return [receipt for receipt, _ in done], count
 
 
-def digests(run: Run) -> list[list[Covered]]:
-    """Hash every piece of every task."""
+def _stamp(input: Input) -> int | None:
+    """Return what changes when a local file is written to."""
+    if input.rows or input.filesystem or not os.path.exists(input.path):
+        return None
+    status = os.stat(input.path)
+    if status.st_size != input.size:
+        raise changed_while_read(input.name)
+    return status.st_mtime_ns
 
-    def hash_task(pieces: list[Any]) -> list[Covered]:
-        covered = [Covered(input=piece.input, digest=piece.digest(), lines=0) for piece in pieces]
-        bar.update(sum(piece.size for piece in pieces))
+
+def run_task(
+    source: DocumentSource,
+    folder: Folder,
+    task: Task,
+    old: Receipt | None,
+    is_cancelled: Callable[[], bool] = lambda: False,
+) -> Result:
+    """Do one task, on any executor, unless its `old` receipt still holds."""
+    if old and old.covers(source.cover(task, dependencies=True)):
+        return old, True
+
+    def attempt(fast: bool) -> Receipt:
+        reader, outputs = source.reader(task, fast), {}
+        with contextlib.ExitStack() as cleanup:
+            sinks = {s: shard_sink(source, folder, s, task.number, cleanup) for s in source.splits}
+            rejected = _RejectedLists(folder, cleanup)
+            for split, stats in reader.pour(sinks, rejected.add, is_cancelled).items():
+                if is_cancelled():
+                    raise Error("The job has ended, so this task's work is not wanted.")
+                shards, columns, written = sinks[split].finish()
+                stats.add(written)
+                hashed = rejected.publish(split)
+                outputs[split] = Output(
+                    shards=shards, stats=stats, rejected=hashed, columns=columns
+                )
+        return Receipt(
+            pieces=reader.covered,
+            outputs=outputs,
+            engine=reader.engine,
+            revision=receipts.REVISION,
+            new_types=reader.new_types,
+        )
+
+    try:
+        receipt = attempt(source.settings.fast_tokenizer)
+    except FastMismatch:
+        receipt = attempt(fast=False)
+    receipts.write(folder, receipts.receipt_name(digest(source.identity), task.number), receipt)
+    return receipt, False
+
+
+class _RejectedLists:
+    """The records that one task left out, in a file for each split. `cleanup` deletes drafts."""
+
+    def __init__(self, folder: Folder, cleanup: contextlib.ExitStack) -> None:
+        self._folder, self._cleanup = folder, cleanup
+        self._drafts: dict[str, tuple[IO[bytes], xxhash.xxh3_64]] = {}
+
+    def add(self, split: str, line: int, error: RecordError) -> None:
+        if split not in self._drafts:
+            draft = self._cleanup.enter_context(self._folder.draft("rejected.jsonl"))
+            self._drafts[split] = draft, xxhash.xxh3_64()
+        draft, hasher = self._drafts[split]
+        data = json.dumps([line, error.reason, str(error)]).encode() + b"\n"
+        draft.write(data)
+        hasher.update(data)
+
+    def publish(self, split: str) -> str:
+        """Return the hash that names a split's list, if it has one."""
+        if split not in self._drafts:
+            return ""
+        draft, hasher = self._drafts[split]
+        self._folder.publish(draft, receipts.rejected_name(hasher.hexdigest()))
+        return hasher.hexdigest()
+
+
+def cover_all(run: Run, dependencies: bool) -> list[list[Covered]]:
+    """Hash every piece of every task, in one pass, which is all that a generator allows."""
+
+    def cover(task: Task) -> list[Covered]:
+        covered = run.source.cover(task, dependencies)
+        bar.update(sum(piece.size for piece in task.pieces))
         return covered
 
     hashed: list[list[Covered]] = []
-    tasks = (task.pieces for task in run.tasks())
-    with _bar("Comparing", run.size, run.progress) as bar, ThreadPoolExecutor() as threads:
+    tasks = run.source.tasks()
+    # The user's function may not expect several threads.
+    threads = ThreadPoolExecutor(1 if dependencies and run.source.depends_on else None)
+    with _bar("Comparing", run.source.size, run.progress) as bar, threads:
         # A few at a time, since a task may carry its records in memory.
-        for some in iter(lambda: list(islice(tasks, 8)), []):
-            hashed += threads.map(hash_task, some)
+        for batch in iter(lambda: list(islice(tasks, 8)), []):
+            hashed += threads.map(cover, batch)
     return hashed
 
 
@@ -122,9 +205,9 @@ def all_receipts(run: Run, count: int) -> list[Receipt]:
     if not all(map(finished.has, range(count))):
         return []
     done = []
-    for number, pieces in enumerate(digests(run)):
+    for number, pieces in enumerate(cover_all(run, dependencies=False)):
         receipt = finished.get(number)
-        if not receipt or not receipt.covers((piece.input, piece.digest) for piece in pieces):
+        if not receipt or not receipt.covers(pieces):
             return []
         done.append(receipt)
     return done

@@ -1,11 +1,9 @@
 """Load a tokenizer once, and boil it down to plain data that workers use without transformers."""
 
 import copy
-import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from xxhash import xxh3_64_hexdigest as _hashed
 
@@ -22,6 +20,11 @@ from h5store.stores.tokenizer import (
     tokenizer_info,
 )
 from h5store.stores.tokenizer import load as load
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+Loaded: TypeAlias = "PreTrainedTokenizerBase | None"  # None is the built-in one, of bytes
 
 
 @dataclass(frozen=True)
@@ -158,20 +161,3 @@ def template_inputs(loaded: Any) -> tuple[dict[str, str], list[str]]:
         return {"eos_token": BYTES_EOS_TEXT}, []
     added = [token.content for token in loaded.added_tokens_decoder.values()]
     return dict(loaded.special_tokens_map), added
-
-
-def saved_files(loaded: Any, chat_template: str | dict[str, str] | None) -> dict[str, bytes]:
-    """Return the tokenizer's files by their names in a store, with the template that was used."""
-    if loaded is None:
-        return {}
-    own = loaded.chat_template
-    with tempfile.TemporaryDirectory() as folder:
-        try:
-            loaded.chat_template = chat_template or own
-            loaded.save_pretrained(folder)
-        finally:
-            loaded.chat_template = own
-        paths = sorted(path for path in Path(folder).rglob("*") if path.is_file())
-        files = {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
-    name = digest({name: _hashed(data) for name, data in files.items()})
-    return {f"tokenizer-{name}/{inner}": data for inner, data in files.items()}

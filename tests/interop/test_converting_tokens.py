@@ -17,7 +17,7 @@ from h5store.interop.token_files import store as token_store
 from h5store.interop.token_files.finding import open_token_files
 from h5store.modelzoo import export_store
 from h5store.preprocess import import_tokens, prepare
-from h5store.preprocess.run import processes
+from h5store.preprocess.run import executors
 
 REPLIES = [{"prompt": "Hi", "completion": "yo"}] * 2
 
@@ -71,7 +71,7 @@ def test_a_large_import_or_copy_runs_in_processes_and_gives_the_same(
         return submit(pool, task)
 
     monkeypatch.setattr(loky.ProcessPoolExecutor, "submit", noting_submit)
-    monkeypatch.setattr(processes, "_LITTLE_PYTHON_BYTES", 0)
+    monkeypatch.setattr(executors, "_LITTLE_PYTHON_BYTES", 0)
     paths = [REAL / "sentences.idx", REAL / "plain.ds", npy(tmp_path / "a.npy", IDS)]
     imported = import_tokens(paths, tmp_path / "imported", tokenizer="bytes", workers=2)
     assert ids_of(imported) == 3 * DOCUMENTS
@@ -224,7 +224,7 @@ def test_ctrl_c_says_how_to_go_on(run, tmp_path, monkeypatch):
     def interrupt(*_, **__):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("h5store.preprocess.from_stores.importing.prepare", interrupt)
+    monkeypatch.setattr("h5store.preprocess.api.prepare", interrupt)
     status, _, said = run("import", REAL / "plain.ds", "--out", tmp_path)
     assert (status, "Run the same command again" in said) == (130, True)
 

@@ -35,7 +35,7 @@ def sharded(tmp_path_factory):
     folder = tmp_path_factory.mktemp("sharded")
     files = [jsonl(folder / f"{n}.jsonl", texts) for n, texts in enumerate(TEXTS)]
     with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings(action="ignore"):
-        patch.setattr("h5store.preprocess.sources.planner.MB", 100)  # the least size of a task
+        patch.setattr("h5store.preprocess.inputs.planner.MB", 100)  # the least size of a task
         store = prepare(files, folder / "s", tokenizer="bytes", seq_len=16, workers=1)
     assert store.info()["shards"] > 1
     return store

@@ -20,7 +20,7 @@ from h5store.interop.plain_file import PlainFile
 from h5store.interop.token_files.index import DocumentIndex
 from h5store.kernel.arguments import OpenIds
 from h5store.source import Origins, TokenSource, check_all
-from h5store.stores.tokenizer import NamedTokenizer
+from h5store.stores.tokenizer import NamedTokenizer, saved_files
 
 REPAIR = "Copy the files again."
 
@@ -90,6 +90,9 @@ class TokenFileStore(TokenSource):
         if self.tokenizer is None:
             raise UsageError(f"{self.path} names no tokenizer. Open it with tokenizer=.")
         return self.tokenizer.decode(ids)
+
+    def tokenizer_files(self) -> dict[str, bytes]:
+        return saved_files(self.tokenizer.load(), None) if self.tokenizer else {}
 
     def info(self) -> dict[str, Any]:
         return super().info() | {

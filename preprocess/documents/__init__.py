@@ -1,0 +1,1 @@
+"""Sources of documents, the sinks that take them, and the one loop between the two."""

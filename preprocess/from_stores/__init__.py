@@ -1,1 +1,0 @@
-"""Stores as the inputs of `prepare`, which then tokenizes nothing."""

@@ -1,0 +1,264 @@
+"""Cut inputs into pieces and bundle those into tasks, from the inputs and options alone.
+
+Each task writes its own shards, so a change to these cuts changes the fingerprints of stores.
+"""
+
+import json
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import islice
+from typing import Any
+
+import orjson
+import xxhash
+
+from h5store.errors import RecordError
+from h5store.format.columns import as_numpy
+from h5store.preprocess.inputs.formats.registry import FORMATS
+from h5store.preprocess.inputs.input import (
+    MB,
+    Input,
+    Notices,
+    Numbered,
+    Reader,
+    ReadOptions,
+    Section,
+)
+from h5store.preprocess.inputs.reading import Reading, read_file, records
+from h5store.preprocess.inputs.selection import ARCHIVE
+from h5store.preprocess.inputs.streams import COMPRESSED, byte_range, opened
+
+_MAX_TASK = 512 * MB
+_MAX_READ_AHEAD = 32 * MB
+_COMPRESSION_RATIO = 4
+
+
+@dataclass(frozen=True)
+class FilePiece:
+    """A whole file, or a section of it."""
+
+    input: int
+    file: Input
+    section: Section | None = None
+
+    @property
+    def name(self) -> str:
+        return self.file.name
+
+    @property
+    def size(self) -> int:
+        return self.section.size if self.section else self.file.size
+
+    @property
+    def local(self) -> bool:
+        return self.file.filesystem is None
+
+    def digest(self) -> str:
+        state = xxhash.xxh3_128()
+        with opened(self.file) as raw:
+            chunks: Iterator[bytes] = iter(partial(raw.read, MB), b"")
+            if self.section:
+                state.update(self.section.schema)
+                chunks = byte_range(self.file, raw, self.section.start, self.section.end)
+            for chunk in chunks:
+                state.update(chunk)
+        return state.hexdigest()
+
+    def _read(self, section: Section | None, notices: Notices) -> Reader:
+        file = replace(self.file, notices=notices)
+        with opened(file) as raw:
+            if section is None:
+                return (yield from read_file(file, raw))
+            read_section = FORMATS[file.format].read_section
+            assert read_section
+            return (yield from read_section(file, raw, section))
+
+    def read(self) -> Reading:
+        notices = Notices()
+        return Reading(self._read(self.section, notices), notices)
+
+    def lines_before(self) -> int:
+        section = self.section
+        if section is None or section.start == section.origin:
+            return 0
+        if section.row_groups:
+            groups = range(section.row_groups.start)
+            before = replace(section, start=section.origin, end=section.start, row_groups=groups)
+            return sum(1 for _ in self._read(before, Notices()))
+        with opened(self.file) as raw:
+            chunks = byte_range(self.file, raw, section.origin, section.start)
+            return sum(chunk.count(b"\n") for chunk in chunks)
+
+
+@dataclass
+class RecordsPiece:
+    """Records that were read while planning, from an input that has no places to start at."""
+
+    input: int
+    name: str
+    before: int  # the input's lines before this piece
+    size: int = 0
+    weight: int = 0  # about the bytes in memory
+    lines: int = 0
+    hashed: str = ""
+    records: list[Numbered] = field(default_factory=list, repr=False)
+    notices: Notices = field(default_factory=Notices, repr=False)
+    local = False
+
+    def digest(self) -> str:
+        return self.hashed
+
+    def _read(self) -> Reader:
+        yield from self.records
+        return self.lines
+
+    def read(self) -> Reading:
+        return Reading(self._read(), self.notices)
+
+    def lines_before(self) -> int:
+        return self.before
+
+
+Piece = FilePiece | RecordsPiece
+
+
+def hash_record(state: xxhash.xxh3_128, line: int, record: object) -> int:
+    """Hash a numbered record by its content, and return about how many bytes it holds."""
+    blobs: list[bytes] = []
+
+    def as_json(value: Any) -> object:
+        if isinstance(value, (bytes, bytearray, memoryview)):
+            blobs.append(bytes(value))
+            return ["bytes", len(blobs[-1])]
+        if hasattr(value, "getpalette"):  # a PIL image
+            return [value.mode, value.size, value.getpalette(), value.tobytes()]
+        if hasattr(value, "__array__"):
+            array = as_numpy(value) if hasattr(value, "detach") else value.__array__()
+            content = array.tolist() if array.dtype.hasobject else array.tobytes()
+            return [str(array.dtype), array.shape, content]
+        if isinstance(value, (set, frozenset)):
+            return sorted(map(repr, value))
+        return repr(value)
+
+    if isinstance(record, RecordError):
+        record = {"": repr(record)}
+    try:
+        text = orjson.dumps((line, record), as_json, orjson.OPT_NON_STR_KEYS)
+    except orjson.JSONEncodeError:  # lone surrogates and huge integers
+        text = json.dumps((line, record), default=as_json, skipkeys=True).encode()
+    for data in (text, *blobs):
+        state.update(data)
+    return len(text) + sum(map(len, blobs))
+
+
+def _in_pieces(index: int, input: Input, numbered: Iterable[Numbered]) -> Iterator[RecordsPiece]:
+    """Fill pieces with records. They grow as the input goes on, as its size may be unknown."""
+    piece = RecordsPiece(index, input.name, 0)
+    state = xxhash.xxh3_128()
+    done = 0
+    full = MB
+    for line, record in numbered:
+        if piece.weight >= full:
+            piece.hashed = state.hexdigest()
+            piece.lines = line - 1 - piece.before
+            yield piece
+            done += piece.weight
+            full = min(math.isqrt(done * MB), _MAX_READ_AHEAD)
+            piece = RecordsPiece(index, input.name, line - 1)
+            state = xxhash.xxh3_128()
+        piece.lines = line - piece.before
+        piece.records.append((piece.lines, record))
+        piece.weight += hash_record(state, piece.lines, record)
+    piece.hashed = state.hexdigest()
+    piece.notices = input.notices  # only now are they complete
+    yield piece
+
+
+def _read_ahead(index: int, input: Input, limit: int | None) -> Iterator[RecordsPiece]:
+    input = replace(input, notices=Notices())
+    with opened(input) if input.rows is None else nullcontext() as raw:
+        ended = False
+
+        def numbered() -> Iterator[Numbered]:
+            nonlocal ended
+            yield from records(input) if raw is None else read_file(input, raw)
+            ended = True
+
+        done = 0  # the sizes add up to the input's own, where that is known
+        for piece in _in_pieces(index, input, islice(numbered(), limit)):
+            reached = done + piece.weight if raw is None else max(done, raw.tell())
+            if input.size:
+                reached = input.size if ended else min(reached, input.size)
+            piece.size = reached - done
+            done = reached
+            yield piece
+
+
+def _weight(input: Input) -> int:
+    """Estimate an input's size once it is decompressed."""
+    if input.name.lower().endswith((*COMPRESSED, ".zip", ".tgz")):
+        return input.size * _COMPRESSION_RATIO
+    return input.size
+
+
+def _pieces(index: int, input: Input, total: int, target: int) -> Iterable[Piece]:
+    if input.rows is not None:
+        return _read_ahead(index, input, None)
+    if _weight(input) <= target:
+        return [FilePiece(index, input)]
+    if input.format != ARCHIVE:
+        format = FORMATS[input.format]
+        if not format.has_columns and input.options.text_unit == "file":  # a single document
+            return [FilePiece(index, input)]
+        if format.split:
+            with opened(input) as raw:
+                sections = format.split(input, raw, target)
+            if sections is not None:
+                return [FilePiece(index, input, section) for section in sections]
+    if _weight(input) > total / 8:  # as one task, it would keep the other workers waiting
+        return _read_ahead(index, input, None)
+    return [FilePiece(index, input)]
+
+
+def _first_records(inputs: Sequence[Input], limit: int) -> Iterator[Piece]:
+    for index, input in enumerate(inputs):
+        if limit:
+            for piece in _read_ahead(index, input, limit):
+                limit -= len(piece.records)
+                yield piece
+
+
+def _bundled(pieces: Iterable[Piece], target: int) -> Iterator[list[Piece]]:
+    task: list[Piece] = []
+    task_weight = 0
+    for piece in pieces:
+        if isinstance(piece, RecordsPiece):
+            is_whole_input = piece.weight < MB and not piece.before
+            weight, full = piece.weight, MB
+        else:
+            is_whole_input = piece.section is None
+            weight, full = _weight(piece.file), target
+        if task and (not is_whole_input or task_weight + weight > full):
+            yield task
+            task, task_weight = [], 0
+        if is_whole_input:
+            task.append(piece)
+            task_weight += weight
+        else:
+            yield [piece]
+    if task:
+        yield task
+
+
+def plan(inputs: Sequence[Input], options: ReadOptions) -> Iterator[list[Piece]]:
+    """Yield tasks in input order: one part of a big input, or several small inputs whole."""
+    total = sum(map(_weight, inputs))
+    # The count and the size of tasks both grow as the square root: 75 MB makes 17 of 4 MB.
+    target = MB if total <= MB else min(math.isqrt(total * MB) // 2, _MAX_TASK)
+    if options.limit:
+        return _bundled(_first_records(inputs, options.limit), target)
+    by_input = (_pieces(index, input, total, target) for index, input in enumerate(inputs))
+    return _bundled((piece for pieces in by_input for piece in pieces), target)

@@ -1,0 +1,213 @@
+"""A file's bytes: local or remote, decompressed, turned into UTF-8, and split into lines."""
+
+import bz2
+import codecs
+import io
+import lzma
+import os
+import re
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from itertools import chain
+from typing import Any, BinaryIO, NamedTuple
+
+from h5store.errors import DataError, Error, RecordError
+from h5store.preprocess.inputs.input import MB, Input
+from h5store.preprocess.inputs.remote import RemoteFile
+from h5store.urls import redact
+
+HEAD = 1 << 16  # the bytes that guesses are made from
+# Preparing one record takes up to about 18 times its size in memory.
+MAX_RECORD = min(1 << 30, os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // 32)
+COMPRESSED = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
+ENCODING_ADVICE = "name the file's encoding with --encoding, such as cp1252, gb18030 or utf-16-le"
+BINARY = f"the file holds binary data, not text. If it is text, {ENCODING_ADVICE}"
+
+_SAMPLE = 4096
+_BYTE_ORDER_MARKS = {
+    codecs.BOM_UTF8: "utf-8",
+    codecs.BOM_UTF32_LE: "utf-32-le",  # before UTF-16's, which it starts with
+    codecs.BOM_UTF32_BE: "utf-32-be",
+    codecs.BOM_UTF16_LE: "utf-16-le",
+    codecs.BOM_UTF16_BE: "utf-16-be",
+}
+_BINARY_CONTROLS = bytes(byte for byte in range(32) if byte not in b"\a\b\t\n\v\f\r\x1a\x1b")
+
+
+class _Codec(NamedTuple):
+    magic: bytes
+    decompressor: Callable[[], Any]
+    step: int  # how much to feed it at once, for its output to stay bounded
+
+
+def _zstd() -> Any:
+    import zstandard
+
+    return zstandard.ZstdDecompressor(max_window_size=1 << 31).decompressobj()
+
+
+_CODECS = [
+    _Codec(rb"\x1f\x8b", partial(zlib.decompressobj, 31), 1 << 16),
+    _Codec(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18", _zstd, 1 << 12),
+    _Codec(rb"BZh[1-9](1AY&SY|\x17rE8P)", bz2.BZ2Decompressor, 1 << 7),
+    _Codec(rb"\xfd7zXZ\x00", lzma.LZMADecompressor, 1 << 14),
+]
+
+
+class _ChunkStream(io.RawIOBase):
+    def __init__(self, chunks: Iterable[bytes]) -> None:
+        self._chunks = filter(None, chunks)
+        self._left = memoryview(b"")
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        left = self._left or memoryview(next(self._chunks, b""))
+        count = min(len(buffer), len(left))
+        buffer[:count] = left[:count]
+        self._left = left[count:]
+        return count
+
+
+def stream_of(chunks: Iterable[bytes]) -> BinaryIO:
+    return io.BufferedReader(_ChunkStream(chunks), HEAD)
+
+
+def too_large(name: str) -> DataError:
+    return DataError(
+        f"{name}: a record is larger than {MAX_RECORD // MB:,} MB, the limit for this machine's "
+        "memory. Split it into several, as --text-unit paragraph does for a text file."
+    )
+
+
+@contextmanager
+def read_errors(name: str, advice: str = "Check that it is whole and readable.") -> Iterator[None]:
+    """Turn what a file system, codec or parser raises, which has no common base, into ours."""
+    try:
+        yield
+    except Error:
+        raise
+    except MemoryError:
+        raise DataError(
+            f"{name}: a record is too large for the memory that this process may use. "
+            "Split it into several, or allow more memory."
+        ) from None
+    except Exception as error:
+        cause = redact(f"{type(error).__name__}: {error}")
+        raise DataError(f"{name} cannot be read ({cause}). {advice}") from None
+
+
+@contextmanager
+def opened(file: Input) -> Iterator[BinaryIO]:
+    """Open the bytes as they are stored."""
+    with read_errors(file.name):
+        stream: BinaryIO
+        if file.filesystem is None:
+            stream = io.BufferedReader(io.FileIO(file.path), HEAD)
+        else:
+            stream = io.BufferedReader(RemoteFile(file), 4 * MB)
+        with stream:
+            yield stream
+
+
+def byte_range(file: Input, raw: BinaryIO, start: int, end: int) -> Iterator[bytes]:
+    raw.seek(start)
+    while start < end:
+        chunk = raw.read(min(MB, end - start))
+        if not chunk:
+            raise DataError(f"{file.name} shrank while it was read. Run again when it is whole.")
+        start += len(chunk)
+        yield chunk
+
+
+def _cut_short(name: str) -> DataError:
+    return DataError(f"{name}: the compressed data is cut short. Copy or download it again.")
+
+
+def _decompress(name: str, raw: BinaryIO, codec: _Codec) -> Iterator[bytes]:
+    # The libraries' own file objects pass over a cut frame or a damaged later member in silence.
+    member = None
+    for data in iter(partial(raw.read, codec.step), b""):
+        while data:
+            if member is None:
+                data = data.lstrip(b"\0")  # zeros may pad a member
+                if not data:
+                    break
+                member = codec.decompressor()
+            yield member.decompress(data)
+            if not member.eof:
+                break
+            data, member = member.unused_data, None
+    if member is not None:
+        raise _cut_short(name)
+
+
+def decompressed(file: Input, raw: BinaryIO) -> BinaryIO:
+    """Return the content from its start: `raw` itself if it is not compressed."""
+    raw.seek(0)
+    head = raw.read(10)
+    raw.seek(0)
+    for codec in _CODECS:
+        if re.match(codec.magic, head):
+            return stream_of(_decompress(file.name, raw, codec))
+    if len(head) < 10 and file.name.lower().endswith(COMPRESSED):
+        raise _cut_short(file.name)
+    return raw
+
+
+def lines(name: str, stream: BinaryIO) -> Iterator[bytes]:
+    """Split at line feeds alone: U+2028 and its kin are text."""
+    for line in iter(partial(stream.readline, MAX_RECORD + 1), b""):
+        if len(line) > MAX_RECORD:
+            raise too_large(name)
+        yield line
+
+
+def not_utf8(error: UnicodeDecodeError) -> RecordError:
+    byte = error.object[error.start]
+    return RecordError(f"byte 0x{byte:02x} is not UTF-8: {ENCODING_ADVICE}", "not UTF-8")
+
+
+def is_binary(head: bytes) -> bool:
+    """Judge the start of what should be UTF-8. A stray control character is still text."""
+    controls = len(head) - len(head.translate(None, _BINARY_CONTROLS))
+    if controls <= max(2, len(head) // 50):
+        return False
+    is_utf8 = "\ufffd" not in head.decode(errors="replace")[:-1]  # it may end inside a character
+    return controls > 0.3 * len(head) or (b"\0" in head and not is_utf8)
+
+
+def _transcode(name: str, chunks: Iterable[bytes], encoding: str) -> Iterator[bytes]:
+    try:
+        for text in codecs.iterdecode(chunks, encoding):
+            yield text.encode()
+    except UnicodeError as error:
+        raise DataError(f"{name} is not {encoding} text ({error}): {ENCODING_ADVICE}.") from None
+
+
+def utf8(file: Input, raw: BinaryIO, is_table: bool = False) -> BinaryIO:
+    """Return the text from its start as UTF-8: `raw` itself if it is stored that way."""
+    stream = decompressed(file, raw)
+    head = stream.read(HEAD)
+    mark = next(filter(head.startswith, _BYTE_ORDER_MARKS), b"")
+    encoding = _BYTE_ORDER_MARKS.get(mark) or file.options.encoding or "utf-8"
+    # Lines may end in CR alone. A table saved that way still has line feeds inside its cells.
+    start = head.partition(b"\n")[0] if is_table else head
+    ends_with_cr = b"\n" not in start and b"\r" in start.rstrip(b"\r\0")
+    if stream is raw and encoding == "utf-8" and not ends_with_cr:
+        raw.seek(len(mark))
+        return raw
+    chunks: Iterable[bytes] = chain([head[len(mark) :]], iter(partial(stream.read, HEAD), b""))
+    if encoding != "utf-8":
+        chunks = _transcode(file.name, chunks, encoding)
+    if ends_with_cr:
+        chunks = (chunk.replace(b"\r", b"\n") for chunk in chunks)
+    return stream_of(chunks)
+
+
+def start_of(file: Input, raw: BinaryIO) -> bytes:
+    """Return the first bytes of a file's text, as UTF-8."""
+    return utf8(file, raw).read(_SAMPLE)

@@ -1,1 +1,0 @@
-"""What a task does to its records: examples, documents, fitted documents, rows."""

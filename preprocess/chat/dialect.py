@@ -7,6 +7,8 @@ import re
 from collections.abc import Iterator
 from functools import cached_property
 
+from jinja2.runtime import Context
+
 from h5store.errors import RecordError
 from h5store.preprocess.chat import sandbox
 from h5store.preprocess.chat.extras import NO_EXTRAS, Extras
@@ -55,11 +57,15 @@ class Dialect:
 
     def render(self, turns: list[Message], extras: Extras, /, **variables: object) -> str:
         """Run the template on turns that are spelled for it."""
-        context = {**self._context, **variables, "messages": turns, "tools": extras.tools}
+        template = sandbox.compiled(self.source, self._today)
+        environment = template.environment
+        context = {**environment.globals, **self._context, **variables}
+        context["messages"], context["tools"] = turns, extras.tools
         if extras.documents:
             context["documents"] = extras.documents
-        try:
-            text = sandbox.render(sandbox.compiled(self.source, self._today), context)
+        try:  # as `template.render` does, without its copies of the variables
+            pieces = template.root_render_func(Context(environment, context, None, template.blocks))
+            text = "".join(pieces)
         except Exception as error:  # a template is a program, and can fail in any way
             message = f"the chat template refused the conversation: {error}"
             raise RecordError(message, "refused by the template") from None
@@ -72,11 +78,14 @@ class Dialect:
                 before = before.rstrip().removesuffix(tag)
         return f"{before}<think>{rest}".replace(HIDDEN, "think>")
 
+    def spell_and_render(self, turns: list[Message], extras: Extras, /, **more: object) -> str:
+        turns, extras = self.spelling.write(turns, extras)
+        return self.render(turns, extras, **more)
+
     def probe(self, turns: list[Message], tools: Extras | None = None, /, **more: object) -> str:
         """Spell and render; empty if the template raises."""
         try:
-            turns, extras = self.spelling.write(turns, tools or self._tools)
-            return self.render(turns, extras, **more)
+            return self.spell_and_render(turns, tools or self._tools, **more)
         except RecordError:
             return ""
 

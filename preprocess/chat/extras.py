@@ -28,7 +28,7 @@ def read_extras(tools: object, functions: object, documents: object, variables: 
     """Read the values of a record's columns, each of which may be JSON text or None."""
     if tools is None and functions is None and documents is None and variables is None:
         return NO_EXTRAS
-    named = _variables(variables)
+    named = {} if variables is None else _variables(variables)
     columns = normalize_tools(tools, functions), _documents(documents)
     inner = normalize_tools(named.pop("tools", None)), _documents(named.pop("documents", None))
     extras = Extras(columns[0] or inner[0], columns[1] or inner[1], plain(named) or None)
@@ -56,6 +56,8 @@ def _parsed(value: object, what: str) -> object:
 
 
 def _objects(value: object, what: str) -> list[Message]:
+    if value is None:
+        return []
     items = [parse_json(item, f"one of the {what}") for item in as_list(_parsed(value, what))]
     objects = [item for item in items if isinstance(item, dict)]
     if len(objects) < len(items):
@@ -115,7 +117,7 @@ def _documents(value: object) -> list[Message] | None:
     if isinstance(value, str) and value.lstrip()[:1] in "[{":
         value = _parsed(value, "documents")
     documents = [{"text": one} if isinstance(one, str) else one for one in as_list(value)]
-    return _objects(documents, "documents") or None
+    return _objects(documents, "documents") if documents else None
 
 
 def _variables(value: object) -> Message:

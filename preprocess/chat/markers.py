@@ -172,8 +172,9 @@ class Layout:
 
     def _mark_text(self, turn: int, text: str, kind: Kind) -> str:
         text, mask_edges = split_masks(text) if HAS_MASKS in self.turns[turn] else (text, [])
-        is_reply = kind == "text" and self.turns[turn]["role"] == "assistant"
-        bodies = _reply_bodies(text) if is_reply else [(*body_range(text), kind)]
+        may_think = kind == "text" and self.turns[turn]["role"] == "assistant"
+        has_tags = may_think and ("<" in text or "[" in text or "◁" in text)
+        bodies = _reply_bodies(text) if has_tags else [(*body_range(text), kind)]
         bodies = [body for body in bodies if body[0] < body[1]]
         pieces, done, passed = [], 0, 0
         for start, stop, body_kind in bodies:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from h5store.errors import RecordError
 from h5store.preprocess.chat import turn_keys
 from h5store.preprocess.chat.parts import CALL_AND_RESULT_KEYS, CALL_TYPES, Reader
-from h5store.preprocess.chat.turns import OWN_NAMES, THOUGHT_KEYS, Message, Turn, assembled
+from h5store.preprocess.chat.turns import OWN_NAMES, THOUGHT_KEYS, Message, Piece, Turn, assembled
 from h5store.preprocess.chat.values import as_list, first_given, malformed, parse_json, to_json
 from h5store.preprocess.keys import KeyRules, folded, is_empty
 
@@ -61,10 +61,8 @@ def _plain_messages(turns: Sequence[object]) -> list[Message] | None:
     for turn in turns:
         if type(turn) is not dict or len(turn) != 2:
             return None
-        if "role" in turn:
-            role, content = turn["role"], turn.get("content")
-        else:
-            role, content = turn.get("from"), turn.get("value")
+        role = turn.get("role") or turn.get("from")
+        content = turn.get("content" if "role" in turn else "value")
         if type(content) is not str or type(role) is not str or role not in _PLAIN_ROLES:
             return None
         messages.append({"role": _PLAIN_ROLES[role], "content": content})
@@ -74,6 +72,10 @@ def _plain_messages(turns: Sequence[object]) -> list[Message] | None:
 def _messages(items: Sequence[object], rules: KeyRules, mask: object) -> list[Message]:
     turns: list[Turn] = []
     for number, item in enumerate(items, 1):
+        if simple := _plain_messages([item]):
+            pieces = [Piece("text", {"type": "text", "text": simple[0]["content"]})]
+            turns.append(Turn(simple[0]["role"], pieces, None, {}))
+            continue
         try:
             if not isinstance(item, dict):
                 raise malformed(f"expected an object with role and content, not {item!r:.60}")

@@ -72,15 +72,7 @@ def compiled(source: str, today: str) -> jinja2.Template:
         dict=lambda *args, **values: dict(*args, **values),  # the function, not the class
         namespace=_Namespace,
     )
-    template = environment.from_string(_GENERATION.sub(r"\1with", source))
-    template.globals = dict(template.globals)  # every rendering copies it, and a ChainMap is slow
-    return template
-
-
-def render(template: jinja2.Template, variables: dict[str, object]) -> str:
-    """Do what `template.render` does, without its copies of the variables."""
-    context = template.new_context({**template.globals, **variables}, shared=True)
-    return "".join(template.root_render_func(context))
+    return environment.from_string(_GENERATION.sub(r"\1with", source))
 
 
 @lru_cache(maxsize=16)

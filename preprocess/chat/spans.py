@@ -33,7 +33,7 @@ class Edges:
     def __init__(self, dialect: Dialect, controls: list[str], header: str | None, end: str | None):
         two_rounds = dialect.probe(_TWO_ROUNDS)
         if not all(turn["content"] in two_rounds for turn in _TWO_ROUNDS):
-            dialect.render(*dialect.spelling.write(_TWO_ROUNDS, NO_EXTRAS))  # may say why
+            dialect.spell_and_render(_TWO_ROUNDS, NO_EXTRAS)  # may say why
             raise RecordError("it does not print every turn")
         with_call = dialect.probe([USER, CALLER, RESULT, REPLY])
         asked = dialect.probe([USER], add_generation_prompt=True)

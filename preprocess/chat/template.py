@@ -32,8 +32,8 @@ _MORE_THAN_TEXT = frozenset(("tool_calls", "reasoning_content", HAS_MASKS, AS_GI
 _ROLES = frozenset(("system", "user", "assistant", "tool"))
 
 
-# For each turn: its role, its mark, and the white space or tags before and after its words.
-_Outline = tuple[tuple[str, bool | None, str, str], ...]
+# For each thought and text: role, place in its turn, mark, and the white space or tags around it.
+_Outline = tuple[tuple[str, int, bool | None, str, str], ...]
 
 
 class Rendered(NamedTuple):
@@ -183,10 +183,6 @@ class Template:
 
 def _checked(dialect: Dialect, messages: list[Message], extras: Extras) -> list[Message]:
     """Return the turns as plain data, once it is certain that the template reads all their keys."""
-
-    def render(turns: list[Message], extras: Extras) -> str:
-        return dialect.render(*dialect.spelling.write(turns, extras))
-
     is_plain = True
     for message in messages:
         if message["role"] not in _ROLES and message["role"] not in dialect.spelling.own_roles:
@@ -194,10 +190,10 @@ def _checked(dialect: Dialect, messages: list[Message], extras: Extras) -> list[
             raise RecordError(f"unknown role {message['role']!r:.60}; {advice}", "unknown role")
         is_plain = is_plain and len(message) == 2 and type(message["content"]) is str
     if not is_plain:
-        messages = plain(messages)
-        losses.check_turns(messages, lambda turns: render(turns, extras))
+        messages = [m if len(m) == 2 and type(m["content"]) is str else plain(m) for m in messages]
+        losses.check_turns(messages, lambda turns: dialect.spell_and_render(turns, extras))
     if extras.documents:
-        losses.check_documents(extras, lambda extras: render(messages, extras))
+        losses.check_documents(extras, lambda extras: dialect.spell_and_render(messages, extras))
     return messages
 
 
@@ -206,16 +202,17 @@ def _outline(messages: list[Message]) -> tuple[_Outline, list[str]]:
     turns, bodies = [], []
     for message in messages:
         content = message["content"]
-        if type(content) is not str or not _MORE_THAN_TEXT.isdisjoint(message):
+        if type(content) is not str or (len(message) > 2 and _MORE_THAN_TEXT & message.keys()):
             return (), []
-        body, lead, trail = content.strip(), "", ""
-        if body is not content or body[:1] in "<[◁" or body[-1:] == ">":
-            start, stop = body_range(content)
-            lead, body, trail = content[:start], content[start:stop], content[stop:]
-        if not body:
-            return (), []
-        turns.append((message["role"], message.get("train"), lead, trail))
-        bodies.append(body)
+        for number, text in enumerate(content.split("</think>")):
+            body, lead, trail = text.strip(), "", ""
+            if body is not text or not body or body[0] in "<[◁" or body[-1] == ">":
+                start, stop = body_range(text)
+                lead, body, trail = text[:start], text[start:stop], text[stop:]
+            if not body:
+                return (), []
+            turns.append((message["role"], number, message.get("train"), lead, trail))
+            bodies.append(body)
     return tuple(turns), bodies
 
 

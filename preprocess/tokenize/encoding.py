@@ -54,7 +54,8 @@ class Encoder:
         self._own_bos = tokenizer.bos if keeps_bos else ""
         self._pattern = any_of(tokenizer.controls)
         alike = groupby(sorted(tokenizer.controls), lambda control: control[:2])
-        self._openings = [os.path.commonprefix(list(group)) for _, group in alike]
+        openings = [os.path.commonprefix(list(group)) for _, group in alike]
+        self._openings = [(first, [*some]) for first, some in groupby(openings, lambda one: one[0])]
 
     def holds_control(self, value: object) -> bool:
         """Say whether any text within a value spells a special token."""
@@ -62,14 +63,14 @@ class Encoder:
             text = value if isinstance(value, str) else orjson.dumps(value).decode()
         except TypeError:
             return True
-        for opening in self._openings:  # `in` is many times faster than the pattern
-            if opening[0] in text and opening in text:
+        for first, openings in self._openings:  # `in` is many times faster than the pattern
+            if first in text and any(opening in text for opening in openings):
                 return self._pattern.search(text.replace('\\"', '"')) is not None
         return False
 
     def guarded(self, value: _T) -> _T:
         """Mark the special tokens' text within a value, before a template adds its own."""
-        if not self.as_text or not self.holds_control(value):
+        if not value or not self.as_text or not self.holds_control(value):
             return value
         if isinstance(value, dict):
             return cast(_T, {self.guarded(name): self.guarded(value[name]) for name in value})

@@ -20,7 +20,7 @@ from h5store.order.sharding import SampleBlock
 from h5store.packing.fit import LONGEST_ROW
 from h5store.validation import integer
 
-_GROUP_BYTES, _GROUP_BATCHES = 3 << 20, 16  # of the samples that are read together
+_GROUP_BYTES, _GROUP_BATCHES = 2 << 20, 16  # of the samples that are read together
 
 
 class BatchReader:

@@ -30,6 +30,8 @@ def read_extras(tools: object, functions: object, documents: object, variables: 
         return NO_EXTRAS
     named = {} if variables is None else _variables(variables)
     columns = normalize_tools(tools, functions), _documents(documents)
+    if not named:
+        return Extras(*columns) if any(columns) else NO_EXTRAS
     inner = normalize_tools(named.pop("tools", None)), _documents(named.pop("documents", None))
     extras = Extras(columns[0] or inner[0], columns[1] or inner[1], plain(named) or None)
     if (inner[0] or extras.tools, inner[1] or extras.documents) != extras[:2]:
@@ -44,7 +46,7 @@ def normalize_tools(tools: object, functions: object = None) -> list[Message] | 
     OpenAI's older `functions`, become `{"type": "function", "function": ...}`.
     """
     schemas = [schema for tool in _objects(tools, "tools") for schema in _converted(tool)]
-    for function in _objects(functions, "functions"):
+    for function in _objects(functions, "functions") if functions else ():
         schema = wrapped(function)
         if schema not in schemas and function not in schemas:
             schemas.append(schema)
@@ -56,8 +58,6 @@ def _parsed(value: object, what: str) -> object:
 
 
 def _objects(value: object, what: str) -> list[Message]:
-    if value is None:
-        return []
     items = [parse_json(item, f"one of the {what}") for item in as_list(_parsed(value, what))]
     objects = [item for item in items if isinstance(item, dict)]
     if len(objects) < len(items):

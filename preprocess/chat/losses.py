@@ -96,11 +96,11 @@ def check_turns(turns: list[Message], render: Callable[[list[Message]], str]) ->
         return render([*turns[:number], without, *turns[number + 1 :]]) == render(turns)
 
     for number, turn in enumerate(turns):
-        if turn["role"] != "user" and isinstance(turn["content"], list):  # a probe showed a user's
+        if turn["role"] != "user" and type(turn["content"]) is list:  # a probe showed a user's
             words = [part for part in turn["content"] if part["type"] != "image"]
             if is_unread(number, {"content": words}):
                 raise _dropped(f"an image in the {turn['role']}'s turn", _OTHER_TEMPLATE)
-        for key in sorted(turn.keys() - _KNOWN_KEYS, key=str):
+        for key in [key for key in turn if key not in _KNOWN_KEYS]:
             matters = turn_keys.may_be_content(key, turn[key]) and not _repeats_the_turn(turn, key)
             if matters and is_unread(number, {}, key):
                 what = f"a key of a {turn['role']} turn: {key!r} may hold something that matters"

@@ -80,6 +80,8 @@ def _joined(first: Turn, second: Turn) -> Turn:
 def _message(turn: Turn) -> Message:
     """Put a turn together, with the marks of the turn and of its pieces settled."""
     is_marked = turn.trained is not None or any(p.trained is not None for p in turn.pieces)
+    if not (is_marked or turn.own_name) and [p.kind for p in turn.pieces] == ["text"]:
+        return {"role": turn.role, "content": turn.pieces[0].value["text"], **turn.rest}
     pieces, marks = _settle_marks(turn) if is_marked else (turn.pieces, {})
     by_kind: dict[str, list[Piece]] = {"text": [], "image": [], "thought": [], "call": []}
     for piece in pieces:

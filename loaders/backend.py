@@ -1,13 +1,12 @@
 """torch as the array library of batches."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
-from numpy.typing import NDArray
 from torch.utils.data import default_collate
 
-from h5store.batching.backend import Backend
+from h5store.batching.backend import Backend, Item
+from h5store.format.runs import Array
 
 
 class TorchBackend:
@@ -16,29 +15,31 @@ class TorchBackend:
     def __reduce__(self) -> str:
         return "TORCH"
 
-    def array(self, values: NDArray[Any]) -> Any:
+    def array(self, values: Array) -> torch.Tensor:
         return torch.from_numpy(values)
 
-    def numpy(self, array: Any) -> NDArray[Any]:
-        values: NDArray[Any] = array.numpy(force=True)
+    def numpy(self, array: torch.Tensor) -> Array:
+        values: Array = array.numpy(force=True)
         return values
 
-    def is_array(self, value: Any) -> bool:
+    def is_array(self, value: object) -> bool:
         return isinstance(value, torch.Tensor)
 
-    def full(self, like: Any, shape: Sequence[int], value: Any) -> Any:
+    def full(self, like: torch.Tensor, shape: Sequence[int], value: int) -> torch.Tensor:
         return like.new_full(shape, value)
 
-    def concatenate(self, arrays: Sequence[Any]) -> Any:
+    def concatenate(self, arrays: Sequence[torch.Tensor]) -> torch.Tensor:
         return torch.cat(list(arrays))
 
-    def collate(self, samples: list[Any]) -> Any:
+    def collate(self, samples: list[Item]) -> Item:
         return default_collate(samples)
 
-    def cast(self, array: Any, dtype: str) -> Any:
+    def cast(self, array: torch.Tensor, dtype: str) -> torch.Tensor:
         return array.to(getattr(torch, dtype))
 
-    def resize(self, image: Any, size: tuple[int, int], mode: str, antialias: bool) -> Any:
+    def resize(
+        self, image: torch.Tensor, size: tuple[int, int], mode: str, antialias: bool
+    ) -> torch.Tensor:
         smooth = antialias and mode in ("bilinear", "bicubic")
         resized = torch.nn.functional.interpolate(
             image[None].float(), size, mode=mode, antialias=smooth

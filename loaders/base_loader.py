@@ -6,6 +6,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader, default_collate
 
+from h5store.batching.backend import Item
 from h5store.errors import UsageError
 from h5store.hashing import key
 from h5store.loaders import device as devices
@@ -24,6 +25,7 @@ class TorchLoader(BaseLoader, DataLoader[Any]):
     With workers, a private DataLoader does the work, so that only batches handed out count.
     """
 
+    dataset: Any  # a MapDataset, which need not be one of torch's
     batch_sampler: RankSampler
 
     def __init__(
@@ -73,11 +75,11 @@ class TorchLoader(BaseLoader, DataLoader[Any]):
         padding = checked_padding(self.dataset, *options)
         return BatchReader(self.dataset, self.collate_fn, padding, TORCH)
 
-    def _load(self, blocks: Iterable[SampleBlock], here: bool = False) -> Iterator[Any]:
+    def _load(self, blocks: Iterable[SampleBlock], here: bool = False) -> Iterator[Item]:
         reader = self._reader()
         here = here or not self.num_workers
         if here:
-            batches: Iterator[Any] = reader.batches(reader.requests(blocks))
+            batches: Iterator[Item] = reader.batches(reader.requests(blocks))
         else:
             batches = self._in_workers(reader, blocks)
         if self.pin_memory and (here or reader.samples_suffice):  # else torch has pinned them
@@ -92,7 +94,7 @@ class TorchLoader(BaseLoader, DataLoader[Any]):
             batches = (devices.to_device(batch, device) for batch in batches)
         return batches
 
-    def _in_workers(self, reader: BatchReader, blocks: Iterable[SampleBlock]) -> Iterator[Any]:
+    def _in_workers(self, reader: BatchReader, blocks: Iterable[SampleBlock]) -> Iterator[Item]:
         # A pass owns its workers, or two passes at once would take each other's replies.
         pool, self._kept_pool = self._kept_pool, None
         if pool is None or not pool.serves(self, reader):

@@ -8,6 +8,7 @@ from torch.nn import Module
 from torch.utils.data import ConcatDataset, Dataset, default_collate
 from torch.utils.data._utils.collate import default_collate_fn_map
 
+from h5store.batching.backend import Item
 from h5store.batching.request import DEFAULT_PADDING, BatchRequest
 from h5store.errors import UsageError
 from h5store.loaders.backend import TORCH
@@ -21,7 +22,7 @@ from h5store.loading.reader import collated
 from h5store.loading.spec import Batched, DatasetSpec, Sample
 
 
-def _collate_samples(samples: Sequence[Sample], **options: Any) -> Any:
+def _collate_samples(samples: Sequence[Sample], **options: Any) -> Item:
     """Let torch's default collator hand samples to their own dataset."""
     spec, dicts = samples[0].spec, list(map(dict, samples))
     return spec.collate(dicts, DEFAULT_PADDING) if spec else default_collate(dicts)
@@ -33,7 +34,7 @@ default_collate_fn_map[Sample] = _collate_samples
 class _TorchBatched(Batched, Dataset[Any]):
     backend = TORCH
 
-    def __getitems__(self, indices: Sequence[int]) -> list[Any]:
+    def __getitems__(self, indices: Sequence[int]) -> list[Item]:
         """In a stock DataLoader, see to it that whatever collates leaves a right batch."""
         spec = self.spec
         needs_care = bool(spec.isolated or spec.last_step)

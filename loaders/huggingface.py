@@ -9,9 +9,9 @@ from transformers import Trainer, TrainingArguments
 from h5store.loaders.evaluation import OnceLoader
 from h5store.loaders.loader import RestartableDataLoader
 from h5store.loaders.trainers import arguments
+from h5store.loaders.trainers.arguments import check_version
 from h5store.loaders.trainers.resuming import EpochFromCursor, ResumingMixin
 from h5store.loaders.trainers.with_trl import TRLMixin, trl_base
-from h5store.loaders.versions import check_version
 
 __all__ = ["RestartableTrainer", "RestartableTrainerMixin"]
 

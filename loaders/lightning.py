@@ -13,8 +13,7 @@ from h5store.loaders.loader import RestartableDataLoader
 from h5store.loaders.models.choosing import adapt_loader
 from h5store.loaders.models.vocabulary import check_tokenizer
 from h5store.loaders.trainers.columns import hiding_columns
-from h5store.loaders.trainers.run_length import check_updates
-from h5store.loading.epochs import batches_left, updates_left
+from h5store.loading.epochs import batches_left, check_updates, updates_left
 from h5store.loading.spec import sources_of
 
 __all__ = ["RestartableCallback"]

@@ -13,11 +13,11 @@ import torch
 from PIL import Image
 from pydantic import ValidationError
 
-from h5store.batching import image_transforms, images
+from h5store.batching.backend import Batch
 from h5store.batching.batcher import Batcher, make_filler
-from h5store.batching.collate import Batch
-from h5store.batching.image_slots import Pixels
-from h5store.batching.image_transforms import Rng
+from h5store.batching.images import loading as images
+from h5store.batching.images.slots import Pixels
+from h5store.batching.images.transforms import Rng, parse
 from h5store.batching.pipeline import Pipeline
 from h5store.batching.request import BatchRequest
 from h5store.batching.styles import Style
@@ -99,7 +99,7 @@ class LlavaHDF5MapDataProcessor:
             raise UsageError(f"{store.path} holds {kind} rows, which a LLaVA model cannot take.")
         vsl = schema.packing == "best-fit" if config.use_vsl is None else config.use_vsl
         image_loader = _OneImage(
-            image_transforms.parse(config.transforms, to_tensor=True),
+            parse(config.transforms, to_tensor=True),
             images.image_folder(store, config.img_data_dir, "img_data_dir"),
             TORCH,
             size=config.image_data_size,
@@ -191,8 +191,8 @@ class _FeaturePipeline(Pipeline):
     @cached_property
     def batcher(self) -> Batcher:
         store = self.view.store
-        options = store.layout, store.width, self.style, self.backend, {}
-        return _FeatureBatcher(store.schema, *options, stacked=self.stacked)
+        described = store.schema, store.layout, store.width
+        return _FeatureBatcher(*described, self.style, self.backend, {}, stacked=self.stacked)
 
 
 def _mapped(map_fn: Callable[[Any], Any], sample: dict[str, torch.Tensor]) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Self
 import pydantic
 from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt
 
-from h5store.batching import image_transforms
+from h5store.batching.images.transforms import parse
 from h5store.order import selection
 
 _DEPRECATED = ("vocab_size", "bos_token_id", "pos_token_id", "mixed_precision")
@@ -64,7 +64,7 @@ class LlavaHDF5MapDataProcessorConfig(BaseModel, extra="forbid"):
             raise ValueError("give either data_dir or mixture")
         if self.mixture and self.data_subset:
             raise ValueError("in a mixture, each source has its own data_subset")
-        image_transforms.parse(self.transforms, to_tensor=True)
+        parse(self.transforms, to_tensor=True)
         for name in _DEPRECATED:
             if getattr(self, name) is not None:
                 message = f"{name} is deprecated and has no effect. Remove it from the config."

@@ -6,6 +6,7 @@ from h5store.loaders.base_loader import TorchLoader
 from h5store.loaders.device import Device
 from h5store.loaders.sampler import ResumableSampler
 from h5store.loading.loader import ResumableLoader, sampler_for
+from h5store.loading.sources import MapDataset
 
 
 class RestartableDataLoader(ResumableLoader, TorchLoader):  # type: ignore[misc]
@@ -24,7 +25,7 @@ class RestartableDataLoader(ResumableLoader, TorchLoader):  # type: ignore[misc]
 
     def __init__(
         self,
-        dataset: Any,
+        dataset: MapDataset,
         batch_size: int | None = None,
         shuffle: bool | None = False,
         *,

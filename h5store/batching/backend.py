@@ -4,32 +4,36 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
-from numpy.typing import NDArray
 
 from h5store.errors import UsageError
+from h5store.format.runs import Array
+
+Tensor = Any  # an array of the backend's library
+Item = Any  # a sample or a batch that the user's code may have made, and so of any type
+Batch = dict[str, Any]  # a sample or a batch of h5store's own
 
 
 class Backend(Protocol):
     name: str  # as transformers' `return_tensors` has it
 
-    def array(self, values: NDArray[Any]) -> Any:
+    def array(self, values: Array) -> Tensor:
         """Return a numpy array as one of this library's, sharing its memory."""
 
-    def numpy(self, array: Any) -> NDArray[Any]: ...
+    def numpy(self, array: Tensor) -> Array: ...
 
-    def is_array(self, value: Any) -> bool: ...
+    def is_array(self, value: object) -> bool: ...
 
-    def full(self, like: Any, shape: Sequence[int], value: Any) -> Any:
+    def full(self, like: Tensor, shape: Sequence[int], value: int) -> Tensor:
         """Return a new array of one value, with the type of `like`."""
 
-    def concatenate(self, arrays: Sequence[Any]) -> Any: ...
+    def concatenate(self, arrays: Sequence[Tensor]) -> Tensor: ...
 
-    def collate(self, samples: list[Any]) -> Any:
+    def collate(self, samples: list[Item]) -> Item:
         """Stack samples of any structure along a new first axis, as torch's loader does."""
 
-    def cast(self, array: Any, dtype: str) -> Any: ...
+    def cast(self, array: Tensor, dtype: str) -> Tensor: ...
 
-    def resize(self, image: Any, size: tuple[int, int], mode: str, antialias: bool) -> Any:
+    def resize(self, image: Tensor, size: tuple[int, int], mode: str, antialias: bool) -> Tensor:
         """Resample an array of [channels, height, width] to another height and width."""
 
 
@@ -39,22 +43,22 @@ class NumpyBackend:
     def __reduce__(self) -> str:
         return "NUMPY"
 
-    def array(self, values: NDArray[Any]) -> Any:
+    def array(self, values: Array) -> Array:
         return values
 
-    def numpy(self, array: Any) -> NDArray[Any]:
+    def numpy(self, array: Array) -> Array:
         return np.asarray(array)
 
-    def is_array(self, value: Any) -> bool:
+    def is_array(self, value: object) -> bool:
         return isinstance(value, np.ndarray)
 
-    def full(self, like: Any, shape: Sequence[int], value: Any) -> Any:
+    def full(self, like: Array, shape: Sequence[int], value: int) -> Array:
         return np.full(shape, value, like.dtype)
 
-    def concatenate(self, arrays: Sequence[Any]) -> Any:
+    def concatenate(self, arrays: Sequence[Array]) -> Array:
         return np.concatenate(arrays)
 
-    def collate(self, samples: list[Any]) -> Any:
+    def collate(self, samples: list[Item]) -> Item:
         first = samples[0]
         if isinstance(first, Mapping):
             return {name: self.collate([sample[name] for sample in samples]) for name in first}
@@ -68,13 +72,13 @@ class NumpyBackend:
         except ValueError as error:
             raise UsageError(f"These samples make no batch: {error}. Give a collate_fn.") from None
 
-    def cast(self, array: Any, dtype: str) -> Any:
+    def cast(self, array: Array, dtype: str) -> Array:
         try:
             return array.astype(dtype)
         except TypeError:
             raise UsageError(f"numpy has no {dtype}. Import ml_dtypes (or JAX) first.") from None
 
-    def resize(self, image: Any, size: tuple[int, int], mode: str, antialias: bool) -> Any:
+    def resize(self, image: Array, size: tuple[int, int], mode: str, antialias: bool) -> Array:
         from PIL import Image
 
         if not antialias and not mode.startswith("nearest"):

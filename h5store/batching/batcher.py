@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from h5store import kernel
-from h5store.batching.backend import Backend
-from h5store.batching.collate import Batch, Collator, KeyKind, isolation_keys, round_up
+from h5store.batching.backend import Backend, Batch
+from h5store.batching.collate import Collator, KeyKind, isolation_keys, round_up
 from h5store.batching.request import BatchRequest, Padding
 from h5store.batching.styles import Style, masked
 from h5store.errors import UsageError
@@ -65,7 +65,7 @@ class Batcher:
             widths = None
         elif widths is None:
             widths = self.widths(samples, request.padding)
-        by_key: dict[str, Any] = {}
+        by_key: Batch = {}
         for number, tokens in enumerate(samples.sequences):
             for name, values in self.sequence(samples, number, widths, request)[0].items():
                 if widths is None:
@@ -178,7 +178,7 @@ class Batcher:
         if form.left and self.style.name == "hf":  # else a model would predict from the padding
             short = np.flatnonzero((lengths > 0) & (lengths < form.width))
             labels[short, form.width - lengths[short]] = IGNORE
-        arrays: dict[str, Any] = {"input_ids": ids}
+        arrays: Batch = {"input_ids": ids}
         if form.shifted:
             arrays |= {"shift_labels": labels, "loss_mask": mask, "position_ids": positions}
         elif form.isolated:
@@ -192,7 +192,7 @@ class Batcher:
         return {prefix + name: values for name, values in arrays.items()} if prefix else arrays
 
     def _input_keys(self, rows: Rows, tokens: Tokens, form: RowForm) -> Arrays:
-        arrays: dict[str, Any] = {"input_ids": rows.ids, "attention_mask": rows.mask}
+        arrays: Batch = {"input_ids": rows.ids, "attention_mask": rows.mask}
         if form.left and self.collator.counts_positions:
             arrays["position_ids"] = rows.positions
         if any(field.name == "token_type_ids" for field in self.schema.fields):
@@ -227,7 +227,7 @@ class Batcher:
         return keys
 
 
-def make_filler(arrays: Mapping[str, Any], rows: Any) -> bool:
+def make_filler(arrays: Batch, rows: Any) -> bool:
     """Take the targets and the index from some rows. Return whether there was any to take."""
     marked = False
     for name, array in arrays.items():

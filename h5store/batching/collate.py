@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from h5store.batching.backend import Backend
+from h5store.batching.backend import Backend, Batch, Item, Tensor
 from h5store.batching.request import Padding
 from h5store.batching.styles import Style
 from h5store.errors import UsageError
@@ -14,7 +14,6 @@ from h5store.format.layouts import Layout
 from h5store.format.schema import IGNORE
 from h5store.kernel.arguments import Rows
 
-Batch = dict[str, Any]
 # "token" is padded with 0 like its sequence, and "ragged" to its own longest. "listed" is a list.
 KeyKind = Literal["token", "stacked", "ragged", "listed"]
 
@@ -30,7 +29,7 @@ class Collator:
     kinds: Mapping[str, KeyKind]  # of the keys for which it is known
     counts_positions: bool  # padding on the left comes with `position_ids`
 
-    def __call__(self, samples: list[Any], padding: Padding, backend: Backend) -> Any:
+    def __call__(self, samples: list[Item], padding: Padding, backend: Backend) -> Item:
         """Stack rows, pad documents to one width, or under `varlen` join them into one row."""
         as_they_are = not (
             self.style.varlen or self.of_documents or "listed" in self.kinds.values()
@@ -61,13 +60,15 @@ class Collator:
         """A model goes on from a prompt's last column, so prompts are padded on the left."""
         return self.layout.open_ended if padding.side is None else padding.side == "left"
 
-    def ragged(self, name: str, runs: Sequence[Any], padding: Padding, backend: Backend) -> Batch:
+    def ragged(
+        self, name: str, runs: Sequence[Tensor], padding: Padding, backend: Backend
+    ) -> Batch:
         lengths = np.array([len(run) for run in runs])
         width = round_up(int(lengths.max()), padding.multiple)
         padded = self._padded(name, runs, width, padding.side == "left", backend)
         return {name: padded, f"{name}_length": backend.array(lengths)}
 
-    def token_keys(self, by_key: Mapping[str, Any], backend: Backend) -> list[str]:
+    def token_keys(self, by_key: Batch, backend: Backend) -> list[str]:
         """Return the keys that hold one value for each token of a sequence."""
         key_lengths = {
             name: [len(value) for value in values]
@@ -109,7 +110,7 @@ class Collator:
         return {name: round_up(longest[self._is_target(name)], multiple) for name in names}
 
     def _padded(
-        self, name: str, rows: Sequence[Any], width: int, left: bool, backend: Backend
+        self, name: str, rows: Sequence[Tensor], width: int, left: bool, backend: Backend
     ) -> Any:
         if all(len(row) == width for row in rows):
             return backend.collate(list(rows))
@@ -138,7 +139,7 @@ def round_up(number: int, multiple: int) -> int:
     return -(-number // multiple) * multiple
 
 
-def finish(batch: Any, style: Style, backend: Backend) -> Any:
+def finish(batch: Item, style: Style, backend: Backend) -> Item:
     """Add what keeps documents apart inside a model, beside a batch's `position_ids`."""
     if not style.isolated or style.name == "llava" or not isinstance(batch, dict):
         return batch
@@ -160,7 +161,7 @@ def finish(batch: Any, style: Style, backend: Backend) -> Any:
     return batch | isolation_keys(rows, style, backend)
 
 
-def has_own_mask(batch: Mapping[str, Any]) -> bool:
+def has_own_mask(batch: Batch) -> bool:
     """Say whether the user's code has said for each pair of tokens which attends to which."""
     return bool(getattr(batch.get("attention_mask"), "ndim", 0) > 2)
 

@@ -116,7 +116,7 @@ def _checked_names(given: object) -> list[str]:
     names = list(given) if isinstance(given, Iterable) else [given]
     if not all(isinstance(name, str) for name in names):
         raise UsageError(f"columns is a list of names, not {given!r:.60}.")
-    return names
+    return list(map(str, names))
 
 
 def _check_keys(info: ColumnInfo, store: Source) -> None:

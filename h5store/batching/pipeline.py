@@ -9,15 +9,15 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from h5store.batching.backend import Backend
+from h5store.batching.backend import Backend, Item
 from h5store.batching.batcher import Batcher
-from h5store.batching.collate import Collator, finish
+from h5store.batching.collate import Collator, KeyKind, finish
 from h5store.batching.columns import batch_types, unified
-from h5store.batching.images import ImageLoader
+from h5store.batching.images.loading import ImageLoader
 from h5store.batching.request import BatchRequest, Padding
 from h5store.batching.styles import Style, can_isolate
 from h5store.errors import DataError, Error, UsageError
@@ -36,11 +36,11 @@ _PROBED = 256  # samples, among which two of different lengths are looked for
 
 
 class Transform(NamedTuple):
-    function: Callable[..., Any]
+    function: Callable[..., Item]
     takes_rng: bool
 
     @staticmethod
-    def of(function: Callable[..., Any]) -> "Transform":
+    def of(function: Callable[..., Item]) -> "Transform":
         if not callable(function):
             raise UsageError(f"A transform is a function of one sample, not {function!r:.60}.")
         try:
@@ -165,14 +165,14 @@ class Pipeline:
             return record + sum(store.width)
         return 5 * store.tokens // len(store) + 64 if store.tokens else _UNKNOWN_BYTES
 
-    def batch(self, samples: Samples, request: BatchRequest) -> Any:
+    def batch(self, samples: Samples, request: BatchRequest) -> Item:
         if self.calls_users_code:
             return self.collate(self.dicts(samples, request), request.padding)
         return self.batcher(samples, request)
 
     def dicts(
         self, samples: Samples, request: BatchRequest, widths: Sequence[int] | None = None
-    ) -> list[Any]:
+    ) -> list[Item]:
         """Return each sample as the user gets it. A mixture gives the `widths` of all its parts."""
         dicts = self.batcher.dicts(samples, request, widths)
         places = list(zip(request.rows.tolist(), request.positions, strict=True))
@@ -193,7 +193,7 @@ class Pipeline:
             for sample, (row, position) in zip(dicts, places, strict=True)
         ]
 
-    def collate(self, dicts: list[Any], padding: Padding) -> Any:
+    def collate(self, dicts: list[Item], padding: Padding) -> Item:
         collator = self.batcher.collator
         if self.transforms and self._could_mistake_keys(dicts, padding):
             collator = self._probed_collator
@@ -222,7 +222,7 @@ class Pipeline:
         concat = [part for part in self.view.store.walk() if part.schema.packing == "concat"]
         return any(len(part.children) == 1 or self.style.keep_last_target for part in concat)
 
-    def _could_mistake_keys(self, dicts: list[Any], padding: Padding) -> bool:
+    def _could_mistake_keys(self, dicts: list[Item], padding: Padding) -> bool:
         """Where all documents have one length, a transform's key may have it by chance."""
         layout = self.view.store.layout
         reshapes = padding.multiple > 1 or self.style.varlen or len(layout.sequences) > 1
@@ -241,10 +241,10 @@ class Pipeline:
         per_token = collator.token_keys(
             {n: [dicts[0][n], dicts[1][n]] for n in names}, self.backend
         )
-        stacked = dict.fromkeys(names - set(per_token), "stacked")
+        stacked: dict[str, KeyKind] = dict.fromkeys(names - set(per_token), "stacked")
         return replace(collator, kinds={**stacked, **collator.kinds})
 
-    def _transformed(self, sample: Any, row: int, seed: list[int]) -> Any:
+    def _transformed(self, sample: Item, row: int, seed: list[int]) -> Item:
         rng = None
         for function, takes_rng in self.transforms:
             if takes_rng:

@@ -7,12 +7,14 @@ from typing import Any, Self
 
 import numpy as np
 
-from h5store.batching import images
+from h5store.batching.backend import Item
 from h5store.batching.columns import chosen_columns, with_added
+from h5store.batching.images import loading as images
+from h5store.batching.images.transforms import Spec
 from h5store.batching.pipeline import Pipeline, Transform
 from h5store.batching.styles import choose_style
 from h5store.hashing import Indices
-from h5store.io.folder import Location
+from h5store.io.folder import Location, StorageOptions
 from h5store.loading.spec import Batched, DatasetSpec, shared_last_step
 from h5store.loading.split import Split
 from h5store.opening import open_store
@@ -57,7 +59,7 @@ class BaseDataset(Batched):
         keep_last_target: bool = False,
         mlm_probability: float = 0.15,
         image_processor: Any = None,
-        image_transforms: Sequence[Mapping[str, Any] | Callable[[Any], Any]] | None = None,
+        image_transforms: Sequence[Spec] | None = None,
         image_dir: Location | None = None,
         blank_image: bool = False,
         image_token_id: int | None = None,
@@ -66,7 +68,7 @@ class BaseDataset(Batched):
         tokenizer: Location | None = None,
         cache_dir: Location | None = None,
         cache_size: int | str = "50GB",
-        storage_options: Mapping[str, Any] | None = None,
+        storage_options: StorageOptions | None = None,
     ) -> None:
         store = open_store(
             path,
@@ -127,7 +129,7 @@ class BaseDataset(Batched):
     def __repr__(self) -> str:
         return f"<{type(self).__name__} of {self.store.path}: {len(self):,} samples>"
 
-    def __getitem__(self, index: int | slice) -> Any:
+    def __getitem__(self, index: int | slice) -> Item:
         if isinstance(index, slice):
             return self.select(range(len(self))[index])
         return self.__getitems__([index])[0]
@@ -145,7 +147,7 @@ class BaseDataset(Batched):
         [row] = self.spec.rows(np.array([checked_index(index, len(self))])).tolist()
         return self.store.origin(row)
 
-    def with_transform(self, fn: Callable[..., Any]) -> Self:
+    def with_transform(self, fn: Callable[..., Item]) -> Self:
         """Return a dataset whose samples pass through `fn`, in the workers.
 
         If `fn` has a parameter named `rng`, it gets a numpy Generator that depends only on the

@@ -5,8 +5,10 @@ A resume, a skip or another batch size makes it differ.
 
 import math
 
+from h5store.loading.checks import check_limits
 from h5store.loading.loader import ResumableLoader
 from h5store.loading.sampler import snapshot_of
+from h5store.loading.spec import sources_of
 
 
 def batches_left(loader: ResumableLoader, epoch: int, first: int | None = None) -> int:
@@ -29,3 +31,34 @@ def epochs_done(loader: ResumableLoader) -> float:
     timeline, epoch = snapshot_of(loader.batch_sampler).timeline, loader.epoch
     start, stop = timeline.first_step(epoch), timeline.first_step(epoch + 1)
     return epoch + (loader.step - start) / (stop - start)
+
+
+def check_updates(loader: ResumableLoader, updates: int, accumulation: int) -> None:
+    """Raise if `max_epochs` would not let the data last for so many more optimizer steps."""
+    sampler = loader.batch_sampler
+    if updates > 0 and sources_of(sampler.dataset).limits:
+        stream, timeline, _ = snapshot_of(sampler)
+        end = timeline.at(_last_step(loader, updates, accumulation)).stop
+        check_limits(sources_of(sampler.dataset), stream, end)
+
+
+def _last_step(loader: ResumableLoader, updates: int, accumulation: int) -> int:
+    """Skips shorten an epoch, and its end closes a short accumulation window."""
+    _, timeline, start = snapshot_of(loader.batch_sampler)
+    epoch = loader.epoch
+    while True:
+        stop = timeline.first_step(epoch + 1)
+        runs = list(timeline.runs(start, stop))
+        batches = sum(map(len, runs))
+        in_epoch = math.ceil(batches / accumulation)
+        if updates <= in_epoch:
+            return _step_at(runs, min(batches, updates * accumulation) - 1)
+        updates, start, epoch = updates - in_epoch, stop, epoch + 1
+
+
+def _step_at(runs: list[range], number: int) -> int:
+    for run in runs[:-1]:
+        if number < len(run):
+            return run[number]
+        number -= len(run)
+    return runs[-1][number]

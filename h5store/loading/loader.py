@@ -4,10 +4,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
+from h5store.batching.backend import Item
 from h5store.errors import UsageError
+from h5store.format.schema import Json
 from h5store.loading.prefetch import with_next_shards
 from h5store.loading.sampler import Sampler, committed, next_block, plans_of
-from h5store.loading.sources import fingerprint_of, size_of
+from h5store.loading.sources import MapDataset, fingerprint_of, size_of
 from h5store.loading.spec import Batched, sources_of
 from h5store.order.sharding import SampleBlock
 
@@ -23,7 +25,7 @@ class BaseLoader(ABC):
     """What turns a sampler's blocks into batches."""
 
     @abstractmethod
-    def _load(self, blocks: Iterable[SampleBlock], here: bool = False) -> Iterator[Any]:
+    def _load(self, blocks: Iterable[SampleBlock], here: bool = False) -> Iterator[Item]:
         """Yield the batches of blocks, in order. Unless `here`, workers may read ahead."""
 
 
@@ -35,7 +37,7 @@ class ResumableLoader(BaseLoader):
     def __len__(self) -> int:
         return len(self.batch_sampler)
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[Item]:
         sources = sources_of(self.batch_sampler.dataset)
         for plan, blocks in plans_of(self.batch_sampler):
             batches = with_next_shards(
@@ -43,7 +45,7 @@ class ResumableLoader(BaseLoader):
             )
             yield from committed(plan, batches)
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         if name in _ORDER_ARGUMENTS:
             raise UsageError(
                 f"Setting {name} would have no effect. Build a new loader with it, and give that "
@@ -61,15 +63,15 @@ class ResumableLoader(BaseLoader):
         """The number of the next global batch, from 0 and over all epochs."""
         return self.batch_sampler.step
 
-    def peek(self) -> Any:
+    def peek(self) -> Item:
         """Return the next batch without moving the cursor."""
         return next(self._load([next_block(self.batch_sampler)], here=True))
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> Json:
         """Return the cursor as a flat dict of ints and strings, the same on every rank."""
         return self.batch_sampler.state_dict()
 
-    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> None:
+    def load_state_dict(self, state_dict: Mapping[str, object], strict: bool = True) -> None:
         """Go on from a saved state, under any world size, batch size and worker count."""
         self.batch_sampler.load_state_dict(state_dict, strict)
 
@@ -87,7 +89,7 @@ class ResumableLoader(BaseLoader):
 
     def trace(
         self, step: int, *, accumulation: int | None = None, world_size: int | None = None
-    ) -> list[dict[str, Any]]:
+    ) -> list[Json]:
         """Describe each sample of a step, on all ranks. See `ResumableSampler.trace`."""
         return self.batch_sampler.trace(step, accumulation=accumulation, world_size=world_size)
 
@@ -96,7 +98,7 @@ class ResumableLoader(BaseLoader):
         return self.batch_sampler.progress(step)
 
 
-def sampler_for(dataset: Any, kind: type[S], given: Any, **order: Any) -> S:
+def sampler_for(dataset: MapDataset, kind: type[S], given: Any, **order: Any) -> S:
     """Return a loader's sampler: the `given` one, checked, or a new one with that order."""
     if given is None:
         return kind(dataset, **order)
@@ -110,7 +112,7 @@ def sampler_for(dataset: Any, kind: type[S], given: Any, **order: Any) -> S:
     return given
 
 
-def _made_for(sampler: Sampler, dataset: Any) -> bool:
+def _made_for(sampler: Sampler, dataset: MapDataset) -> bool:
     """A sampler may come from a stand-in such as `range(n)`, or from what the dataset wraps."""
     fingerprints = {fingerprint_of(sampler.dataset), fingerprint_of(dataset)} - {""}
     if size_of(dataset) != size_of(sampler.dataset) or len(fingerprints) > 1:

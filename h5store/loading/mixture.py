@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
+from h5store.batching.backend import Item
 from h5store.batching.columns import unified
 from h5store.batching.pipeline import Pipeline
 from h5store.errors import UsageError
@@ -103,10 +104,7 @@ class BaseMixture(Batched):
     def __repr__(self) -> str:
         return f"<Mixture of {', '.join(self.names)}: {len(self):,} samples>"
 
-    def __getitem__(self, index: int) -> Any:
-        return self.__getitems__([index])[0]
-
-    def with_transform(self, fn: Callable[..., Any]) -> Self:
+    def with_transform(self, fn: Callable[..., Item]) -> Self:
         """Return this mixture with `fn` added to each source's transforms."""
         if self.spec.foreign:
             raise UsageError("with_transform needs every source to be an HDF5Dataset.")

@@ -4,9 +4,8 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from itertools import islice
-from typing import Any
 
-from h5store.batching.backend import Backend
+from h5store.batching.backend import Backend, Batch, Item
 from h5store.batching.collate import finish, has_own_mask
 from h5store.batching.pipeline import Pipeline
 from h5store.batching.request import DEFAULT_PADDING, BatchRequest, Padding, requests_of
@@ -14,7 +13,7 @@ from h5store.errors import Error, UsageError
 from h5store.format.samples import Samples
 from h5store.io.files import DISK
 from h5store.loading import prefetch
-from h5store.loading.sources import samples_at
+from h5store.loading.sources import MapDataset, samples_at
 from h5store.loading.spec import Batched, DatasetSpec, Read, Sample, spec_of
 from h5store.order.sharding import SampleBlock
 from h5store.packing.fit import LONGEST_ROW
@@ -28,20 +27,17 @@ class BatchReader:
 
     def __init__(
         self,
-        dataset: Any,
-        collate_fn: Callable[[list[Any]], Any] | None,
+        dataset: MapDataset,
+        collate_fn: Callable[[list[Item]], Item] | None,
         padding: Padding,
         backend: Backend,
     ) -> None:
         self.dataset, self.padding = dataset, padding
-        self.spec = spec = spec_of(dataset)
-        self._collate_fn = collate_fn or (dataset.collate if spec else backend.collate)
+        self.spec = spec_of(dataset)
+        own = dataset.collate if isinstance(dataset, Batched) else None
+        self._collate_fn = collate_fn or own or backend.collate
         # Samples may go straight into a batch, unless the user's collate function is between.
-        self._direct = (
-            spec
-            if spec and _is_ours(self._collate_fn) and self._collate_fn == dataset.collate
-            else None
-        )
+        self._direct = self.spec if _is_ours(own) and self._collate_fn == own else None
         if not self._direct and (padding.multiple > 1 or padding.side == "left"):
             raise UsageError(
                 "pad_to_multiple_of and padding_side need the dataset's own collate. With a "
@@ -58,7 +54,7 @@ class BatchReader:
             rows = self.spec.rows(block.indices) if self.spec else block.indices
             yield from requests_of(block, rows, self.padding)
 
-    def load(self, request: BatchRequest, read: Read | None = None) -> Any:
+    def load(self, request: BatchRequest, read: Read | None = None) -> Item:
         """Return a request's batch. Its samples may have been `read` ahead."""
         if self._direct:
             return self._direct.batch(self._direct.read(request) if read is None else read, request)
@@ -68,7 +64,7 @@ class BatchReader:
         spec = self.spec or next((one.spec for one in dicts if isinstance(one, Sample)), None)
         return collated(spec, self._collate_fn, dicts) if spec else self._collate_fn(dicts)
 
-    def batches(self, requests: Iterator[BatchRequest]) -> Iterator[Any]:
+    def batches(self, requests: Iterator[BatchRequest]) -> Iterator[Item]:
         """Load the requests without workers. Threads fetch remote data some batches ahead."""
         if not self.spec or not prefetch.reads_from_network(self.spec.sources):
             joined = self.spec.joined if self.spec and self.samples_suffice else None
@@ -77,7 +73,7 @@ class BatchReader:
             return prefetch.map_ahead(self.load, requests, self.spec)
         return self._read_ahead(requests, self.spec)
 
-    def _in_groups(self, requests: Iterator[BatchRequest], pipeline: Pipeline) -> Iterator[Any]:
+    def _in_groups(self, requests: Iterator[BatchRequest], pipeline: Pipeline) -> Iterator[Item]:
         """A slow disk is asked one batch ahead instead. An error comes with its own batch."""
         for first in requests:
             count = min(_GROUP_BYTES // (pipeline.sample_bytes * len(first)), _GROUP_BATCHES)
@@ -88,7 +84,7 @@ class BatchReader:
                     each = pipeline.read_batches([request.rows for request in group])
             yield from map(self.load, group, each)
 
-    def _read_ahead(self, requests: Iterator[BatchRequest], spec: DatasetSpec) -> Iterator[Any]:
+    def _read_ahead(self, requests: Iterator[BatchRequest], spec: DatasetSpec) -> Iterator[Item]:
         with closing(
             prefetch.map_ahead(lambda one: (one, spec.read(one)), requests, spec)
         ) as ready:
@@ -96,7 +92,9 @@ class BatchReader:
                 yield self.load(request, read)
 
 
-def collated(spec: DatasetSpec, collate_fn: Callable[[list[Any]], Any], dicts: list[Any]) -> Any:
+def collated(
+    spec: DatasetSpec, collate_fn: Callable[[list[Item]], Item], dicts: list[Item]
+) -> Item:
     """Return what another's function makes of samples, with all that keeps documents apart."""
     if _is_ours(collate_fn):
         return spec.finished(collate_fn(dicts))
@@ -117,7 +115,7 @@ def _is_ours(collate_fn: object) -> bool:
     return getattr(collate_fn, "__func__", None) is Batched.collate
 
 
-def _refuse_lost_positions(batch: Mapping[str, Any], given: list[Any]) -> None:
+def _refuse_lost_positions(batch: Batch, given: list[Item]) -> None:
     """With an attention mask, a transformers model ignores where documents start."""
     positions = batch.get("position_ids")
     if positions is not None and "attention_mask" not in batch:

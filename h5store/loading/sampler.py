@@ -2,15 +2,16 @@
 
 import warnings
 from collections.abc import Iterator, Mapping
-from typing import Any
 
+from h5store.batching.backend import Item
 from h5store.batching.request import requests_of
 from h5store.errors import StateError, UsageError
+from h5store.format.schema import Json
 from h5store.hashing import digest
 from h5store.inspection import tracing
 from h5store.loading import checks
 from h5store.loading.joining import problems_of_new, view_of
-from h5store.loading.sources import Sources
+from h5store.loading.sources import MapDataset, Sources
 from h5store.loading.spec import sources_of
 from h5store.order import state
 from h5store.order.cursor import Cursor, EpochPlan
@@ -43,7 +44,7 @@ class Sampler(Ranks):
 
     def __init__(
         self,
-        dataset: Any,
+        dataset: MapDataset,
         batch_size: int | None = None,
         *,
         global_batch_size: int | None = None,
@@ -89,7 +90,7 @@ class Sampler(Ranks):
         self._empty_pass = False
         self._cursor = Cursor(self._declared, self._config)
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         if name in _FIXED and "_cursor" in self.__dict__:
             raise UsageError(f"{name} is part of the order, so it cannot be set afterwards.")
         super().__setattr__(name, value)
@@ -142,11 +143,11 @@ class Sampler(Ranks):
         stop = start + 1 if stop is None else integer("stop", stop, start + 1)
         self._cursor.skip(self._config, range(start, stop))
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> Json:
         """Return the cursor as a flat dict of ints and strings, the same on every rank."""
         return state.dump(self._cursor.to_save(self._config))
 
-    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> None:
+    def load_state_dict(self, state_dict: Mapping[str, object], strict: bool = True) -> None:
         """Go on from a saved state. Other data, seed or shuffle is refused if `strict`."""
         saved, timeline, step = state.load(state_dict)
         place, sources = timeline.at(step), self._sources
@@ -165,7 +166,7 @@ class Sampler(Ranks):
 
     def trace(
         self, step: int, *, accumulation: int | None = None, world_size: int | None = None
-    ) -> list[dict[str, Any]]:
+    ) -> list[Json]:
         """Describe each sample of a step, on all ranks: its store, row, origins and text.
 
         With `accumulation`, `step` counts optimizer steps of that many batches. A state holds no
@@ -241,19 +242,13 @@ def plans_of(sampler: Sampler) -> Iterator[tuple[EpochPlan, Iterator[SampleBlock
         yield plan, _sharding(sampler, plan).blocks(runs)
 
 
-def check_run_length(sampler: Sampler, last_step: int) -> None:
-    """For a trainer that knows its last step: raise now if `max_epochs` would stop the run."""
-    stream, timeline, _ = snapshot_of(sampler)
-    checks.check_limits(sampler._sources, stream, timeline.at(last_step).stop)
-
-
 def next_block(sampler: Sampler) -> SampleBlock:
     """Return this rank's samples of the next step, without moving the cursor."""
     snapshot = snapshot_of(sampler)
     return next(_sharding(sampler, snapshot).blocks([range(snapshot.step, snapshot.step + 1)]))
 
 
-def committed(plan: EpochPlan, batches: Iterator[Any]) -> Iterator[Any]:
+def committed(plan: EpochPlan, batches: Iterator[Item]) -> Iterator[Item]:
     """Hand out a plan's batches, moving the cursor past each, until someone else moves it."""
     for batch in batches:
         if not plan.commit():

@@ -2,11 +2,20 @@
 
 from collections.abc import Sized
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Protocol
 
+from h5store.batching.backend import Item
 from h5store.errors import UsageError
 from h5store.order.stream import Schedule
 from h5store.views.view import View
+
+
+class MapDataset(Protocol):
+    """Any library's dataset with numbered samples."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: int, /) -> Item: ...
 
 
 @dataclass(frozen=True)
@@ -51,8 +60,7 @@ def fingerprint_of(dataset: object) -> str:
     return fingerprint if isinstance(fingerprint, str) else ""
 
 
-def samples_at(dataset: Any, indices: list[int]) -> list[Any]:
+def samples_at(dataset: MapDataset, indices: list[int]) -> list[Item]:
     """Read from any map-style dataset, as torch's DataLoader does."""
-    if getattr(dataset, "__getitems__", None):
-        return list(dataset.__getitems__(indices))
-    return [dataset[index] for index in indices]
+    read_many = getattr(dataset, "__getitems__", None)
+    return list(read_many(indices)) if read_many else [dataset[index] for index in indices]

@@ -10,7 +10,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
-from h5store.batching.backend import Backend
+from h5store.batching.backend import Backend, Item
 from h5store.batching.pipeline import Pipeline
 from h5store.batching.request import DEFAULT_PADDING, BatchRequest, Padding
 from h5store.errors import UsageError
@@ -135,11 +135,11 @@ class DatasetSpec:
         parts, names = [], list(self.sources.sizes)
         for number, slots, rows in self._rows.split(request.rows):
             pipeline = self.pipelines.get(names[number])
-            samples = pipeline.read(rows) if pipeline else None
-            parts.append(Part(names[number], slots.tolist(), rows, samples))
+            read = pipeline.read(rows) if pipeline else None
+            parts.append(Part(names[number], slots.tolist(), rows, read))
         return parts
 
-    def batch(self, read: Read, request: BatchRequest) -> Any:
+    def batch(self, read: Read, request: BatchRequest) -> Item:
         """Return what `collate` makes of `dicts`, without taking the batch apart if it can."""
         if self._has_removals:
             self._check_targets(read, request)
@@ -150,11 +150,12 @@ class DatasetSpec:
             batch |= self._index_keys(request)
         return self.finished(batch) if self.last_step else batch
 
-    def dicts(self, read: Read, request: BatchRequest) -> list[Any]:
-        if self.joined and isinstance(read, Samples):
+    def dicts(self, read: Read, request: BatchRequest) -> list[Item]:
+        if isinstance(read, Samples):
+            assert self.joined
             dicts = self.joined.dicts(read, request)
         else:
-            dicts = self._dicts_of_parts(list(read), request)
+            dicts = self._dicts_of_parts(read, request)
         if self.mixture and self.lead and self.lead.with_index:
             keys, names = self._index_keys(request), list(self.sources.sizes)
             for slot, number in enumerate(self._rows.parts(request.rows).tolist()):
@@ -162,7 +163,7 @@ class DatasetSpec:
                     dicts[slot].update({name: values[slot] for name, values in keys.items()})
         return dicts
 
-    def dicts_at(self, indices: Sequence[int], read: Read | None = None) -> list[Any]:
+    def dicts_at(self, indices: Sequence[int], read: Read | None = None) -> list[Item]:
         """Return the samples at some indices, which may have been `read` ahead."""
         if not len(indices):
             return []
@@ -175,11 +176,11 @@ class DatasetSpec:
             self._check_targets(read, request)
         return self.dicts(read, request)
 
-    def collate(self, dicts: list[Any], padding: Padding) -> Any:
+    def collate(self, dicts: list[Item], padding: Padding) -> Item:
         batch = self.lead.collate(dicts, padding) if self.lead else self.backend.collate(dicts)
         return self.finished(batch)
 
-    def finished(self, batch: Any) -> Any:
+    def finished(self, batch: Item) -> Item:
         return self.last_step(batch, self.isolated) if self.last_step else batch
 
     @cached_property
@@ -195,14 +196,14 @@ class DatasetSpec:
     def _has_removals(self) -> bool:
         return any(pipeline.has_removals for pipeline in self.pipelines.values())
 
-    def _dicts_of_parts(self, parts: list[Part], request: BatchRequest) -> list[Any]:
+    def _dicts_of_parts(self, parts: list[Part], request: BatchRequest) -> list[Item]:
         each = [
             self.pipelines[name].batcher.widths(samples, request.padding)
             for name, _, _, samples in parts
             if samples and request.padding.trim
         ]
         widths = np.max(each, axis=0).tolist() if each else None
-        dicts: list[Any] = [None] * len(request)
+        dicts: list[Item] = [None] * len(request)
         for name, slots, rows, samples in parts:
             if samples is None:
                 given = [self.foreign[name][row] for row in rows.tolist()]
@@ -262,13 +263,16 @@ class Batched(ABC):
     @abstractmethod
     def __len__(self) -> int: ...
 
-    def __getitems__(self, indices: Sequence[int]) -> list[Any]:
+    def __getitem__(self, index: int, /) -> Item:
+        return self.__getitems__([index])[0]
+
+    def __getitems__(self, indices: Sequence[int]) -> list[Item]:
         spec, samples = self.spec, self.spec.dicts_at(indices)
         if not (spec.isolated or spec.last_step):
             return samples
         return [Sample(one, spec) if type(one) is dict else one for one in samples]
 
-    def collate(self, samples: list[Any]) -> Any:
+    def collate(self, samples: list[Item]) -> Item:
         """Make a batch of samples, as h5store's loaders do. Give it to another library's."""
         return self.spec.collate(samples, DEFAULT_PADDING)
 

@@ -8,10 +8,11 @@ import numpy as np
 import yaml
 from pydantic import BaseModel, StrictInt, ValidationError
 
+from h5store.batching.backend import Item
 from h5store.errors import StateError, UnknownNameError, UsageError
 from h5store.hashing import Indices, digest
 from h5store.io.folder import Location, replace_file
-from h5store.loading.sources import fingerprint_of, samples_at, size_of
+from h5store.loading.sources import MapDataset, fingerprint_of, samples_at, size_of
 from h5store.loading.spec import spec_of
 from h5store.order import selection
 from h5store.order.stream import Source
@@ -35,17 +36,17 @@ class _File(BaseModel, extra="forbid"):
 class SplitPart:
     """Some samples of another library's dataset."""
 
-    def __init__(self, dataset: Any, chosen: selection.Selection) -> None:
+    def __init__(self, dataset: MapDataset, chosen: selection.Selection) -> None:
         self._dataset, self._chosen = dataset, chosen
         self.fingerprint = digest(chosen.recipe, [fingerprint_of(dataset)])
 
     def __len__(self) -> int:
         return self._chosen.size
 
-    def __getitem__(self, index: int) -> Any:
+    def __getitem__(self, index: int) -> Item:
         return self.__getitems__([index])[0]
 
-    def __getitems__(self, indices: list[int]) -> list[Any]:
+    def __getitems__(self, indices: list[int]) -> list[Item]:
         wanted = np.array([checked_index(index, len(self)) for index in indices], np.int64)
         return samples_at(self._dataset, self._chosen(wanted).tolist())
 
@@ -56,7 +57,12 @@ class Split(Mapping[str, Any]):
     _part_type = SplitPart
 
     def __init__(
-        self, dataset: Any, ratios: Mapping[str, float], seed: int = 0, *, by: str | None = None
+        self,
+        dataset: MapDataset,
+        ratios: Mapping[str, float],
+        seed: int = 0,
+        *,
+        by: str | None = None,
     ) -> None:
         if by not in (None, "sample"):
             raise UsageError(f"by is 'sample' or None, not {by!r:.60}.")
@@ -73,8 +79,8 @@ class Split(Mapping[str, Any]):
         self._made_by: dict[str, Any] = {"seed": int(seed)}
         self._made_by["ratios"] = {name: float(ratio) for name, ratio in ratios.items()}
 
-    def __getitem__(self, name: str) -> Any:
-        part = self._dataset
+    def __getitem__(self, name: str) -> Item:
+        part: Any = self._dataset
         for chosen in self._named(name):
             if spec_of(part):
                 part = part.with_view(part.pipeline.view.picked(chosen))
@@ -109,7 +115,7 @@ class Split(Mapping[str, Any]):
             file.write(yaml.safe_dump(body, sort_keys=False, default_flow_style=None).encode())
 
     @classmethod
-    def load(cls, path: Location, dataset: Any) -> Self:
+    def load(cls, path: Location, dataset: MapDataset) -> Self:
         """Read a saved split of `dataset`, or a YAML file of `name: [indices]`."""
         body = read_yaml(_local(path), StateError)
         now = Source(fingerprint_of(dataset), size_of(dataset), "")
@@ -141,7 +147,7 @@ class Split(Mapping[str, Any]):
         return os.path.isfile(_local(path))
 
     @classmethod
-    def _listed(cls, dataset: Any, indices: dict[str, list[int]]) -> Self:
+    def _listed(cls, dataset: MapDataset, indices: dict[str, list[int]]) -> Self:
         split = cls.__new__(cls)
         split._attach(dataset)
         split._made_by = {"indices": indices}
@@ -154,7 +160,7 @@ class Split(Mapping[str, Any]):
             raise UsageError(f"Index {twice[0]} is listed twice, so the parts are not disjoint.")
         return split
 
-    def _attach(self, dataset: Any) -> None:
+    def _attach(self, dataset: MapDataset) -> None:
         size_of(dataset)
         spec = spec_of(dataset)
         if spec and spec.mixture:

@@ -4,12 +4,13 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from h5store.batching.backend import NUMPY
+from h5store.batching.backend import NUMPY, Item
 from h5store.errors import UsageError
 from h5store.io.background import map_ahead
 from h5store.loading.loader import ResumableLoader, sampler_for
 from h5store.loading.reader import BatchReader, checked_padding
 from h5store.loading.sampler import Sampler
+from h5store.loading.sources import MapDataset
 from h5store.loading.spec import check_backend
 from h5store.order.sharding import SampleBlock
 from h5store.validation import integer
@@ -33,7 +34,7 @@ class Loader(ResumableLoader):
 
     def __init__(
         self,
-        dataset: Any,
+        dataset: MapDataset,
         batch_size: int | None = None,
         shuffle: bool | None = False,
         *,
@@ -50,7 +51,7 @@ class Loader(ResumableLoader):
         trim_padding: bool = False,
         pad_to_multiple_of: int | None = None,
         padding_side: str | None = None,
-        collate_fn: Callable[[list[Any]], Any] | None = None,
+        collate_fn: Callable[[list[Item]], Item] | None = None,
         num_workers: int = 0,
         prefetch_factor: int | None = None,
     ) -> None:
@@ -76,7 +77,7 @@ class Loader(ResumableLoader):
         self._ahead = self._workers * integer("prefetch_factor", prefetch_factor or 2, 1)
         self._reader = BatchReader(dataset, collate_fn, padding, NUMPY)
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         if not name.startswith("_") and "_reader" in self.__dict__:
             raise UsageError(f"Setting {name} would have no effect. Build a new loader with it.")
         super().__setattr__(name, value)
@@ -90,7 +91,7 @@ class Loader(ResumableLoader):
         """The samples in one rank's batch."""
         return self.batch_sampler.batch_size
 
-    def _load(self, blocks: Iterable[SampleBlock], here: bool = False) -> Iterator[Any]:
+    def _load(self, blocks: Iterable[SampleBlock], here: bool = False) -> Iterator[Item]:
         requests = self._reader.requests(blocks)
         if here or not self._workers:
             yield from self._reader.batches(requests)

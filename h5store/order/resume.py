@@ -1,7 +1,6 @@
 """Whether a saved stream can go on as the one that a loader was built with."""
 
 from dataclasses import replace
-from typing import Any
 
 from h5store.order.stream import Schedule, Source, Stream, staged
 from h5store.order.timeline import StepRange
@@ -132,7 +131,7 @@ def _lost_removals(name: str, declared: Stream, saved: Stream) -> list[str]:
     ]
 
 
-def stores_in(recipe: Any) -> set[str]:
+def stores_in(recipe: object) -> set[str]:
     """Return the fingerprints of the stores that a view's recipe reads."""
     if isinstance(recipe, list):
         return {store for part in recipe[1:] for store in stores_in(part)}
@@ -144,7 +143,7 @@ def _described(source: Source) -> str:
     return f"{source} by {', then '.join(steps)}" if steps else str(source)
 
 
-def _steps(recipe: Any) -> list[str]:
+def _steps(recipe: object) -> list[str]:
     """Name the filters and packings in a view's recipe, as they were called."""
     match recipe:
         case [["where", str(expression), *_], parent]:

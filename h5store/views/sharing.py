@@ -42,7 +42,8 @@ def held_lines(source: Source, each: Iterable[Indices]) -> dict[str, Mask]:
 
     A store that names no inputs stands for a file, with a line for each sample.
     """
-    samples, lines = held_samples(source, each), {}
+    samples = held_samples(source, each)
+    lines: dict[str, Mask] = {}
     for leaf in source.leaves:
         held = samples[leaf.fingerprint]
         by_file = [(leaf.fingerprint, held)]

@@ -74,7 +74,7 @@ def change_dataset(loader: DataLoader[object], change: Callable[[Batched], Batch
         loader.__dict__["dataset"] = changed  # DataLoader refuses a plain assignment
 
 
-def plain_adapter(model: ModelInfo, varlen: bool) -> ModelAdapter:
+def _plain_adapter(model: ModelInfo, varlen: bool) -> ModelAdapter:
     """Return what a model needs of batches of text, whatever their store."""
     needs_boundaries = model.uses_flash_attention or "cu_seq_lens_q" in model.parameters
     text = model.text_config
@@ -103,7 +103,7 @@ def _adapter(
         check_pretrained_vocabulary(model, stores)
     causal = any(one.view.store.layout.next_token and one.style.name != "mlm" for one in sources)
     return replace(
-        plain_adapter(model, varlen=any(source.style.varlen for source in sources)),
+        _plain_adapter(model, varlen=any(source.style.varlen for source in sources)),
         image_keys=vision.image_keys(model, has_images),
         checked=checked,
         id_limit=id_limit,
@@ -148,3 +148,15 @@ def _isolation_problem(adapter: ModelAdapter, model: ModelInfo, sources: Sequenc
     if problem or "isolation" in adapter.checked:
         return problem
     return probe.isolation_problem(model, adapter, varlen)
+
+
+def check_isolation(model: Module, *, varlen: bool = False) -> None:
+    """Raise a UsageError unless the documents of a packed row are independent in this model.
+
+    The model gets batches as `dataset.for_model(model)` makes them with this `varlen`, and returns
+    logits or hidden states. Its weights, its mode and all random states stay as they were.
+    """
+    info = inspect_model(model)
+    problem = probe.isolation_problem(info, _plain_adapter(info, varlen), varlen)
+    if problem:
+        raise UsageError(problem)

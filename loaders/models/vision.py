@@ -10,11 +10,9 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from h5store.batching import image_slots
-from h5store.batching.image_collate import pixels_of
-from h5store.batching.image_keys import ImageKeys
-from h5store.batching.image_slots import Pixels, SlotCounter
-from h5store.batching.images import ImageLoader, smallest_image_row
+from h5store.batching.images.collate import pixels_of
+from h5store.batching.images.loading import ImageLoader, smallest_image_row
+from h5store.batching.images.slots import ImageKeys, Pixels, SlotCounter, per_grid, per_tile
 from h5store.batching.pipeline import Pipeline
 from h5store.batching.request import BatchRequest
 from h5store.errors import DataError, UsageError
@@ -40,16 +38,16 @@ class Family(NamedTuple):
 
 
 def _qwen_counter(config: PreTrainedConfig) -> SlotCounter:
-    return partial(image_slots.per_grid, config.vision_config.spatial_merge_size)
+    return partial(per_grid, config.vision_config.spatial_merge_size)
 
 
 def _gemma_counter(config: PreTrainedConfig) -> SlotCounter:
-    return partial(image_slots.per_tile, config.mm_tokens_per_image)
+    return partial(per_tile, config.mm_tokens_per_image)
 
 
 def _smolvlm_counter(config: PreTrainedConfig) -> SlotCounter:
     side = config.vision_config.image_size // config.vision_config.patch_size
-    return partial(image_slots.per_tile, side**2 // config.scale_factor**2)
+    return partial(per_tile, side**2 // config.scale_factor**2)
 
 
 def _llava_counter(config: PreTrainedConfig) -> SlotCounter | None:
@@ -59,7 +57,7 @@ def _llava_counter(config: PreTrainedConfig) -> SlotCounter | None:
     slots = (tower.image_size // tower.patch_size) ** 2 + _CLASS_FEATURES[tower.model_type]
     if config.vision_feature_select_strategy == "default":  # it drops the first feature
         slots -= 1
-    return partial(image_slots.per_tile, slots)
+    return partial(per_tile, slots)
 
 
 def _llava_next_counter(config: PreTrainedConfig) -> SlotCounter:

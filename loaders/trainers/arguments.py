@@ -1,10 +1,12 @@
-"""Refuse the trainers and the arguments that a loader would leave without effect."""
+"""Refuse the trainers, versions and arguments with which a loader would not work as it says."""
 
 import functools
 import warnings
 from collections.abc import Callable, Mapping
+from importlib import metadata
 from typing import TypeVar, cast
 
+from packaging.version import Version
 from transformers import Trainer, TrainingArguments
 
 from h5store.errors import UsageError
@@ -15,6 +17,8 @@ from h5store.loading.spec import sources_of
 
 F = TypeVar("F", bound=Callable[..., None])
 
+# Some private methods that the trainers override differ before these.
+_OLDEST = {"transformers": "5.21", "trl": "1.14.2"}  # pyproject.toml's trainer extra has the first
 _OWN_ORDER_ADVICE = (
     "Use it without the mixin, on a datasets.Dataset. To sample from stored prompts in a loop of "
     "your own, load a store that was prepared with --task prompt."
@@ -101,3 +105,12 @@ def check_sampling(args: TrainingArguments, loader: RestartableDataLoader) -> No
         "and group_by_length=True.",
         stacklevel=3,
     )
+
+
+def check_version(library: str) -> None:
+    installed, oldest = metadata.version(library), _OLDEST[library]
+    if Version(installed).release < Version(oldest).release:
+        raise UsageError(
+            f"h5store's trainers need {library} {oldest} or later, and {installed} is installed. "
+            f"Run pip install '{library}>={oldest}'. The rest of h5store works with this version."
+        )

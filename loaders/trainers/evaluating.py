@@ -13,8 +13,7 @@ from transformers.trainer_utils import EvalLoopOutput
 
 from h5store.format.schema import IGNORE
 from h5store.loaders.evaluation import OnceLoader, evaluation_loader
-from h5store.loaders.trainers.fitting import FittingMixin
-from h5store.loaders.trainers.parallelism import processes_per_batch, use_trainer_ranks
+from h5store.loaders.trainers.fitting import FittingMixin, processes_per_batch, use_trainer_ranks
 from h5store.loading.spec import Batched
 
 

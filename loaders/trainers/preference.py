@@ -9,13 +9,13 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from h5store.batching.columns import chosen_columns
-from h5store.batching.image_collate import PIXEL_KEYS
+from h5store.batching.images.collate import PIXEL_KEYS
 from h5store.batching.pipeline import Pipeline
 from h5store.errors import DataError, UsageError
 from h5store.format.schema import IGNORE
 from h5store.hashing import Indices
 from h5store.loaders.trainers.columns import column_keys
-from h5store.loading.sources import samples_at
+from h5store.loading.sources import MapDataset, samples_at
 from h5store.loading.spec import Batched, sources_of
 
 Batch = dict[str, Any]
@@ -109,7 +109,7 @@ class KLPartners:
     the loader's order or ranks, so its reference log-prob can be computed ahead.
     """
 
-    def __init__(self, dataset: object, group_size: int, seed: int | None) -> None:
+    def __init__(self, dataset: MapDataset, group_size: int, seed: int | None) -> None:
         self._dataset, self._first = dataset, first_index(dataset)
         size = sample_count(dataset)
         places = np.arange(size)

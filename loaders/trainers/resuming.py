@@ -8,12 +8,14 @@ import json
 import math
 import sys
 import warnings
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from torch.nn.modules.module import Module, _IncompatibleKeys
-from transformers import TrainerCallback, TrainerState, TrainingArguments
+from transformers import PreTrainedModel, TrainerCallback, TrainerState, TrainingArguments
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, TrainOutput, get_last_checkpoint
 
@@ -21,12 +23,10 @@ from h5store.errors import StateError, UsageError
 from h5store.inspection import tracing
 from h5store.io.folder import replace_file
 from h5store.loaders.loader import RestartableDataLoader
-from h5store.loaders.trainers import saving
 from h5store.loaders.trainers.arguments import check_sampling
-from h5store.loaders.trainers.fitting import FittingMixin
-from h5store.loaders.trainers.parallelism import use_trainer_ranks
-from h5store.loaders.trainers.run_length import check_updates
+from h5store.loaders.trainers.fitting import FittingMixin, use_trainer_ranks
 from h5store.loading import epochs
+from h5store.loading.epochs import check_updates
 
 
 class ResumingMixin(FittingMixin):
@@ -156,11 +156,11 @@ class ResumingMixin(FittingMixin):
             with replace_file(folder / tracing.STATE_FILE) as file:
                 file.write(json.dumps(state, indent=1).encode())
         unwrapped = self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
-        with saving.current_weight_names(unwrapped):
+        with _current_weight_names(unwrapped):
             super()._save_checkpoint(model, trial)
 
     def _issue_warnings_after_load(self, load_result: _IncompatibleKeys) -> None:
-        saving.check_loaded(load_result)
+        _check_loaded(load_result)
         super()._issue_warnings_after_load(load_result)
 
 
@@ -174,3 +174,36 @@ class EpochFromCursor(TrainerCallback):
         self, args: TrainingArguments, state: TrainerState, control: object, **_: object
     ) -> None:
         state.epoch = epochs.epochs_done(self.loader)
+
+
+@contextmanager
+def _current_weight_names(model: object) -> Iterator[None]:
+    """Within this, a model that would be saved under older names keeps its own.
+
+    `save_pretrained` gives the weights of some models, such as LLaVA, their names from before
+    transformers 5, and the Trainer's resume does not map them back.
+    """
+    if not isinstance(model, PreTrainedModel) or not _saves_older_names(model):
+        yield
+        return
+    vars(model)["save_pretrained"] = partial(model.save_pretrained, save_original_format=False)
+    try:
+        yield
+    finally:
+        del model.save_pretrained
+
+
+def _check_loaded(result: _IncompatibleKeys) -> None:
+    """The Trainer only logs a checkpoint whose names differ, and trains on from other weights."""
+    if result.missing_keys and result.unexpected_keys:
+        raise StateError(
+            f"The checkpoint has {result.unexpected_keys[0]} where the model has "
+            f"{result.missing_keys[0]}, so its weights were not loaded."
+        )
+
+
+def _saves_older_names(model: PreTrainedModel) -> bool:
+    from transformers.conversion_mapping import get_model_conversion_mapping  # new in version 5
+
+    loaded_with = getattr(model, "_weight_conversions", None)
+    return bool(loaded_with or get_model_conversion_mapping(model, add_legacy=False))

@@ -16,7 +16,7 @@ from h5store.loaders.trainers import preference, reference
 from h5store.loaders.trainers.arguments import builds_on, each_of
 from h5store.loaders.trainers.columns import column_keys, pipelines_of
 from h5store.loaders.trainers.evaluating import EvaluatingMixin, EvaluationPass
-from h5store.loaders.trainers.parallelism import use_trainer_ranks
+from h5store.loaders.trainers.fitting import use_trainer_ranks
 from h5store.loaders.trainers.preference import Batch, KLPartners
 from h5store.loaders.trainers.unfilled import PreferencePass, without_filler
 from h5store.loading.sampler import next_block

@@ -11,6 +11,7 @@ from weakref import WeakSet
 
 import torch
 
+from h5store.batching.backend import Item
 from h5store.errors import Error
 
 _SHARED_MEMORY = "/dev/shm"
@@ -90,7 +91,7 @@ def release(error: BaseException | None) -> None:
         error = error.__cause__
 
 
-def check_shared_memory(batch: Any, batches: int) -> None:
+def check_shared_memory(batch: Item, batches: int) -> None:
     needed = batches * _tensor_bytes(batch)
     try:
         total = shutil.disk_usage(_SHARED_MEMORY).total

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, get_worker_info
 
+from h5store.batching.backend import Item
 from h5store.batching.request import BatchRequest
 from h5store.errors import StoreError
 from h5store.loaders.workers import failures
@@ -21,7 +22,7 @@ from h5store.loading.reader import BatchReader
 class WorkerPool:
     """Workers hand over samples where those suffice to make a batch, and else whole batches."""
 
-    def __init__(self, loader: DataLoader[Any], reader: BatchReader, seed: int) -> None:
+    def __init__(self, loader: DataLoader[Item], reader: BatchReader, seed: int) -> None:
         self._reader, self._made_for = reader, _purpose(loader, reader)
         self._prefetched = loader.num_workers * (loader.prefetch_factor or 1)
         self._watch = failures.DeathWatch()
@@ -29,7 +30,7 @@ class WorkerPool:
         if reader.samples_suffice:
             self._ring = Ring(reader, loader.batch_size or 1, self._prefetched)
         self._feed = _Feed()
-        self._workers: DataLoader[Any] | None = DataLoader(
+        self._workers: DataLoader[Item] | None = DataLoader(
             WorkerTask(reader, self._ring),  # type: ignore[arg-type]
             batch_sampler=self._feed,
             collate_fn=_as_it_is,
@@ -48,10 +49,10 @@ class WorkerPool:
         """After any worker of this process has died, these may not be whole."""
         return self._workers is not None and not self._watch.saw_death
 
-    def serves(self, loader: DataLoader[Any], reader: BatchReader) -> bool:
+    def serves(self, loader: DataLoader[Item], reader: BatchReader) -> bool:
         return self.healthy and self._made_for == _purpose(loader, reader)
 
-    def batches(self, requests: Iterator[BatchRequest]) -> Iterator[Any]:
+    def batches(self, requests: Iterator[BatchRequest]) -> Iterator[Item]:
         if self._ring is None:
             for number, batch in enumerate(self._replies(requests)):
                 if not number:
@@ -67,7 +68,7 @@ class WorkerPool:
             yield from map(self._reader.load, waiting[0] if waiting else ())
             raise
 
-    def _replies(self, messages: Iterator[Any]) -> Iterator[Any]:
+    def _replies(self, messages: Iterator[Item]) -> Iterator[Item]:
         self._feed.messages = messages
         assert self._workers is not None
         try:
@@ -80,13 +81,13 @@ class WorkerPool:
             if self._workers is None or not self._workers.persistent_workers:
                 self._watch.stop()
 
-    def _started(self, workers: DataLoader[Any]) -> Iterator[Any]:
+    def _started(self, workers: DataLoader[Item]) -> Iterator[Item]:
         replies = iter(workers)
         self._watch.start()
         return replies
 
 
-def _purpose(loader: DataLoader[Any], reader: BatchReader) -> tuple[Any, ...]:
+def _purpose(loader: DataLoader[Item], reader: BatchReader) -> tuple[Any, ...]:
     sizes = loader.batch_size, loader.num_workers, loader.prefetch_factor
     return reader.spec, loader.collate_fn, *sizes
 
@@ -96,7 +97,7 @@ class _Feed:
 
     messages: Iterable[Any] = ()
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[Item]:
         return iter(self.messages)
 
 
@@ -106,14 +107,14 @@ class WorkerTask:
     def __init__(self, reader: BatchReader, ring: Ring | None) -> None:
         self.reader, self._ring = reader, ring
 
-    def __getitems__(self, message: BatchRequest | ReadOrder) -> Any:
+    def __getitems__(self, message: BatchRequest | ReadOrder) -> Item:
         if isinstance(message, BatchRequest):
             return self.reader.load(message)
         assert self._ring is not None
         return self._ring.fill(message)
 
 
-def _as_it_is(reply: Any) -> Any:
+def _as_it_is(reply: Item) -> Item:
     return reply
 
 

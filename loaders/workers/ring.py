@@ -9,11 +9,11 @@ from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import count, islice
-from typing import Any
 
 import numpy as np
 import torch
 
+from h5store.batching.backend import Item
 from h5store.batching.request import BatchRequest
 from h5store.errors import Error
 from h5store.hashing import Indices
@@ -83,7 +83,7 @@ class Ring:
         pickled = pickle.dumps(samples, protocol=5, buffer_callback=stays_in_pickle)
         return _Reply(order.slot, pickled, arrays[1:])
 
-    def batches(self, reply: _Reply, requests: list[BatchRequest]) -> Iterator[Any]:
+    def batches(self, reply: _Reply, requests: list[BatchRequest]) -> Iterator[Item]:
         memory = self._slots.numpy()[reply.slot]
         buffers = [memory[place] for place in reply.arrays]
         if self._pipeline.columns:  # which a batch may hold as they are, when the slot is refilled

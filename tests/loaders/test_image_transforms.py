@@ -6,7 +6,7 @@ from transformers import CLIPImageProcessorPil
 from zoo import noise
 
 from h5store import UsageError
-from h5store.batching.image_transforms import parse
+from h5store.batching.images.transforms import parse
 from h5store.loaders.backend import TORCH
 
 TENSOR = {"name": "to_tensor"}

@@ -4,10 +4,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from h5store.batching.backend import Backend
+from h5store.batching.backend import Backend, Batch, Item
 from h5store.batching.collate import Collator, round_up
-from h5store.batching.image_keys import sequence_prefixes
-from h5store.batching.image_slots import Pixels
+from h5store.batching.images.slots import Pixels, sequence_prefixes
 from h5store.batching.request import Padding
 from h5store.errors import UsageError
 
@@ -23,14 +22,14 @@ class Blank(NamedTuple):
     pad_id: int
 
 
-def pixels_of(sample: Any) -> Pixels:
+def pixels_of(sample: Item) -> Pixels:
     """Return a sample's pixel keys, or none if it has no image."""
     if not len(sample.get("pixel_values", ())):
         return {}
     return {name: sample[name] for name in PIXEL_KEYS if name in sample}
 
 
-def join(pixels: list[Pixels], one_row: bool, backend: Backend) -> Pixels:
+def join_pixels(pixels: list[Pixels], one_row: bool, backend: Backend) -> Pixels:
     """Join the images in order. Tiles, as SmolVLM's, keep an axis for the batch's rows."""
     batch = {}
     first = next(filter(None, pixels), {})
@@ -51,7 +50,7 @@ def join(pixels: list[Pixels], one_row: bool, backend: Backend) -> Pixels:
     return batch
 
 
-def _padded(parts: list[Any], backend: Backend) -> Any:
+def _padded(parts: list[Item], backend: Backend) -> Any:
     """Concatenate, with zeros where a part is smaller along another axis."""
     sizes = np.array([part.shape for part in parts])
     if (sizes[:, 1:] == sizes[0, 1:]).all():
@@ -65,7 +64,7 @@ def _padded(parts: list[Any], backend: Backend) -> Any:
 
 
 def add_blank_slots(
-    batch: dict[str, Any], blank: Blank, collator: Collator, padding: Padding, backend: Backend
+    batch: Batch, blank: Blank, collator: Collator, padding: Padding, backend: Backend
 ) -> int:
     """Put the blank image's slots after all real tokens of one row, and return which.
 
@@ -83,9 +82,9 @@ def add_blank_slots(
     return row
 
 
-def _row_with_room(batch: dict[str, Any], prefixes: list[str], slots: int) -> int | None:
+def _row_with_room(batch: Batch, prefixes: list[str], slots: int) -> int | None:
     """Return a row that ends in enough padding, on both sides if it is a pair."""
-    masks: list[Any] = [batch.get(f"{prefix}attention_mask") for prefix in prefixes]
+    masks: list[Item] = [batch.get(f"{prefix}attention_mask") for prefix in prefixes]
     if any(mask is None or mask.shape[1] < slots for mask in masks):
         return None
     for row, sides in enumerate(zip(*masks, strict=True)):
@@ -94,9 +93,7 @@ def _row_with_room(batch: dict[str, Any], prefixes: list[str], slots: int) -> in
     return None
 
 
-def _widen(
-    batch: dict[str, Any], added: int, pad_id: int, collator: Collator, backend: Backend
-) -> None:
+def _widen(batch: Batch, added: int, pad_id: int, collator: Collator, backend: Backend) -> None:
     """Add padding on the right of every key that has a value for each token."""
     for name in collator.token_keys(batch, backend):
         values = batch[name]

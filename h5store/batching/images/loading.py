@@ -10,13 +10,24 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from h5store.batching import image_collate, image_slots, image_transforms
-from h5store.batching.backend import Backend
+from h5store.batching.backend import Backend, Batch, Item
 from h5store.batching.collate import Collator, finish
-from h5store.batching.image_collate import PIXEL_KEYS, Blank, pixels_of
-from h5store.batching.image_keys import ImageKeys, sequence_prefixes
-from h5store.batching.image_slots import Pixels, SlotCounter
-from h5store.batching.image_transforms import Rng, Spec, Transform
+from h5store.batching.images.collate import (
+    PIXEL_KEYS,
+    Blank,
+    add_blank_slots,
+    join_pixels,
+    pixels_of,
+)
+from h5store.batching.images.slots import (
+    ImageKeys,
+    Pixels,
+    SlotCounter,
+    counter_of,
+    mismatch,
+    sequence_prefixes,
+)
+from h5store.batching.images.transforms import Rng, Spec, Transform, parse
 from h5store.batching.request import Padding
 from h5store.errors import DataError, UsageError, first_line
 from h5store.format.attachments import open_image, to_rgb
@@ -48,9 +59,7 @@ class ImageLoader:
     needed_keys: ImageKeys | None = field(default=None, compare=False)
     default_keys: ImageKeys | None = field(default=None, compare=False)
 
-    def of(
-        self, stored: Sequence[bytes], where: str, rng: Rng, sample: Mapping[str, Any]
-    ) -> Pixels:
+    def of(self, stored: Sequence[bytes], where: str, rng: Rng, sample: Batch) -> Pixels:
         """Return what a sample gains. A row without images has empty `pixel_values`, so that a
         collate function that knows nothing of images fails, instead of dropping the others'."""
         images = [self.decoded(image, where) for image in stored]
@@ -81,7 +90,7 @@ class ImageLoader:
             raise ValueError(f"its path leads out of {self.folder}")
         return file_within(os.path.realpath(os.path.join(self.folder, name)), self.folder)
 
-    def pixels(self, images: list[Any], rng: Rng, where: str) -> Pixels:
+    def pixels(self, images: list[Item], rng: Rng, where: str) -> Pixels:
         try:
             for step in self.steps:
                 images = [step(image, rng, self.backend) for image in images]
@@ -99,7 +108,7 @@ class ImageLoader:
             return {name: values[0] for name, values in pixels.items()}
         return pixels
 
-    def collate(self, samples: list[Any], collator: Collator, padding: Padding) -> Any:
+    def collate(self, samples: list[Item], collator: Collator, padding: Padding) -> Item:
         backend, style = self.backend, collator.style
         if not isinstance(samples[0], Mapping):
             return collator(samples, padding, backend)
@@ -109,17 +118,17 @@ class ImageLoader:
         if self.needed_keys:
             _refuse_unmet_needs(self.needed_keys, batch, style.isolated)
         if self.blank and not any(pixels):
-            row = image_collate.add_blank_slots(batch, self.blank, collator, padding, backend)
+            row = add_blank_slots(batch, self.blank, collator, padding, backend)
             pixels[row] = self.blank.pixels
-        batch = finish(batch, style, backend) | image_collate.join(pixels, style.varlen, backend)
+        batch = finish(batch, style, backend) | join_pixels(pixels, style.varlen, backend)
         if self.default_keys:
             batch |= self.default_keys.of(batch, backend)
         return batch
 
-    def check_slots(self, sample: Mapping[str, Any], pixels: Pixels, where: str) -> None:
+    def check_slots(self, sample: Batch, pixels: Pixels, where: str) -> None:
         for prefix in sequence_prefixes(sample):
             slots = self.backend.numpy(sample[f"{prefix}input_ids"]) == self.token_id
-            problem = image_slots.mismatch(slots, pixels, self.slot_counter)
+            problem = mismatch(slots, pixels, self.slot_counter)
             if problem:
                 raise DataError(
                     f"{where}: {problem}. Prepare and load with the model's own processor, at the "
@@ -127,7 +136,7 @@ class ImageLoader:
                 )
 
 
-def _refuse_unmet_needs(needed: ImageKeys, batch: Mapping[str, Any], packed: bool) -> None:
+def _refuse_unmet_needs(needed: ImageKeys, batch: Batch, packed: bool) -> None:
     if packed and needed.token_types == "token_type_ids":
         raise UsageError(
             "Gemma 3 attends wrongly in packed rows with images. Load the documents unpacked. For "
@@ -180,7 +189,7 @@ def choose(
 ) -> ImageLoader | None:
     """Return how a dataset with these keywords loads images, or None if it loads none."""
     schema, layout = store.schema, store.layout
-    steps = image_transforms.parse([] if transforms is None else transforms, processor is None)
+    steps = parse([] if transforms is None else transforms, processor is None)
     if not schema.images or processor is False:
         if blank:
             raise UsageError(
@@ -239,7 +248,7 @@ def _with_processor(loader: ImageLoader, processor: Any, token_id: int) -> Image
         processor=image_processor,
         options=dict(getattr(processor, "images_kwargs", None) or {}),  # a whole processor's own
         token_id=token_id,
-        slot_counter=image_slots.counter_of(processor),
+        slot_counter=counter_of(processor),
         needed_keys=needed if loader.backend.name == "pt" else None,  # as transformers' do
         default_keys=default,
     )

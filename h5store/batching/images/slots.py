@@ -1,13 +1,59 @@
-"""What some vision models take beside pixels: token types, and positions in three dimensions."""
+"""The slots that images fill in a text: check them, and tell a model where they lie."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from h5store.batching.backend import Backend
+from h5store.batching.backend import Backend, Batch, Item
 from h5store.hashing import Indices
+
+Pixels = dict[str, Any]  # what an image processor gives for the images of one sample
+SlotCounter = Callable[[Pixels], list[int]]  # the slots of each image, or of each tile
+
+
+def per_tile(slots: int, pixels: Pixels) -> list[int]:
+    return [slots] * len(pixels["pixel_values"])
+
+
+def per_grid(merge_size: int, pixels: Pixels) -> list[int]:
+    return [int(grid.prod()) // merge_size**2 for grid in pixels["image_grid_thw"]]
+
+
+def counter_of(processor: Any) -> SlotCounter | None:
+    """Return how slots are counted, where a processor or an image processor says so."""
+    image_processor = getattr(processor, "image_processor", processor)
+    kind = type(image_processor).__name__
+    if kind.startswith("Qwen2VL"):
+        return partial(per_grid, image_processor.merge_size)
+    if kind.startswith(("Idefics3", "SmolVLM")) and hasattr(processor, "image_seq_len"):
+        return partial(per_tile, processor.image_seq_len)
+    return None
+
+
+def mismatch(slots: NDArray[np.bool_], pixels: Pixels, counter: SlotCounter | None) -> str | None:
+    """Say how the slots of a sequence and its pixels disagree, if they do."""
+    places = np.flatnonzero(slots)
+    has = f"its text has {len(places):,} image slots"
+    if not pixels:
+        return f"{has}, but it has no image" if len(places) else None
+    if counter is None:
+        if "image_grid_thw" in pixels or "image_sizes" in pixels:  # only the model knows
+            return None
+        tiles = len(pixels["pixel_values"])
+        if not len(places) or len(places) % tiles:
+            return f"{has}, which {tiles} tiles of one size cannot fill"
+        return None
+    counts = np.array(counter(pixels))
+    if counts.sum() != len(places):
+        return f"{has}, but its pixels fill {counts.sum():,}"
+    ends = counts.cumsum()
+    if (places[ends - 1] - places[ends - counts] != counts - 1).any():
+        return f"{has}, but not in the runs of {counts.tolist()} that its pixels fill"
+    return None
 
 
 @dataclass(frozen=True)
@@ -19,7 +65,7 @@ class ImageKeys:
     # For M-RoPE, as in Qwen2-VL: a slot covers this many patches along each side of an image.
     merge_size: int | None = None
 
-    def of(self, batch: dict[str, Any], backend: Backend) -> dict[str, Any]:
+    def of(self, batch: Batch, backend: Backend) -> dict[str, Any]:
         """Return the keys to add to a batch or to replace in it, for each side of a pair."""
         keys = {}
         for prefix in sequence_prefixes(batch):
@@ -39,7 +85,7 @@ class ImageKeys:
         return keys
 
 
-def sequence_prefixes(batch: Any) -> list[str]:
+def sequence_prefixes(batch: Item) -> list[str]:
     """Return the prefix of each token sequence in a batch or a sample. A pair has two."""
     return [prefix for prefix in ("", "chosen_", "rejected_") if f"{prefix}input_ids" in batch]
 

@@ -1,0 +1,1 @@
+"""From stored images to the pixels of a batch."""

@@ -1,5 +1,7 @@
 """Check records that hold token ids already."""
 
+import contextlib
+import struct
 from itertools import pairwise
 from typing import Any
 
@@ -44,9 +46,9 @@ def tokenized(values: Values, vocab_size: int) -> Tokens:
 
 
 def _in_vocabulary(ids: Indices, vocab_size: int) -> Tokens:
-    outside = ids[ids.view(np.uint64) >= vocab_size]  # as which a negative id is huge
-    if len(outside):
-        message = f"the id {outside[0]} is outside the tokenizer's {vocab_size:,} ids"
+    outside = ids.view(np.uint64) >= vocab_size  # as which a negative id is huge
+    if np.count_nonzero(outside):
+        message = f"the id {ids[outside][0]} is outside the tokenizer's {vocab_size:,} ids"
         raise RecordError(message, "id out of range")
     return Tokens.of(ids, [len(ids)])
 
@@ -125,6 +127,9 @@ def _integers(values: Values, role: str, length: int | None = None) -> Indices:
     """Return a role's list as an array, and keep that for the next call."""
     value = values[role]
     array: Any = None
+    if type(value) is list:
+        with contextlib.suppress(struct.error):  # numpy takes four times as long over a list
+            value = np.frombuffer(struct.pack(f"{len(value)}q", *value), np.int64)
     try:
         if isinstance(value, str):  # a CSV cell
             value = [int(cell) for cell in value.strip("[] ").replace(",", " ").split()]

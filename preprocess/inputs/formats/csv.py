@@ -74,7 +74,7 @@ def _rows(
         except StopIteration:
             return
         except csv.Error as error:
-            if "field limit" in str(error):
+            if sum(map(len, taken)) > streams.MAX_RECORD:
                 raise streams.too_large(file.name) from None
             message = f"badly quoted cell ({error}); if quotes are text, pass --quoting none"
             row = _Row(number, [], RecordError(message, "broken row"))

@@ -12,6 +12,7 @@ from h5store.errors import DataError, RecordError
 from h5store.preprocess.inputs import streams
 from h5store.preprocess.inputs.formats import text
 from h5store.preprocess.inputs.input import (
+    MAX_DEPTH,
     MB,
     BadCell,
     Input,
@@ -79,7 +80,7 @@ class _Parser:
             if not line or line.isspace():
                 return None
             value, end = self.decode(line)
-            if line[end:].strip():
+            if end < len(line) and line[end:].strip():
                 raise json.JSONDecodeError("Extra data", line, end)
         except UnicodeDecodeError as error:
             return not_utf8(error)
@@ -90,6 +91,10 @@ class _Parser:
             return RecordError("a number has thousands of digits", "broken JSON")
         except RecursionError:
             return too_deep()
+        # Counting brackets is far quicker than walking the record to find its depth.
+        is_shallow = end <= 2 * MAX_DEPTH or line.count("[") + line.count("{") <= MAX_DEPTH
+        if is_shallow and type(value) is dict and not self._saw_duplicate:
+            return value
         return self.record(value)
 
 

@@ -10,8 +10,8 @@ from h5store.display.text import harmless
 from h5store.format.layouts import layout_of
 from h5store.format.samples import Samples
 from h5store.format.tokens import TARGET
+from h5store.packing.losses import Stats
 from h5store.preprocess.documents.source import Covered, DocumentSource, TaskReader
-from h5store.preprocess.documents.stats import Stats
 from h5store.preprocess.inputs.input import few
 
 _RECORDS_TRIED, _SAMPLES_SHOWN, _CHARACTERS_SHOWN = 100, 3, 1000
@@ -63,7 +63,7 @@ def preview(source: DocumentSource) -> str:
     lines += [("dropped", f"{n:,}: {why}") for why, n in stats.dropped.items() if n]
     lines += [("note", f"{n:,}: {note}") for note, n in sorted((+stats.notes).items())]
     lines += [("note", note) for note in account.notes]
-    warnings = stats.warnings(source.settings, source.fit) | account.warnings
+    warnings = stats.warnings(source.fit, flags=True) | account.warnings
     lines += [("warning", warning) for warning in warnings.values()]
     head = harmless("\n".join(f"{name:<11}{text}" for name, text in lines))
     end = "⟦targets⟧ are in brackets. Nothing was written."

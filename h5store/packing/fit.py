@@ -31,9 +31,9 @@ class Fit:
     def advice_on_long(self, flags: bool = False) -> str:
         """Say what to pass where `refuses_long` meets a long document."""
         advice = f"Raise {'--seq-len' if flags else 'seq_len'}, or pass "
-        advice += f"{_option('overlong', 'drop', flags=flags)} to leave such documents out"
+        advice += f"{spelled('overlong', 'drop', flags=flags)} to leave such documents out"
         if not LAYOUTS[self.layout].open_ended:
-            advice += f", or {_option('overlong', 'truncate', flags=flags)} to keep their starts"
+            advice += f", or {spelled('overlong', 'truncate', flags=flags)} to keep their starts"
         return advice
 
     @staticmethod
@@ -57,7 +57,7 @@ def choose_fit(
 
     In errors, `title` names the documents, and `flags` spells options as the command does.
     """
-    option = partial(_option, flags=flags)
+    option = partial(spelled, flags=flags)
     for name, value, known in [("packing", packing, Packing), ("overlong", overlong, Overlong)]:
         if value is not None and value not in get_args(known):
             raise UsageError(f"Pass {option(name, *get_args(known))}, not {value!r:.60}.")
@@ -106,7 +106,8 @@ def _default_overlong(layout: str, rules: Rules) -> Overlong:
     return "truncate" if has_a_class else "drop"
 
 
-def _option(name: str, *values: str, flags: bool) -> str:
+def spelled(name: str, *values: str, flags: bool) -> str:
+    """Write an option and its values as the command takes them, or as Python does."""
     if flags:
         return f"--{name.replace('_', '-')} {' or '.join(values)}".strip()
     return f"{name}={' or '.join(map(repr, values))}"

@@ -24,7 +24,8 @@ from h5store.views.columns import by_sequence, each_value, fill_nulls
 from h5store.views.planning import Fitter, PackOptions, make_plan
 from h5store.views.view import View
 
-_MUCH_PADDING = 0.3
+_COUNTS = ["documents", "documents_truncated", "rows", "tokens_in", "tokens", "padding_tokens"]
+_COUNTS += ["dropped", "tokens_dropped"]
 
 
 class _Located(NamedTuple):
@@ -57,9 +58,13 @@ class Packed(Wrapper):
         self.fingerprint = digest(self._step, [view.fingerprint])
         self.schema, self.width = _row_schema(self.child.schema, fit), fit.widths
         self.shards = Partition.of(self._plan.shard_sizes)
+        counts = self.losses.counts
+        self.tokens = counts["tokens_in"] - self.losses.tokens_dropped.total()
+        counts.update(rows=len(self), tokens=self.tokens)
+        counts["documents"] = view.size - self.losses.dropped.total()
+        counts["padding_tokens"] = len(self) * sum(fit.widths) - self.tokens
         concat = fit.packing == "concat" and len(self) > 1
-        self.splits_documents = concat or self.losses.documents_split > 0
-        self.tokens = self.losses.tokens_in - self.losses.tokens_dropped.total()
+        self.splits_documents = concat or counts["documents_split"] > 0
 
     @property
     def view(self) -> View:
@@ -73,17 +78,8 @@ class Packed(Wrapper):
     @property
     def counts(self) -> dict[str, Any]:
         """What was kept, cut, dropped and padded. tokens_in = tokens + all of tokens_dropped."""
-        losses, tokens = self.losses, self.tokens
-        return {
-            "documents": self._view.size - losses.dropped.total(),
-            "documents_truncated": losses.documents_truncated,
-            "rows": len(self),
-            "tokens_in": losses.tokens_in,
-            "tokens": tokens,
-            "padding_tokens": len(self) * sum(self.fit.widths) - tokens,
-            "dropped": dict(+losses.dropped),
-            "tokens_dropped": dict(+losses.tokens_dropped),
-        }
+        summary = self.losses.summary()
+        return {name: summary[name] for name in _COUNTS}
 
     def info(self) -> dict[str, Any]:
         info = Source.info(self) | {"tokens": self.tokens}
@@ -279,28 +275,8 @@ def _row_schema(documents: Schema, fit: Fit) -> Schema:
 
 
 def _problems(rows: Packed) -> list[str]:
-    counts, fit, problems = rows.counts, rows.fit, []
-    lost = counts["tokens_in"] - counts["tokens"]
-    if lost:
-        fates = [f"{count:,} dropped ({reason})" for reason, count in counts["dropped"].items()]
-        if counts["documents_truncated"]:
-            fates.append(f"{counts['documents_truncated']:,} cut short")
-        advice = "Raise seq_len"
-        if fit.rules.splittable:
-            advice = "Pass overlong='split' to keep them all"
-        elif fit.overlong == "drop":
-            advice = "Raise seq_len, or keep their starts with overlong='truncate'"
-        problems.append(
-            f"Of {rows.view.size:,} documents, {' and '.join(fates)}, which loses {lost:,} tokens "
-            f"({lost / counts['tokens_in']:.1%}). {advice}."
-        )
-    if fit.rules.supervised and counts["documents_truncated"]:
-        problems.append("An answer that is cut short does not teach when to stop.")
-    padding = counts["padding_tokens"] / max(1, counts["padding_tokens"] + counts["tokens"])
-    if padding > _MUCH_PADDING and len(rows) > 1:
-        packable = rows.layout.packable and fit.packing == "none"
-        advice = "Pass packing='best-fit'" if packable else "Lower seq_len"
-        problems.append(f"{padding:.0%} of the rows is padding. {advice}, or load them unpacked.")
+    fit = rows.fit
+    problems = list(rows.losses.warnings(fit, flags=False).values())
     scattered = fit.packing == "best-fit" or (fit.packing == "concat" and rows.seed is not None)
     if scattered and rows.uncached_remote:
         problems.append("With no cache, each document costs a request. Pass cache_dir.")

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import NamedTuple, cast
 
@@ -14,23 +13,13 @@ from h5store.format.samples import Fields
 from h5store.hashing import Indices
 from h5store.packing import plans, truncation
 from h5store.packing.fit import Fit, choose_fit
+from h5store.packing.losses import Stats
 from h5store.packing.plans import Counts, Group, Plan, compact
 from h5store.packing.rules import WRAPPED, Marks, rules_of
 from h5store.source import TokenSource
 from h5store.views.view import View
 
 _AT_ONCE = 1 << 18  # documents, so that only the plan itself grows with the store
-
-
-@dataclass
-class Losses:
-    """What became of the documents, under the names that `prepare`'s summary uses."""
-
-    tokens_in: int = 0
-    documents_split: int = 0
-    documents_truncated: int = 0
-    dropped: Counter[str] = field(default_factory=Counter)
-    tokens_dropped: Counter[str] = field(default_factory=Counter)
 
 
 class PackOptions(NamedTuple):
@@ -54,17 +43,17 @@ class Fitter:
         options = options._replace(packing=self.fit.packing, overlong=self.fit.overlong)
         self._fits = [choose_fit(layout, own, *options) for own in rules]
 
-    def kept_lengths(self, numbers: Indices, losses: Losses) -> Indices:
+    def kept_lengths(self, numbers: Indices, losses: Stats) -> Indices:
         """Return the tokens that are kept of each first sequence, and count what is not."""
         kept = np.empty(len(numbers), np.int64)
         for store, fit, slots, local in self._by_store(numbers):
             _, lengths = store.spans(local)
-            losses.tokens_in += int(lengths.sum())
+            losses.counts["tokens_in"] += int(lengths.sum())
             losses.dropped[truncation.EMPTY] += int((lengths[:, 0] == 0).sum())
             kept[slots] = lengths[:, 0]
             # What no length could save was never stored, so only long documents need a look.
             long = np.flatnonzero((lengths > fit.widths).any(axis=1))
-            losses.documents_split += len(long) * (fit.overlong == "split")
+            losses.counts["documents_split"] += len(long) * (fit.overlong == "split")
             if fit.overlong == "split" or not len(long):
                 continue
             lengths = lengths[long]
@@ -72,10 +61,7 @@ class Fitter:
             kept[slots[long]] = fitted.lengths[:, 0]
             for reason, dropped in fitted.dropped:
                 losses.dropped[reason] += len(dropped)
-                losses.tokens_dropped[reason] += int(lengths[dropped].sum())
-            losses.documents_truncated += int(fitted.kept.sum())
-            cut = lengths[fitted.kept].sum() - fitted.lengths.sum()
-            losses.tokens_dropped[truncation.TRUNCATED] += int(cut)
+            losses.count_cuts(fit, lengths, fitted)
         return kept
 
     def kept_runs(self, sequence: int, numbers: Indices, lengths: Indices) -> Runs:
@@ -117,16 +103,16 @@ class WholePlan:
 
 class Planned(NamedTuple):
     plan: Plan
-    losses: Losses
+    losses: Stats
     ascending: bool  # its rows go through the shards in order
     whole: WholePlan | None = None  # the plan again, if it is one of those
 
 
 def make_plan(view: View, fitter: Fitter, seed: int | None) -> Planned:
-    documents, fit, losses = cast(TokenSource, view.store), fitter.fit, Losses()
+    documents, fit, losses = cast(TokenSource, view.store), fitter.fit, Stats()
     if (fit.packing, fit.overlong, seed) == ("concat", "split", None) and view.whole:
         whole = WholePlan(documents, fit.widths[0])
-        return Planned(whole, Losses(tokens_in=documents.tokens), True, whole)
+        return Planned(whole, Stats(Counter(tokens_in=documents.tokens)), True, whole)
 
     numbers = np.concatenate([compact(rows) for _, rows in view.steps()])
     edges = _shard_edges(numbers, documents.shards)
@@ -151,7 +137,7 @@ def _shard_edges(numbers: Counts, shards: Partition) -> list[int] | None:
 
 
 def _groups(
-    numbers: Counts, edges: list[int], fitter: Fitter, losses: Losses, seed: int | None
+    numbers: Counts, edges: list[int], fitter: Fitter, losses: Stats, seed: int | None
 ) -> Iterator[Group]:
     lengths = _kept_lengths(numbers, fitter, losses)  # for all at once, since shards may be small
     for shard in np.flatnonzero(np.diff(edges)).tolist():
@@ -160,7 +146,7 @@ def _groups(
         yield group if seed is None else group.shuffled(seed)
 
 
-def _kept_lengths(numbers: Counts, fitter: Fitter, losses: Losses) -> Counts:
+def _kept_lengths(numbers: Counts, fitter: Fitter, losses: Stats) -> Counts:
     """Read the lengths in stored order, so that no part of an index is fetched twice."""
     if (numbers[1:] < numbers[:-1]).any():
         order = np.argsort(numbers)

@@ -14,6 +14,7 @@ import xxhash
 from h5store.errors import DataError, RecordError
 from h5store.format.manifest import InputFile
 from h5store.hashing import digest
+from h5store.packing.losses import Stats
 from h5store.preprocess import chat
 from h5store.preprocess.documents.kept_columns import ColumnKeeper, KeptColumn, token_count
 from h5store.preprocess.documents.source import (
@@ -26,7 +27,6 @@ from h5store.preprocess.documents.source import (
     Task,
     TaskReader,
 )
-from h5store.preprocess.documents.stats import FILTERED, Stats
 from h5store.preprocess.documents.tokenizing import Outcome, to_documents
 from h5store.preprocess.inputs.planner import Piece, hash_record, plan
 from h5store.preprocess.inputs.reading import report
@@ -51,6 +51,7 @@ from h5store.preprocess.tokenize.tokenizer import Tokenizer
 _BLOCK_CHARACTERS = 1 << 20
 _BLOCK_EXAMPLES = 1 << 16
 _BLOCK_CELLS = 1 << 22  # in a block's rows, where each example takes one
+FILTERED = "left out by the record function"
 _KEY_VERSION = 2  # with another number, every cache is made again
 
 

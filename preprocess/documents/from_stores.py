@@ -29,6 +29,7 @@ from h5store.hashing import Indices, digest
 from h5store.interop.token_files import megatron
 from h5store.io.locations import folder_at
 from h5store.opening import open_store
+from h5store.packing.losses import Stats
 from h5store.packing.rules import WRAPPED, rules_of
 from h5store.packing.truncation import EMPTY
 from h5store.preprocess.documents.source import (
@@ -45,7 +46,6 @@ from h5store.preprocess.documents.source import (
     fitted_schema,
     with_fit,
 )
-from h5store.preprocess.documents.stats import Stats
 from h5store.preprocess.documents.tokenizing import fit_documents, rules_for
 from h5store.preprocess.inputs.input import StorageOptions
 from h5store.preprocess.settings import Settings, flag

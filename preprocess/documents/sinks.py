@@ -20,9 +20,9 @@ from h5store.io.folder import Folder
 from h5store.order.shuffle import shuffled
 from h5store.packing.best_fit import best_fit
 from h5store.packing.lengths import length_histogram
+from h5store.packing.losses import Stats
 from h5store.preprocess.documents.from_stores import read_documents
 from h5store.preprocess.documents.source import DocumentSource, Sink
-from h5store.preprocess.documents.stats import Stats
 from h5store.shards.document_writer import DocumentWriter
 from h5store.shards.documents import DocumentStore
 from h5store.shards.opening import WRITERS

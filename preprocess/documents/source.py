@@ -21,8 +21,8 @@ from h5store.format.manifest import InputFile
 from h5store.format.samples import Samples
 from h5store.format.schema import Schema
 from h5store.packing.fit import Fit, choose_fit
+from h5store.packing.losses import Stats
 from h5store.packing.rules import DETAIL, Rules
-from h5store.preprocess.documents.stats import Stats
 from h5store.preprocess.documents.tokenizing import Outcome
 from h5store.preprocess.inputs.input import Input, Notice
 from h5store.preprocess.records.examples import Dropped, UnclearKey, located

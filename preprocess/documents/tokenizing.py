@@ -15,8 +15,8 @@ from h5store.hashing import Indices
 from h5store.packing import rules as marked
 from h5store.packing import truncation
 from h5store.packing.fit import Fit
+from h5store.packing.losses import Stats
 from h5store.packing.rules import Marks, Rules
-from h5store.preprocess.documents.stats import Stats
 from h5store.preprocess.records.examples import Dropped, Example, UnclearKey
 from h5store.preprocess.tokenize.encoding import Encoder, Text
 from h5store.preprocess.tokenize.tokenizer import SpecialTokens, Tokenizer
@@ -186,7 +186,6 @@ def fit_documents(documents: Samples, fit: Fit) -> Outcome:
     fitted = truncation.fit_lengths(fit, lengths, documents.marks)
     stats, rejected = Stats(), list[tuple[int, RecordError]]()
     for reason, dropped in fitted.dropped:
-        stats.tokens_dropped[reason] += int(lengths[dropped].sum())
         excesses = (lengths[dropped] - fit.widths).max(axis=1).tolist()
         if reason == truncation.NO_TARGET:
             stats.counts["without_any_target"] += sum(excess <= 0 for excess in excesses)
@@ -194,13 +193,10 @@ def fit_documents(documents: Samples, fit: Fit) -> Outcome:
             rejected.append((line, _rejection(fit, reason, excess)))
 
     numbers = np.flatnonzero(fitted.kept)
-    long = int(fitted.long[numbers].sum())
-    stats.counts["tokens_in"] += int(lengths.sum())
-    stats.counts["documents"] += len(numbers)
-    stats.counts["documents_split" if fit.overlong == "split" else "documents_truncated"] += long
-    stats.tokens_dropped[truncation.TRUNCATED] += int(lengths[numbers].sum() - fitted.lengths.sum())
+    stats.counts.update(tokens_in=int(lengths.sum()), documents=len(numbers))
+    stats.count_cuts(fit, lengths, fitted)
     kept = documents.take(numbers)
-    if long and fit.overlong == "truncate":
+    if stats.counts["documents_truncated"]:
         cut = (_truncate(fit, n, tokens, kept.marks) for n, tokens in enumerate(kept.sequences))
         kept = kept._replace(sequences=tuple(cut))
     return Outcome(kept, numbers, rejected, stats)

@@ -14,8 +14,8 @@ from h5store.format.manifest import Manifest
 from h5store.format.schema import ColumnInfo
 from h5store.io import publish
 from h5store.io.folder import WORK, Folder
+from h5store.packing.losses import Stats
 from h5store.preprocess.documents.source import recorded_settings
-from h5store.preprocess.documents.stats import Stats
 from h5store.preprocess.run import receipts
 from h5store.preprocess.run.receipts import Receipt, Run
 
@@ -104,7 +104,7 @@ def finish(run: Run, done: list[Receipt]) -> dict[str, Manifest]:
         for name, data in tokenizer_files.items():
             folder.write(name, data)
             files[name] = xxhash.xxh3_64_hexdigest(data)
-        warnings = stats[split].warnings(source.settings, source.fit) | account.warnings
+        warnings = stats[split].warnings(source.fit, flags=True) | account.warnings
         summary = account.about | stats[split].summary() | {"warnings": list(warnings.values())}
         if warnings:
             summary["warning_codes"] = list(warnings)

@@ -11,8 +11,8 @@ from h5store.format.manifest import Shard
 from h5store.format.schema import ColumnInfo
 from h5store.hashing import digest
 from h5store.io.folder import WORK, Folder
+from h5store.packing.losses import Stats
 from h5store.preprocess.documents.source import Covered, DocumentSource
-from h5store.preprocess.documents.stats import Stats
 
 CLAIM = f"{WORK}/claim.json"
 # Raise this when some input gives other shards than before. Finished tasks of an unfinished job

@@ -10,7 +10,7 @@ __path__ = pkgutil.extend_path(__path__, __name__)
 from h5store.errors import DataError, Error, StateError, StoreError, UsageError
 
 if TYPE_CHECKING:
-    from h5store.inspection.report.writing import write_report
+    from h5store.inspection.report import write_report
     from h5store.inspection.tracing import trace
     from h5store.interop.token_files.exporting import export_tokens
     from h5store.opening import open
@@ -38,7 +38,7 @@ _MODULE_OF = {
     "export_tokens": "h5store.interop.token_files.exporting",
     "open": "h5store.opening",
     "trace": "h5store.inspection.tracing",
-    "write_report": "h5store.inspection.report.writing",
+    "write_report": "h5store.inspection.report",
 }
 
 if not TYPE_CHECKING:  # else a type checker would accept any misspelt name

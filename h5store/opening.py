@@ -14,11 +14,11 @@ from h5store.interop.modelzoo.rows import is_model_zoo, understood
 from h5store.interop.token_files import megatron
 from h5store.interop.token_files.finding import megatron_indexes
 from h5store.io.cache import Cache, parse_size
-from h5store.io.folder import WORK, Folder, Location
+from h5store.io.folder import WORK, Folder, Location, StorageOptions
 from h5store.io.locations import folder_at
 from h5store.io.publish import read_manifest
 from h5store.shards.opening import open_hdf5
-from h5store.source import Source, Store
+from h5store.source import Source, Store, Stores
 from h5store.stores.tokenizer import NamedTokenizer
 from h5store.urls import is_url, redact
 from h5store.validation import integer
@@ -125,14 +125,14 @@ def detect(folder: Folder) -> tuple[FileFormat, Any]:
 
 
 def open(
-    path: Location | Store | Sequence[Location | Store],
+    path: Stores,
     *,
     seq_len: int | None = None,
     features: Sequence[str] | None = None,
     tokenizer: Location | None = None,
     cache_dir: Location | None = None,
     cache_size: int | str = "50GB",
-    storage_options: Mapping[str, Any] | None = None,
+    storage_options: StorageOptions | None = None,
 ) -> Source:
     """Open a store, a Model Zoo folder, Megatron's .idx, or a list of them as one.
 
@@ -162,7 +162,7 @@ open_store = open  # for modules that need the built-in too
 
 
 def _open_each(
-    given: list[Any], options: OpenOptions, storage_options: Mapping[str, Any] | None
+    given: list[Any], options: OpenOptions, storage_options: StorageOptions | None
 ) -> list[Source]:
     paths: list[tuple[FileFormat | None, Any]] = []  # a store that is open has no format
     shown: dict[FileFormat | None, str] = {}  # the first path of each format

@@ -13,12 +13,12 @@ from h5store.errors import StoreError, UsageError
 from h5store.format.layouts import Layout
 from h5store.format.manifest import REPAIR, InputFile, Manifest
 from h5store.format.runs import Partition, Runs, pad_runs
-from h5store.format.samples import LABEL, Fields, Samples
-from h5store.format.schema import ColumnInfo, Schema
+from h5store.format.samples import LABEL, Fields, Samples, Values
+from h5store.format.schema import ColumnInfo, Json, Schema
 from h5store.format.tokens import FLAG_OF, Tokens
 from h5store.hashing import Indices
 from h5store.io.cache import Cache
-from h5store.io.folder import Folder
+from h5store.io.folder import Folder, Location
 from h5store.urls import is_url
 from h5store.validation import checked_index, suggest
 
@@ -40,7 +40,7 @@ class Store(ABC):
     def __len__(self) -> int: ...
 
     @abstractmethod
-    def __getitem__(self, index: int) -> dict[str, Any]: ...
+    def __getitem__(self, index: int) -> Values: ...
 
     @abstractmethod
     def origin(self, index: int) -> list[tuple[str, int]]:
@@ -55,7 +55,7 @@ class Store(ABC):
         """Return a sample as text with its targets marked, to print or to see in a notebook."""
 
     @abstractmethod
-    def rejected(self) -> Iterator[dict[str, Any]]:
+    def rejected(self) -> Iterator[Json]:
         """Yield the file, line, reason and message of each record that was left out."""
 
     @abstractmethod
@@ -63,12 +63,15 @@ class Store(ABC):
         """Return the text of token ids, by the store's own tokenizer."""
 
     @abstractmethod
-    def info(self) -> dict[str, Any]:
+    def info(self) -> Json:
         """Return what the store holds and how it was made, as plain data."""
 
     @abstractmethod
     def verify(self) -> None:
         """Read everything, and raise a StoreError that names each damaged file."""
+
+
+Stores = Location | Store | Sequence[Location | Store]  # what `open` takes
 
 
 class Origins(NamedTuple):
@@ -202,14 +205,14 @@ class Source(Store):
         """For a store on disk: return the files of its tokenizer, by their names in a store."""
         return {}
 
-    def kept_columns(self, index: int) -> list[dict[str, Any]]:
+    def kept_columns(self, index: int) -> list[Values]:
         """Return the kept columns of each document in a sample, with None for a null."""
         return [self._values(index)] if self.width is None else []
 
     def __len__(self) -> int:
         return self.shards.total
 
-    def __getitem__(self, index: int) -> dict[str, Any]:
+    def __getitem__(self, index: int) -> Values:
         index = checked_index(index, len(self))
         if not self.layout.sequences:
             return self._values(index)
@@ -236,7 +239,7 @@ class Source(Store):
     def show(self, index: int) -> ShownSample:
         return show_sample(self, index)
 
-    def rejected(self) -> Iterator[dict[str, Any]]:
+    def rejected(self) -> Iterator[Json]:
         for child in self.children:
             yield from child.rejected()
 
@@ -245,7 +248,7 @@ class Source(Store):
             raise UsageError(f"{self.path} has no tokenizer, so its ids cannot be decoded.")
         return self.children[0].decode(ids)
 
-    def info(self) -> dict[str, Any]:
+    def info(self) -> Json:
         info = {"path": self.path, "fingerprint": self.fingerprint}
         info |= {"rows": len(self), "shards": len(self.shards)}
         info |= self.schema.model_dump(mode="json", include=set(Schema.model_fields))
@@ -257,14 +260,14 @@ class Source(Store):
     def verify(self) -> None:
         check_all(child.verify for child in self.children)
 
-    def _values(self, index: int) -> dict[str, Any]:
+    def _values(self, index: int) -> Values:
         columns = self.read(np.array([index]), Fields(tokens=False, columns=self.columns)).columns
         return {
             name: (values[0] if counts is None else values) if valid[0] else None
             for name, (values, valid, counts) in columns.items()
         }
 
-    def _token_fields(self, index: int) -> dict[str, Any]:
+    def _token_fields(self, index: int) -> Values:
         """Return a sample as a row store's record would hold it. A document has no padding."""
         samples = self.read(np.array([index]), Fields(marks=(LABEL,) * self.layout.labelled))
         fields = dict(samples.marks)
@@ -347,7 +350,7 @@ class Wrapper(Source):
     def origin(self, index: int) -> list[tuple[str, int]]:
         return self.child.origin(index)
 
-    def info(self) -> dict[str, Any]:
+    def info(self) -> Json:
         return self.child.info()
 
     def verify(self) -> None:

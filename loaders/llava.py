@@ -6,12 +6,21 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 import torch
 from PIL import Image
-from pydantic import ValidationError
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    Field,
+    NonNegativeInt,
+    PositiveInt,
+    ValidationError,
+    model_validator,
+)
 
 from h5store.batching.backend import Batch
 from h5store.batching.batcher import Batcher, make_filler
@@ -30,18 +39,78 @@ from h5store.interop.modelzoo.folders import NoCacheError
 from h5store.io.folder import Location
 from h5store.loaders.backend import TORCH
 from h5store.loaders.dataset import HDF5Dataset, Mixture
-from h5store.loaders.llava_config import Folders, LlavaHDF5MapDataProcessorConfig
 from h5store.loaders.loader import RestartableDataLoader
 from h5store.loaders.sampler import ResumableSampler
 from h5store.opening import open_store
+from h5store.order import selection
 from h5store.source import Source
 from h5store.validation import explain, read_yaml
 
 __all__ = ["LlavaHDF5MapDataProcessor", "LlavaHDF5MapDataProcessorConfig"]
 
-Config = LlavaHDF5MapDataProcessorConfig
-
 _BLANK_SIZE = (224, 224)  # where image_data_size does not say
+_DEPRECATED = ("vocab_size", "bos_token_id", "pos_token_id", "mixed_precision")
+
+
+def _ranges(text: str) -> str:
+    selection.subset(text, 0)
+    return text
+
+
+Folders = str | Path | Annotated[list[str | Path], Field(min_length=1)]
+Subset = Annotated[str, AfterValidator(_ranges)]
+
+
+class MixturePart(BaseModel, extra="forbid"):
+    data_dir: Folders
+    weight: Annotated[float, Field(ge=0, allow_inf_nan=False)]
+    data_subset: Subset | None = None
+
+
+class LlavaHDF5MapDataProcessorConfig(BaseModel, extra="forbid"):
+    """The keys of Model Zoo's config of the same name. Any other is refused."""
+
+    data_processor: Literal["LlavaHDF5MapDataProcessor"] = "LlavaHDF5MapDataProcessor"
+    data_dir: Folders | None = None
+    mixture: Annotated[list[MixturePart], Field(min_length=1)] | None = None
+    batch_size: PositiveInt  # over all ranks
+    shuffle: bool = False
+    shuffle_seed: int = 0
+    drop_last: bool = True
+    pad_last: bool = False
+    num_samples: PositiveInt | None = None
+    data_subset: Subset | None = None
+    max_sequence_length: PositiveInt | None = None
+    sort_files: bool = True
+    use_vsl: bool | None = None  # by default, where the data was packed for it
+    use_worker_cache: bool | Path = False
+    img_data_dir: str | Path | None = None
+    image_data_size: Annotated[list[PositiveInt], Field(min_length=3, max_length=3)] | None = None
+    transforms: list[dict[str, Any] | Callable[[Any], Any]] = []
+    dataset_map_fn: Callable[[Any], Any] | None = None  # never a name: a file must not run code
+    num_workers: NonNegativeInt = 0
+    prefetch_factor: PositiveInt | None = 10
+    persistent_workers: bool = True
+    vocab_size: object = None
+    bos_token_id: object = None
+    pos_token_id: object = None
+    mixed_precision: object = None
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if (self.data_dir is None) == (self.mixture is None):
+            raise ValueError("give either data_dir or mixture")
+        if self.mixture and self.data_subset:
+            raise ValueError("in a mixture, each source has its own data_subset")
+        parse(self.transforms, to_tensor=True)
+        for name in _DEPRECATED:
+            if getattr(self, name) is not None:
+                message = f"{name} is deprecated and has no effect. Remove it from the config."
+                warnings.warn(message, DeprecationWarning, stacklevel=3)
+        return self
+
+
+Config = LlavaHDF5MapDataProcessorConfig
 
 
 class LlavaHDF5MapDataProcessor:
@@ -117,7 +186,7 @@ class LlavaHDF5MapDataProcessor:
         dataset = dataset.subset(subset) if subset else dataset
         return dataset.with_transform(partial(_mapped, map_fn)) if map_fn else dataset
 
-    def _open(self, folders: list[Any]) -> Source:
+    def _open(self, folders: list[str | Path]) -> Source:
         options: dict[str, Any] = {"seq_len": self.config.max_sequence_length}
         cache = self.config.use_worker_cache
         if cache:
@@ -135,7 +204,7 @@ class LlavaHDF5MapDataProcessor:
                 options["features"] = error.usual
 
 
-def _validated(config: Any) -> Config:
+def _validated(config: object) -> Config:
     if isinstance(config, Config):
         return config
     where = os.fspath(config) if isinstance(config, str | os.PathLike) else "The config"

@@ -83,4 +83,6 @@ def run(monkeypatch, capsys):
             cli.main()
         return stop.value.code, *capsys.readouterr()
 
-    return run
+    yield run
+    if sys.modules.get("torch", sys) is None:  # `prepare` hides it from its process
+        del sys.modules["torch"]

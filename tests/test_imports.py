@@ -60,7 +60,7 @@ GRAPH = {module: {name for name, _ in imports(module) if name in MODULES} for mo
 
 
 def package_of(module):
-    if module.startswith("h5store.interop") and module.endswith(("importing", "exporting")):
+    if module.startswith("h5store.interop") and module.endswith(("converting", "exporting")):
         return "converting"  # these open what they are given
     return [*module.split("."), ""][1]
 

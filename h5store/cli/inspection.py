@@ -12,8 +12,7 @@ from h5store import kernel
 from h5store.display.runs import Decode
 from h5store.display.sample import show_sample
 from h5store.display.text import harmless
-from h5store.inspection.description import describe
-from h5store.inspection.lengths import info_with_lengths
+from h5store.inspection.description import describe, info_with_lengths
 from h5store.interop.modelzoo.features import NoLengthError
 from h5store.io.locations import folder_at
 from h5store.opening import detect, open_store

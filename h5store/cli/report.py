@@ -6,7 +6,7 @@ import typer
 
 from h5store.cli import inspection
 from h5store.display.text import harmless
-from h5store.inspection.report.writing import write_report
+from h5store.inspection.report import write_report
 
 
 def report(

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from itertools import pairwise
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from h5store.format.layouts import Layout
+from h5store.format.runs import Array
 from h5store.format.samples import Samples
 from h5store.format.tokens import START, TARGET
 
@@ -27,7 +28,7 @@ class RecordTokens(NamedTuple):
     """One sequence of one sample, without its padding."""
 
     name: str
-    ids: NDArray[Any]
+    ids: Array
     targets: NDArray[np.bool_]
     starts: NDArray[np.bool_]  # where documents start
     padding: int
@@ -68,8 +69,8 @@ def _as_numbers(ids: Sequence[int]) -> str:
     return "".join(f"{token} " for token in ids)
 
 
-def _decoded(decode: Decode, ids: Any, start: int, stop: int) -> str:
+def _decoded(decode: Decode, ids: Array, start: int, stop: int) -> str:
     """Decode with the tokens before, since many tokenizers drop a space at the start."""
     context = max(0, start - 4)
-    before, whole = decode(ids[context:start]), decode(ids[context:stop])
-    return whole[len(before) :] if whole.startswith(before) else decode(ids[start:stop])
+    before, whole = decode(ids[context:start].tolist()), decode(ids[context:stop].tolist())
+    return whole[len(before) :] if whole.startswith(before) else decode(ids[start:stop].tolist())

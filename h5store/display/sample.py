@@ -3,33 +3,24 @@
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 
-from h5store.display.images import thumbnail
-from h5store.display.markup import Html, table, tag
+from h5store.display.html import render, thumbnail
 from h5store.display.runs import Decode, TokenRun, runs_of, sample_tokens
 from h5store.display.text import harmless, places
 from h5store.errors import UsageError
 from h5store.format.layouts import Layout
-from h5store.format.samples import LABEL, Fields, Samples
-from h5store.format.schema import Schema
+from h5store.format.samples import LABEL, Fields, Samples, Values
+from h5store.format.schema import Json, Schema
 from h5store.hashing import Indices
 from h5store.validation import checked_index
 
 _MOST_CHARACTERS, _MOST_IMAGES, _MOST_DOCUMENTS = 20_000, 8, 12  # in HTML
 _MOST_NUMBERS, _MOST_VALUE_CHARACTERS = 40, 500
-_NOTEBOOK_STYLE = Html(
-    "<style>.h5store small { display: block; opacity: .7 }"
-    " .h5store pre { white-space: pre-wrap; max-height: 30rem; overflow: auto }"
-    " .h5store mark { background: #3cb46e55; color: inherit; padding: 0 }"
-    ' .h5store .start::before { content: "\\25B6"; color: #d9730d }'
-    " .h5store .aside { opacity: .7; border: 1px dashed; margin: 0 .3em; padding: 0 .4em }"
-    " .h5store td { text-align: left } .h5store img { height: 9rem }</style>"
-)
 
 
 class Showable(Protocol):
@@ -41,11 +32,11 @@ class Showable(Protocol):
     width: tuple[int, ...] | None
 
     def __len__(self) -> int: ...
-    def __getitem__(self, index: int) -> dict[str, Any]: ...
+    def __getitem__(self, index: int) -> Values: ...
     def read(self, indices: Indices, fields: Fields) -> Samples: ...
     def origin(self, index: int) -> list[tuple[str, int]]: ...
     def images(self, index: int) -> list[bytes] | list[str]: ...
-    def kept_columns(self, index: int) -> list[dict[str, Any]]: ...
+    def kept_columns(self, index: int) -> list[Values]: ...
     def decode(self, ids: Sequence[int]) -> str: ...
 
 
@@ -69,11 +60,10 @@ class ShownSample:
         return self.text()
 
     def _repr_html_(self) -> str:
-        parts = _NOTEBOOK_STYLE, tag("small", self._title), *self._html(None)
-        return str(tag("div", *parts, kind="h5store tex2jax_ignore mathjax_ignore"))
+        return str(self.html(None, notebook=True))
 
     def text(self, color: bool = False) -> str:
-        lines = [self._title, *(f"from {place}" for place in places(self.origins))]
+        lines = [self.title, *(f"from {place}" for place in places(self.origins))]
         if self.sequences:
             lines.append("⟦targets⟧ are in brackets, and ▶ starts a document")
         if self.needs_tokenizer:
@@ -92,34 +82,22 @@ class ShownSample:
             lines.append("")
         return "\n".join([*lines, *map(harmless, facts)])
 
-    def article(self, image_dir: str | os.PathLike[str] | None) -> Html:
-        """Return the sample as the report shows it."""
-        title = tag("h3", f"{self.unit.capitalize()} {self.number:,}")
-        return tag("article", title, *self._html(image_dir))
+    def html(self, image_dir: str | os.PathLike[str] | None, notebook: bool = False) -> str:
+        origins = "; ".join(places(self.origins[:_MOST_DOCUMENTS]))
+        return render(
+            "sample.html",
+            sample=self,
+            notebook=notebook,
+            origins=origins + _and_more(len(self.origins)),
+            thumbnails=[thumbnail(image, image_dir) for image in self.images[:_MOST_IMAGES]],
+            sequences={
+                name: _spans(runs, self.image_token) for name, runs in self.sequences.items()
+            },
+        )
 
     @property
-    def _title(self) -> str:
+    def title(self) -> str:
         return f"{self.path}, {self.unit} {self.number} of {self.total:,}"
-
-    def _html(self, image_dir: str | os.PathLike[str] | None) -> Iterator[Html]:
-        if self.origins:
-            where = "; ".join(places(self.origins[:_MOST_DOCUMENTS]))
-            if len(self.origins) > _MOST_DOCUMENTS:
-                where += f" and {len(self.origins) - _MOST_DOCUMENTS:,} more"
-            yield tag("small", where)
-        for image in self.images[:_MOST_IMAGES]:
-            yield thumbnail(image, image_dir)
-        if len(self.images) > _MOST_IMAGES:
-            yield _aside(f"{len(self.images) - _MOST_IMAGES:,} more images")
-        for name, runs in self.sequences.items():
-            if len(self.sequences) > 1:
-                yield tag("small", name)
-            # A browser drops a newline that directly follows <pre>.
-            yield tag("pre", tag("span", *_marked_html(runs, self.image_token)))
-        if self.label:
-            yield tag("small", "class ", tag("mark", self.label[1]))
-        if self.values:
-            yield table((), self.values)
 
 
 def show_sample(store: Showable, index: int, decode: Decode | None = None) -> ShownSample:
@@ -164,18 +142,20 @@ def class_name(schema: Schema, label: int) -> str:
     return schema.class_names[label] if 0 <= label < len(schema.class_names) else str(label)
 
 
-def column_texts(documents: Sequence[Mapping[str, Any]]) -> list[tuple[str, str]]:
+def column_texts(documents: Sequence[Json]) -> list[tuple[str, str]]:
     """Return each column's name, and as text its value in each of a sample's documents."""
     texts = []
     for name in documents[0] if documents else ():
         text = " | ".join(_value_text(values[name]) for values in documents[:_MOST_DOCUMENTS])
-        if len(documents) > _MOST_DOCUMENTS:
-            text += f" and {len(documents) - _MOST_DOCUMENTS:,} more"
-        texts.append((name, text))
+        texts.append((name, text + _and_more(len(documents))))
     return texts
 
 
-def _value_text(value: Any) -> str:
+def _and_more(documents: int) -> str:
+    return f" and {documents - _MOST_DOCUMENTS:,} more" if documents > _MOST_DOCUMENTS else ""
+
+
+def _value_text(value: object) -> str:
     if value is None:
         return "null"
     if not isinstance(value, str):
@@ -198,33 +178,22 @@ def marked_text(run: TokenRun, color: bool) -> str:
     return start + (styled(f"⟦{text}⟧", 32) if run.kind == "target" else text)
 
 
-def _marked_html(runs: list[TokenRun], image_token: str) -> Iterator[Html]:
+def _spans(runs: list[TokenRun], image_token: str) -> Iterator[tuple[str, str]]:
+    """Yield the class and the text of each part. A count stands for a long run of image tokens."""
     room, hidden = _MOST_CHARACTERS, 0
     for run in runs:
         text = run.text[:room]
         room -= len(text)
         hidden += len(run.text) - len(text)
-        if not text:
-            continue
-        if run.starts_document:
-            yield tag("span", kind="start")
-        yield tag("mark" if run.kind == "target" else "span", *_folded(text, image_token))
+        if text and run.starts_document:
+            yield "start", ""
+        parts = re.split(f"((?:{re.escape(image_token)}){{4,}})", text) if image_token else [text]
+        for number, part in enumerate(parts):
+            if number % 2:
+                yield "aside", f"{image_token} × {len(part) // len(image_token):,}"
+            elif part:
+                yield run.kind, part
     if hidden:
-        yield _aside(f"{hidden:,} more characters")
+        yield "aside", f"{hidden:,} more characters"
     if runs and runs[-1].kind == "padding":
-        yield _aside(f"{runs[-1].tokens:,} padding")
-
-
-def _folded(text: str, image_token: str) -> list[str]:
-    """Put a count in place of each long run of image tokens."""
-    if not image_token:
-        return [text]
-    pieces = re.split(f"((?:{re.escape(image_token)}){{4,}})", text)
-    pieces[1::2] = [
-        _aside(f"{image_token} × {len(run) // len(image_token):,}") for run in pieces[1::2]
-    ]
-    return pieces
-
-
-def _aside(text: str) -> Html:
-    return tag("span", text, kind="aside")
+        yield "aside", f"{runs[-1].tokens:,} padding"

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterable, Sequence
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from h5store.errors import DataError, StoreError
-from h5store.format.runs import Runs, firsts_of
+from h5store.format.runs import Array, Runs, firsts_of
 from h5store.format.schema import ColumnInfo
 from h5store.hashing import Indices
 
@@ -21,7 +21,7 @@ class Column(NamedTuple):
     Strings are an array of objects. A null is 0, an empty string or an empty run.
     """
 
-    values: NDArray[Any]
+    values: Array
     valid: NDArray[np.bool_]  # False for a document whose value is null
     counts: Indices | None = None
 
@@ -71,7 +71,7 @@ class Column(NamedTuple):
                 f"The column {name!r} holds {self.values.dtype} of the shape {shape}, which "
                 "cannot be stored. A column holds numbers, bools, strings or arrays of numbers."
             )
-        kind: Any = "number"
+        kind: Literal["number", "token", "ragged"] = "number"
         if self.counts is not None:
             kind = "token" if per_token else "ragged"
         dtype, large = self.values.dtype.name, _are_large(self.values)
@@ -102,7 +102,7 @@ def unify_columns(infos: Iterable[ColumnInfo]) -> tuple[ColumnInfo, ...]:
     return tuple(unified.values())
 
 
-def as_numpy(value: Any) -> NDArray[Any]:
+def as_numpy(value: Any) -> Array:
     """Copy an array of any library, from any device. numpy has no bfloat16, so that is widened."""
     if hasattr(value, "detach"):
         value = value.detach().cpu()
@@ -111,7 +111,7 @@ def as_numpy(value: Any) -> NDArray[Any]:
     return array.astype(np.float32) if array.dtype.name == "bfloat16" else array
 
 
-def check_exact(name: str, values: Iterable[Any], joined: NDArray[Any]) -> None:
+def check_exact(name: str, values: Iterable[ArrayLike], joined: Array) -> None:
     """Raise if joining numbers, or arrays of them, made floats of large whole numbers."""
     if joined.dtype != np.float64 or not (abs(joined) >= _EXACT_IN_A_FLOAT).any():
         return
@@ -120,7 +120,7 @@ def check_exact(name: str, values: Iterable[Any], joined: NDArray[Any]) -> None:
             raise _would_round(name, f"{value.tolist()!s:.60}")
 
 
-def _are_large(values: NDArray[Any]) -> bool:
+def _are_large(values: Array) -> bool:
     if values.dtype.kind not in "iu":
         return False
     return max(int(values.max(initial=0)), -int(values.min(initial=0))) > _EXACT_IN_A_FLOAT

@@ -1,24 +1,31 @@
 """The expressions of `where`. They are parsed, and never run as Python.
 
-A document matches only if the whole expression is known to be true, which nulls can prevent.
+As in SQL, a comparison with a null is unknown, and so is its opposite. NaN counts as null. A
+document matches only if the whole expression is known to be true.
 """
 
 import ast
+import operator
 import re
 import sys
 import warnings
 from collections.abc import Callable, Mapping
 from functools import cache, reduce
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from h5store.errors import UsageError
 from h5store.format.columns import Column
-from h5store.format.comparisons import Mask, Operand, Truth, compare, contains, is_in
 from h5store.format.schema import ColumnInfo
 from h5store.hashing import Indices
 from h5store.validation import suggest
+
+if TYPE_CHECKING:
+    import pyarrow
+
+Mask = NDArray[np.bool_]
 
 TOKENS = "tokens"  # a document's length. In backticks, it is a column of that name.
 
@@ -26,14 +33,120 @@ _DEEPEST = 50
 # Strings, names in backticks, and what would end a line. A quote that is left open takes the rest.
 _SPECIAL = re.compile(r"""'(?:\\.|[^'\\])*+'?|"(?:\\.|[^"\\])*+"?|`([^`]+)`|[#\n]""", re.DOTALL)
 _QUOTED = "_quoted_column_"  # with a number, it stands for a name in backticks
-_COMPARISONS: dict[type, str] = {
-    ast.Eq: "equal",
-    ast.NotEq: "not_equal",
-    ast.Lt: "less",
-    ast.LtE: "less_equal",
-    ast.Gt: "greater",
-    ast.GtE: "greater_equal",
+# Each comparison's name in pyarrow, and its function for numbers
+_COMPARISONS = {
+    ast.Eq: ("equal", operator.eq),
+    ast.NotEq: ("not_equal", operator.ne),
+    ast.Lt: ("less", operator.lt),
+    ast.LtE: ("less_equal", operator.le),
+    ast.Gt: ("greater", operator.gt),
+    ast.GtE: ("greater_equal", operator.ge),
 }
+
+
+class Operand(NamedTuple):
+    """One side of a comparison: a literal, or a value for each document."""
+
+    kind: str  # number, bool, string, list, or null where there is no value to tell by
+    data: Any  # a literal string is UTF-8, and a column of strings is an array of pyarrow
+    valid: Any = np.True_
+
+    @staticmethod
+    def of(info: ColumnInfo, column: Column) -> "Operand":
+        """Strings may be given as they are, or encoded."""
+        if info.only_nulls:
+            return Operand("null", None, column.valid)
+        if info.kind == "string":
+            return Operand("string", _arrow_strings(column), column.valid)
+        if info.kind != "number" or info.shape:
+            return Operand("list", None, column.valid)
+        if info.dtype.startswith("float"):
+            return Operand("number", column.values, column.valid & ~np.isnan(column.values))
+        return Operand("bool" if info.dtype == "bool" else "number", column.values, column.valid)
+
+
+class Truth(NamedTuple):
+    """Where something is known to be true, and where it is known to be false."""
+
+    true: Mask
+    false: Mask
+
+    @staticmethod
+    def of(holds: Any, known: Any) -> "Truth":
+        return Truth(holds & known, ~holds & known)
+
+    def opposite(self) -> "Truth":
+        return Truth(self.false, self.true)
+
+    def both(self, other: "Truth") -> "Truth":
+        return Truth(self.true & other.true, self.false | other.false)
+
+    def either(self, other: "Truth") -> "Truth":
+        return Truth(self.true | other.true, self.false & other.false)
+
+
+def _compare(how: ast.cmpop, first: Operand, second: Operand) -> Truth:
+    """Compare operands of the same kind, unless one of them has only nulls."""
+    known, (name, function) = first.valid & second.valid, _COMPARISONS[type(how)]
+    if "null" in (first.kind, second.kind):
+        return Truth(known, known)
+    if first.kind == "string":
+        return Truth.of(_arrow(name, _in_arrow(first), _in_arrow(second)), known)
+    with np.errstate(over="ignore"):  # a literal may be too large for a narrow float
+        return Truth.of(function(first.data, second.data), known)
+
+
+def _contains(strings: Operand, part: bytes) -> Truth:
+    if strings.kind == "null":
+        return Truth(strings.valid, strings.valid)
+    return Truth.of(_arrow("match_substring", strings.data, part), strings.valid)
+
+
+def _is_in(values: Operand, choices: list[Any]) -> Truth:
+    if values.kind == "null" or not choices:
+        return Truth.of(np.False_, values.valid)
+    if values.kind == "string":
+        return Truth.of(_arrow("is_in", values.data, _arrow_literals(choices)), values.valid)
+    dtype = values.data.dtype
+    if dtype.kind in "iu":  # as floats, large ids that differ would be equal
+        limits = np.iinfo(dtype)
+        choices = [int(n) for n in choices if n == int(n) and limits.min <= n <= limits.max]
+    with np.errstate(over="ignore"):
+        return Truth.of(np.isin(values.data, np.array(choices, dtype)), values.valid)
+
+
+# pyarrow compares millions of strings as UTF-8, which sorts as they do, with no Python objects.
+# Everything passes as buffers, because its own conversions take half a second to import pandas.
+
+
+def _arrow_strings(column: Column) -> "pyarrow.Array":
+    import pyarrow
+
+    if column.counts is None:
+        column = column.encoded()
+    assert column.counts is not None
+    offsets = np.zeros(len(column.counts) + 1, np.int64)
+    np.cumsum(column.counts, out=offsets[1:])
+    buffers = [None, pyarrow.py_buffer(offsets), pyarrow.py_buffer(column.values)]
+    return pyarrow.Array.from_buffers(pyarrow.large_binary(), len(column.counts), buffers)
+
+
+def _arrow_literals(texts: list[bytes]) -> "pyarrow.Array":
+    data, counts = np.frombuffer(b"".join(texts), np.uint8), np.array([len(t) for t in texts])
+    return _arrow_strings(Column(data, np.ones(len(texts), bool), counts))
+
+
+def _in_arrow(strings: Operand) -> object:
+    return _arrow_literals([strings.data])[0] if isinstance(strings.data, bytes) else strings.data
+
+
+def _arrow(function: str, *arguments: object) -> Mask:
+    from pyarrow import compute
+
+    answers = getattr(compute, function)(*arguments)
+    bits = np.unpackbits(np.frombuffer(answers.buffers()[1], np.uint8), bitorder="little")
+    return bits[answers.offset : answers.offset + len(answers)].view(bool)
+
 
 ReadColumn = Callable[[str], tuple[ColumnInfo, Column]]  # strings may come encoded
 
@@ -69,7 +182,7 @@ class Condition:
         except RecursionError:  # while an error quoted a part of it
             raise self.error("it nests too deep") from None
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return Condition, (self.expression,)
 
     def test(self, columns: Mapping[str, Column], tokens: Indices) -> Mask:
@@ -147,7 +260,7 @@ class Condition:
         def compared(lookup: _Lookup) -> Truth:
             first, second = (lookup(side) if isinstance(side, _Name) else side for side in sides)
             self._check_kinds(left, first, right, second)
-            return compare(_COMPARISONS[type(op)], first, second)
+            return _compare(op, first, second)
 
         return compared
 
@@ -161,7 +274,7 @@ class Condition:
 
         def has_part(lookup: _Lookup) -> Truth:
             self._check_kinds(left, item, right, lookup(text))
-            return contains(lookup(text), item.data)
+            return _contains(lookup(text), item.data)
 
         return has_part
 
@@ -174,7 +287,7 @@ class Condition:
             values = lookup(name)
             for node, example in examples.values():
                 self._check_kinds(left, values, node, example)
-            return is_in(values, choices)
+            return _is_in(values, choices)
 
         if "null" not in examples:
             return one_of

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from functools import cached_property
-from typing import Annotated, Any
+from typing import Annotated
 from urllib.parse import quote, unquote
 
 import numpy as np
@@ -34,7 +34,7 @@ class Table(pydantic.BaseModel, frozen=True):
     checksums: str  # each page's hash, end to end
 
     @cached_property
-    def stored(self) -> np.dtype[Any]:
+    def stored(self) -> np.dtype[np.generic]:
         return np.dtype(self.dtype).newbyteorder("<")
 
     @cached_property

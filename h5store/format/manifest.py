@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import chain
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
 import pydantic
 from pydantic import NonNegativeInt
@@ -17,9 +17,11 @@ from h5store.format.columns import unify_columns
 from h5store.format.directory import DIRECTORY
 from h5store.format.layouts import CUSTOM, LAYOUTS
 from h5store.format.lazy_lines import LazyLines
-from h5store.format.schema import ATTACHED, ColumnInfo, Model, Schema
+from h5store.format.schema import ATTACHED, NUMBER_TYPES, ColumnInfo, Json, Model, Schema
 from h5store.hashing import canonical, digest, digest_in_parts, digest_with_list
 from h5store.validation import explain
+
+T = TypeVar("T")
 
 NAME = "manifest.json"
 VERSIONS = {"rows": 1, "documents": 2}
@@ -31,8 +33,6 @@ REJECTED = r"rejected-[0-9a-f]{16}\.jsonl"
 INPUTS = r"inputs-[0-9a-f]{16}\.json"
 TOKENIZER = r"tokenizer-[0-9a-f]{16}"
 _FILE = rf"{REJECTED}|{INPUTS}|{TOKENIZER}(/\w[\w.-]*)+"
-_NUMBERS = ["bool", "float16", "float32", "float64"]
-_NUMBERS += [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
 
 # The shards come last, one to a line. In a long list, a line is checked when it is first used.
 _OPENING, _CLOSING, _LAZY_BYTES = b',\n "shards": [\n', b"\n]}\n", 1 << 16
@@ -82,8 +82,8 @@ class InputFile(Model, frozen=True):
 
 class Manifest(Schema, frozen=True):
     compact: bool
-    settings: dict[str, Any] = {}
-    summary: dict[str, Any] = {}  # what was recognised, and the counts
+    settings: Json = {}
+    summary: Json = {}  # what was recognised, and the counts
     inputs: tuple[InputFile, ...] = ()  # in format 2, `publish` moves them to one of the files
     files: dict[Annotated[str, pydantic.Field(pattern=f"^({_FILE})$")], Hash] = {}
     columns: tuple[ColumnInfo, ...] = ()
@@ -120,7 +120,7 @@ class Manifest(Schema, frozen=True):
         """Return one number of every shard."""
         return list(self._of_shards(name, int))
 
-    def _of_shards(self, key: str, convert: Callable[[bytes], Any]) -> Iterator[Any]:
+    def _of_shards(self, key: str, convert: Callable[[bytes], T]) -> Iterator[T]:
         """A long list is searched as text, and parsed where that gives no one value a line."""
         if not isinstance(self.shards, LazyLines):
             yield from (getattr(shard, key) for shard in self.shards)
@@ -200,12 +200,13 @@ def _shard(rules: "_ShardRules", damaged: str, line: bytes) -> Shard:
         shard = Shard.model_validate_json(line)
     except pydantic.ValidationError as error:
         raise StoreError(damaged % explain(error)) from None
-    for problem in rules.misfits(shard):
+    problem = next(rules.misfits(shard), None)
+    if problem:
         raise StoreError(damaged % problem)
     return shard
 
 
-def _validated(body: Any, checksum: Callable[[], str], path: str, damaged: str) -> Manifest:
+def _validated(body: object, checksum: Callable[[], str], path: str, damaged: str) -> Manifest:
     if not isinstance(body, dict) or body.get("format") != "h5store":
         raise StoreError(f"{path} is not an h5store manifest.")
     version, newest = body.get("version"), max(VERSIONS.values())
@@ -220,8 +221,9 @@ def _validated(body: Any, checksum: Callable[[], str], path: str, damaged: str) 
     if unit is None:
         raise StoreError(damaged % f"there is no format version {version!r:.20}")
     del body["format"], body["version"]
-    for key in sorted(_NOT_WRITTEN[unit] & body.keys()):
-        raise StoreError(damaged % f"unknown key {key}")
+    unknown = _NOT_WRITTEN[unit] & body.keys()
+    if unknown:
+        raise StoreError(damaged % f"unknown key {min(unknown)}")
     body["unit"] = unit
     if unit == "documents":
         body["compact"] = True
@@ -250,7 +252,9 @@ def _contradictions(manifest: Manifest) -> Iterator[str]:
     if not layout.fits(manifest):
         yield f"its fields are not those of the layout {manifest.layout}"
     wider = manifest.details.get("dtypes", {})
-    if not isinstance(wider, dict) or not all(dtype in _NUMBERS for dtype in wider.values()):
+    if not isinstance(wider, dict) or not all(
+        re.fullmatch(NUMBER_TYPES, str(dtype)) for dtype in wider.values()
+    ):
         yield "details.dtypes does not give a type of number for each name"
     names = [field.name for field in manifest.fields]
     if manifest.images and manifest.unit == "rows" and ATTACHED not in names:

@@ -4,12 +4,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from h5store.format.columns import Column
+from h5store.format.runs import Array
 from h5store.format.schema import ColumnInfo
 from h5store.format.tokens import Tokens
 from h5store.hashing import Indices
+
+Values = dict[str, Any]  # one sample's, by name: arrays, numbers, strings and None
 
 # Marks that loading knows
 LINE = "line"  # of its record, from 1, in all of a store's inputs end to end. 0 is not known.
@@ -25,11 +27,11 @@ class Samples(NamedTuple):
 
     sequences: tuple[Tokens, ...]
     # One integer a sample, by name: those above, and what truncation must respect.
-    marks: dict[str, NDArray[Any]]
+    marks: dict[str, Array]
     images: list[tuple[bytes, ...]]  # encoded, or their paths. Empty where the store has none.
     columns: dict[str, Column]
     # For each sequence, a label for each token, where a target is not simply the token's own id.
-    labels: tuple[NDArray[Any], ...] = ()
+    labels: tuple[Array, ...] = ()
 
     @property
     def size(self) -> int:

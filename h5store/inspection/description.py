@@ -1,24 +1,30 @@
 """What `h5store info` prints, and what `prepare` prints when it is done."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 import numpy as np
 
 from h5store.display.text import counted, harmless
 from h5store.format.layouts import layout_of
-from h5store.format.schema import Schema
-from h5store.inspection import lengths
+from h5store.format.schema import Json, Schema
+from h5store.hashing import Indices
 from h5store.interop.modelzoo.rows import KINDS, is_model_zoo, kind_of
+from h5store.packing.lengths import LONGEST_EXACT, length_histogram, length_report
+from h5store.packing.rules import rules_of
 from h5store.shards.rows import plain_datasets
+from h5store.source import Source, documents_of
 
 Lines = Iterator[tuple[str, str]]
 
 # What a document store takes beside its ids: flags and checksums, and an index entry.
 _BYTES_BESIDE_TOKEN, _BYTES_BESIDE_DOCUMENT = 0.3, 16
+# Of a store that recorded no lengths, this many evenly spread runs of documents are measured.
+_RUNS, _RUN_DOCUMENTS = 256, 1024
+_LOST = {"drop": "dropped", "truncate": "cut", "split": "lost"}
 
 
-def describe(info: Mapping[str, Any], with_lengths: bool = True) -> str:
+def describe(info: Json, with_lengths: bool = True) -> str:
     """Return `Store.info()` as lines of text."""
     schema, summary = schema_in(info), info.get("summary") or {}
     lines = [*_contents(info, schema, summary), *_counts(info, schema, summary)]
@@ -34,11 +40,11 @@ def describe(info: Mapping[str, Any], with_lengths: bool = True) -> str:
     return harmless("\n".join(f"{name:<11}{text}" for name, text in lines))
 
 
-def schema_in(info: Mapping[str, Any]) -> Schema:
+def schema_in(info: Json) -> Schema:
     return Schema.model_validate({name: info[name] for name in Schema.model_fields if name in info})
 
 
-def what_would_be_smaller(info: Mapping[str, Any]) -> list[str]:
+def what_would_be_smaller(info: Json) -> list[str]:
     """Say how a row store that is mostly padding, or mostly plain labels, could shrink."""
     schema, summary = schema_in(info), info.get("summary") or {}
     layout = layout_of(schema)
@@ -67,7 +73,7 @@ def what_would_be_smaller(info: Mapping[str, Any]) -> list[str]:
     return advice
 
 
-def _contents(info: Mapping[str, Any], schema: Schema, summary: Mapping[str, Any]) -> Lines:
+def _contents(info: Json, schema: Schema, summary: Json) -> Lines:
     yield "store", f"{info['path']} (fingerprint {info['fingerprint']})"
     size = f", {info['bytes'] / 1e6:,.1f} MB" if "bytes" in info else ""
     if info.get("compression"):
@@ -102,7 +108,7 @@ def _layout(schema: Schema) -> str:
     return f"{schema.layout}, {KINDS[kind_of(schema)].holds}"
 
 
-def _column(column: Mapping[str, Any]) -> str:
+def _column(column: Json) -> str:
     text = f"{column['name']} {column['dtype'] or 'null'}{column['shape'] or ''}"
     texts = {
         "string": f"{column['name']} string",
@@ -112,7 +118,7 @@ def _column(column: Mapping[str, Any]) -> str:
     return texts.get(column["kind"], text)
 
 
-def _counts(info: Mapping[str, Any], schema: Schema, summary: Mapping[str, Any]) -> Lines:
+def _counts(info: Json, schema: Schema, summary: Json) -> Lines:
     """Account for what `prepare` or `pack` kept and dropped."""
     if "tokens_in" not in summary:
         if info.get("tokens"):
@@ -147,14 +153,14 @@ def _counts(info: Mapping[str, Any], schema: Schema, summary: Mapping[str, Any])
         yield "note", f"{counted(count, 'record')}: {note}"
 
 
-def _lengths(info: Mapping[str, Any], schema: Schema, summary: Mapping[str, Any]) -> Lines:
+def _lengths(info: Json, schema: Schema, summary: Json) -> Lines:
     report = info.get("lengths")
     if report is None and "lengths" in summary:
-        report = lengths.report_of(summary["lengths"], schema)
+        report = _report_of(summary["lengths"], schema)
     if not report or not report["percentiles"]:
         return
-    yield "lengths", lengths.percentiles_text(report, info.get("documents", 0))
-    table = lengths.packing_table(report)
+    yield "lengths", percentiles_text(report, info.get("documents", 0))
+    table = packing_table(report)
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     for number, line in enumerate(table):
         cells = [cell.ljust(width) for cell, width in zip(line, widths, strict=True)]
@@ -166,3 +172,68 @@ def _size(size: float) -> str:
         if size >= scale:
             return f"{size / scale:,.1f} {unit}"
     return f"{size / 1e3:,.0f} kB"
+
+
+def info_with_lengths(store: Source) -> Json:
+    """Return `store.info()`, with the `lengths` of its documents if it has any."""
+    info = store.info()
+    if store.width is not None or not store.layout.sequences:
+        return info
+    summaries = [part.info().get("summary") or {} for part in store.leaves]
+    histogram: Counter[str] = Counter()
+    if all("lengths" in summary for summary in summaries):
+        for summary in summaries:
+            histogram.update(summary["lengths"])
+    else:
+        spans = documents_of(store, "info").spans(_spread(len(store)))
+        histogram.update(length_histogram(spans.lengths.max(axis=1)))
+    return info | {"lengths": _report_of(histogram, store.schema)}
+
+
+def _report_of(histogram: Mapping[str, int], schema: Schema) -> Json:
+    report = length_report(histogram, schema.layout, rules_of(schema))
+    return report | {"documents": sum(histogram.values())}
+
+
+def percentiles_text(report: Json, documents: int) -> str:
+    lengths = report["percentiles"]
+    text = (
+        f"min {lengths['min']:,}, median {lengths['p50']:,}, p90 {lengths['p90']:,}, "
+        f"p99 {lengths['p99']:,}, max {lengths['max']:,}"
+    )
+    if lengths["max"] > LONGEST_EXACT:
+        text += ", rounded up by under 2%"
+    if report["documents"] < documents:
+        text += f" (of a sample of {report['documents']:,} documents)"
+    return text
+
+
+def packing_table(report: Json) -> list[list[str]]:
+    """Return a head, and a line for each row length."""
+    packings = list(dict.fromkeys(name for row in report["rows"] for name in row["packings"]))
+    lines = [["seq_len", "longer", *packings]]
+    for row in report["rows"]:
+        outcomes = [_outcome(row["packings"].get(name)) for name in packings]
+        lines.append([f"{row['seq_len']:,}", _percent(row["longer"]), *outcomes])
+    return lines
+
+
+def _outcome(estimate: Json | None) -> str:
+    if estimate is None:
+        return "-"
+    text = f"{_percent(estimate['padding'])} padding"
+    if estimate["lost"]:
+        text += f", {_percent(estimate['lost'])} {_LOST[estimate['overlong']]}"
+    return text
+
+
+def _percent(share: float) -> str:
+    """A little is not shown as nothing."""
+    return "<0.1%" if 0 < share < 0.0005 else f"{share:.1%}"
+
+
+def _spread(documents: int) -> Indices:
+    if documents <= _RUNS * _RUN_DOCUMENTS:
+        return np.arange(documents)
+    firsts = np.arange(_RUNS) * (documents // _RUNS)
+    return (firsts[:, None] + np.arange(_RUN_DOCUMENTS)).ravel()

@@ -2,9 +2,8 @@
 
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -12,13 +11,14 @@ from h5store.display.runs import sample_tokens
 from h5store.display.sample import column_texts
 from h5store.errors import StateError, UsageError
 from h5store.format.samples import Fields
+from h5store.format.schema import Json
 from h5store.io.folder import Location
 from h5store.opening import open_store
 from h5store.order import state as states
 from h5store.order.sharding import positions_at
 from h5store.order.stream import Stream
 from h5store.order.timeline import Timeline
-from h5store.source import Source, Store
+from h5store.source import Source, Stores
 from h5store.validation import integer
 from h5store.views.recipes import rebuild
 from h5store.views.view import View
@@ -37,13 +37,13 @@ They need memory for the whole checkpoint, and "loader" is the key that you save
 
 
 def trace(
-    state: Mapping[str, Any] | Location,
-    stores: Location | Store | Sequence[Location | Store],
+    state: Json | Location,
+    stores: Stores,
     step: int,
     *,
     accumulation: int | None = None,
     world_size: int | None = None,
-) -> list[dict[str, Any]]:
+) -> list[Json]:
     """Describe each sample of a step, from a saved loader state and the stores that the run read.
 
     `state` is the dict, a JSON file that holds it at any depth, or a folder with
@@ -64,7 +64,7 @@ def trace(
     return samples_of(stream, timeline, views, steps, ranks)
 
 
-def read_state(path: Location) -> Any:
+def read_state(path: Location) -> Json:
     file = Path(path) / STATE_FILE if os.path.isdir(path) else Path(path)
     if not file.exists() and any(Path(path).glob("*.distcp")):
         raise StateError(_DISTRIBUTED_CHECKPOINT.format(folder=os.fspath(path)))
@@ -99,17 +99,18 @@ def samples_of(
     views: Mapping[str, View],
     steps: list[int],
     world_size: int | None,
-) -> list[dict[str, Any]]:
+) -> list[Json]:
     """Describe each sample of some steps. Of a source with no view, only the index is known."""
     described = []
     if stream.window or stream.length_groups:
-        for name in sorted(_sources(stream, timeline, steps) - views.keys()):
-            raise UsageError(f"That step read from {name!r}, which is no longer a source.")
+        gone = _sources(stream, timeline, steps) - views.keys()
+        if gone:
+            raise UsageError(f"That step read from {min(gone)!r}, which is no longer a source.")
     for number in steps:
         place = timeline.at(number)
         size = place.stop - place.start
         positions = positions_at(stream, np.array([place.start]), np.arange(size), size)
-        samples: list[dict[str, Any]] = [
+        samples: list[Json] = [
             {"step": number, "epoch": place.epoch, "position": position, "rank": None}
             | {"skipped": timeline.settle(number) != number}
             for position in positions.tolist()
@@ -123,16 +124,16 @@ def samples_of(
             rows = view.rows(indices).tolist() if view else []
             for at, slot in enumerate(slots):
                 samples[slot] |= {"source": name or None, "index": int(indices[at])}
-                samples[slot] |= _stored(view.store, rows[at]) if view else _unknown()
+                samples[slot] |= (
+                    _stored(view.store, rows[at])
+                    if view
+                    else {"store": None, "row": None, "origins": [], "text": None}
+                )
         described += samples
     return described
 
 
-def _unknown() -> dict[str, Any]:
-    return {"store": None, "row": None, "origins": [], "text": None}
-
-
-def _stored(store: Source, row: int) -> dict[str, Any]:
+def _stored(store: Source, row: int) -> Json:
     store, row = store.locate(row)
     sample = {"store": store.path, "row": row, "origins": store.origin(row)}
     sample["text"] = text(store, row)

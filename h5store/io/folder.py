@@ -6,12 +6,13 @@ import os
 import secrets
 import shutil
 import stat
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import partial
 from typing import IO, Any
 
-from h5store.errors import StoreError
+from h5store.errors import StoreError, UsageError
 from h5store.io import system
+from h5store.urls import is_url
 
 WORK = ".h5store-work"  # temporary files and receipts; gone once the store is whole
 Location = str | os.PathLike[str]
@@ -172,11 +173,28 @@ def replace_file(location: Location) -> Iterator[IO[bytes]]:
 
 
 @contextlib.contextmanager
-def replace_folder(out: Folder, holds_older: Callable[[], bool]) -> Iterator[Folder]:
-    """Yield a local folder beside `out` that takes its place once it is whole.
+def export_folder(
+    location: Location, overwrite: bool, exported: Callable[[Folder], Collection[str]]
+) -> Iterator[Folder]:
+    """Yield a local folder that takes the place of `location` once it is whole.
 
-    `holds_older` says whether `out` holds something to replace, and raises if that must stay.
+    `exported` gives the names that an earlier export wrote there. Nothing else is ever replaced.
     """
+    if is_url(os.fspath(location)):
+        raise UsageError("An export is read from a file system, so write it to a local folder.")
+    out = Folder(os.fspath(location))
+
+    def holds_older() -> bool:
+        names = out.sizes().keys()
+        others = sorted(names - set(exported(out)))
+        if others:
+            raise StoreError(
+                f"{out.shown} holds {others[0]}, which no export wrote. Choose another."
+            )
+        if names and not overwrite:
+            raise StoreError(f"{out.shown} already holds an export. Pass overwrite to replace it.")
+        return bool(names)
+
     holds_older()
     target = os.path.realpath(out.root)
     parent, name = os.path.split(target)

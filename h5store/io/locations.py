@@ -2,11 +2,9 @@
 
 import os
 import re
-from collections.abc import Mapping
-from typing import Any
 
 from h5store.errors import UsageError
-from h5store.io.folder import Folder, Location
+from h5store.io.folder import Folder, Location, StorageOptions
 from h5store.io.remote import RemoteFolder
 from h5store.urls import is_url, redact
 
@@ -14,7 +12,7 @@ from h5store.urls import is_url, redact
 _BROKEN_URL = re.compile(r"([a-z][a-z0-9]+)(:/|::)")
 
 
-def folder_at(location: Location, storage_options: Mapping[str, Any] | None = None) -> Folder:
+def folder_at(location: Location, storage_options: StorageOptions | None = None) -> Folder:
     path = os.fspath(location).removeprefix("file://")
     if not is_url(path):
         _refuse_broken_url(path)

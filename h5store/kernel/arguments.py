@@ -1,6 +1,6 @@
 """What the kernel's functions take and give."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,7 +21,7 @@ class OpenIds(NamedTuple):
 
     descriptor: int
     offset: int
-    dtype: np.dtype[Any]
+    dtype: np.dtype[np.integer]
     id_limit: int
     edges: Indices  # [documents + 1]: the first token of each
 

@@ -3,14 +3,13 @@
 import ctypes
 import importlib
 from functools import lru_cache
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 import h5store.kernel.native as native
 from h5store.format.blocks import Records
-from h5store.format.runs import Runs
+from h5store.format.runs import Array, Runs
 from h5store.format.tokens import FLAG_OF, Tokens
 from h5store.hashing import Indices
 from h5store.kernel import portable
@@ -106,7 +105,7 @@ def best_fit(lengths: Indices, longest_first: Indices, width: int) -> tuple[Indi
 
 
 @lru_cache(maxsize=256)
-def fields_of(dtype: np.dtype[np.void], prefix: str) -> tuple[Indices, np.dtype[Any]]:
+def fields_of(dtype: np.dtype[np.void], prefix: str) -> tuple[Indices, np.dtype[np.integer]]:
     """Describe one sequence of a block as kernel.h's `Fields`, and give the type of its ids."""
     fields, ids = dtype.fields or {}, dtype[f"{prefix}input_ids"]
     names = [prefix + name for name in ("input_ids", *FLAG_OF, "length")]
@@ -114,11 +113,11 @@ def fields_of(dtype: np.dtype[np.void], prefix: str) -> tuple[Indices, np.dtype[
     return np.array([dtype.itemsize, ids.shape[0], ids.base.itemsize, *offsets]), ids.base
 
 
-def _numbers(values: NDArray[Any]) -> Indices:
+def _numbers(values: Array) -> Indices:
     return np.ascontiguousarray(values, np.int64)
 
 
-def _room_for(runs: Runs, id_type: np.dtype[Any]) -> Tokens:
+def _room_for(runs: Runs, id_type: np.dtype[np.integer]) -> Tokens:
     size = sum(runs.lengths.tolist())  # for a batch, faster than numpy's sum
     return Tokens(np.empty(size, id_type), np.empty(size, np.uint8), runs.lengths.astype(np.int64))
 

@@ -1,12 +1,12 @@
 """How long documents are, and what each usual row length would cut and pad."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
 from h5store.errors import UsageError
 from h5store.format.layouts import LAYOUTS
+from h5store.format.schema import Json
 from h5store.hashing import Indices
 from h5store.packing.best_fit import WINDOW, best_fit
 from h5store.packing.fit import PACKINGS, Fit, choose_fit
@@ -31,7 +31,7 @@ def length_histogram(lengths: Indices) -> dict[str, int]:
 
 def length_report(
     lengths: Indices | Mapping[str, int], layout: str = "text", rules: Rules | None = None
-) -> dict[str, Any]:
+) -> Json:
     """Describe the lengths of some documents, or a `length_histogram` of them, as plain data.
 
     Give the longer sequence's length where a document has two. Each entry of `rows` has a
@@ -73,7 +73,7 @@ def _row_lengths(percentiles: Mapping[str, int]) -> list[int]:
     return useful[:_MOST_ROW_LENGTHS] or _ROW_LENGTHS[-1:]
 
 
-def _estimate(fit: Fit, values: Indices, counts: Indices) -> dict[str, Any]:
+def _estimate(fit: Fit, values: Indices, counts: Indices) -> Json:
     width, total = fit.widths[0], int((values * counts).sum())
     full_rows = 0
     if fit.overlong == "split":

@@ -132,7 +132,7 @@ def rows_by_shard(shard_tokens: Iterable[int], width: int) -> list[int]:
     return counts
 
 
-def compact(values: Indices) -> Any:
+def compact(values: Indices) -> Counts:
     """Narrow numbers that are not negative. uint64 is avoided, since it mixes into floats."""
     most = int(values.max(initial=0))
     return values if most >= 1 << 32 else values.astype(np.min_scalar_type(most))

@@ -1,17 +1,16 @@
 """What truncation must respect: facts about a whole store, and the marks of each document."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import pydantic
-from numpy.typing import NDArray
 from pydantic import NonNegativeInt as Count
 
 from h5store.errors import StoreError
 from h5store.format.layouts import LAYOUTS
-from h5store.format.schema import Model, Schema
+from h5store.format.runs import Array
+from h5store.format.schema import Json, Model, Schema
 
-Marks = Mapping[str, NDArray[Any]]
+Marks = Mapping[str, Array]
 
 DETAIL = "truncation"  # the key of the rules in a document store's `Schema.details`
 
@@ -47,7 +46,7 @@ class Rules(Model, frozen=True):
             names.append(FIRST_DIFFERENCE)
         return names
 
-    def details(self) -> dict[str, Any]:
+    def details(self) -> Json:
         """Return the entry for `Schema.details`."""
         return {DETAIL: self.model_dump(mode="json")}
 

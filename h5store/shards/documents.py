@@ -1,18 +1,15 @@
 """A store of documents in h5store's own format 2."""
 
-from typing import Any
-
 import numpy as np
-from numpy.typing import NDArray
 
 from h5store.errors import OutOfRangeError
 from h5store.format.blocks import block_dtype
 from h5store.format.columns import Column
 from h5store.format.directory import FRAMES, INDEX, PAGE_ROWS, table_name
 from h5store.format.manifest import Manifest
-from h5store.format.runs import Partition, Runs
+from h5store.format.runs import Array, Partition, Runs
 from h5store.format.samples import LINE, Fields, Samples
-from h5store.format.schema import ATTACHED, ColumnInfo
+from h5store.format.schema import ATTACHED, ColumnInfo, Json
 from h5store.format.tokens import Tokens
 from h5store.hashing import Indices
 from h5store.io.cache import Cache
@@ -42,7 +39,7 @@ class DocumentStore(HDF5Store):
             self.files, block_dtype(manifest, width), blocks, "block", frames
         )
 
-    def info(self) -> dict[str, Any]:
+    def info(self) -> Json:
         return super().info() | {"compression": self.manifest.compression}
 
     def read(self, indices: Indices, fields: Fields) -> Samples:
@@ -164,7 +161,7 @@ class DocumentStore(HDF5Store):
             for (shard, document), entry in zip(places, attached, strict=True)
         ]
 
-    def _take(self, table: str, row_type: RowType, documents: Indices) -> NDArray[Any]:
+    def _take(self, table: str, row_type: RowType, documents: Indices) -> Array:
         if len(documents) and not 0 <= documents.min() <= documents.max() < len(self):
             raise OutOfRangeError(f"{self.path} has only {len(self):,} documents.")
         if table not in self._joined:

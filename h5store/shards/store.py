@@ -5,7 +5,6 @@ import re
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
-from typing import Any
 
 import xxhash
 
@@ -14,6 +13,7 @@ from h5store.format import attachments
 from h5store.format.layouts import layout_of
 from h5store.format.manifest import REJECTED, TOKENIZER, VERSIONS, InputFile, Manifest, Shard
 from h5store.format.runs import Partition
+from h5store.format.schema import Json
 from h5store.hashing import digest_in_parts
 from h5store.io.cache import Cache
 from h5store.io.folder import Folder
@@ -47,10 +47,10 @@ class HDF5Store(TokenSource):
     def tokens(self) -> int:  # type: ignore[override]
         return sum(self.manifest.column("tokens"))
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {name: value for name, value in self.__dict__.items() if name != "_decoder"}
 
-    def rejected(self) -> Iterator[dict[str, Any]]:
+    def rejected(self) -> Iterator[Json]:
         name = self.manifest.file(REJECTED)
         if name:
             yield from map(json.loads, self.side_file(name).splitlines())
@@ -60,7 +60,7 @@ class HDF5Store(TokenSource):
             return super().decode(ids)
         return self._decoder([int(i) for i in ids])
 
-    def info(self) -> dict[str, Any]:
+    def info(self) -> Json:
         manifest = self.manifest
         info = super().info() | {
             "format_version": VERSIONS[manifest.unit],

@@ -3,16 +3,16 @@
 import math
 import threading
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pydantic
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import DTypeLike
 from xxhash import xxh3_64_hexdigest
 
 from h5store import kernel
 from h5store.format.directory import DIRECTORY, PAGE_ROWS, Directory, Table, describe_table
-from h5store.format.runs import Partition, Runs, firsts_of
+from h5store.format.runs import Array, Partition, Runs, firsts_of
 from h5store.hashing import Indices
 from h5store.io.files import RangeReader
 from h5store.kernel.arguments import IndexPages
@@ -59,7 +59,7 @@ class TableReader:
         self._directories: dict[int, Directory] = {}
         self._directory_bytes = 0
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return TableReader, (self.files,)
 
     def directories(self, shards: Iterable[int]) -> dict[int, Directory]:
@@ -80,7 +80,7 @@ class TableReader:
             self._directory_bytes += start
         return {shard: directory for shard, directory in known.items() if directory is not None}
 
-    def read_runs(self, name: str, row_type: RowType, shards: Indices, runs: Runs) -> NDArray[Any]:
+    def read_runs(self, name: str, row_type: RowType, shards: Indices, runs: Runs) -> Array:
         """Return runs of rows, end to end. Runs that are near each other share a read."""
         keys, lengths = Runs(shards << _ROW_BITS | runs.starts, runs.lengths).merged()
         if not len(keys):
@@ -95,7 +95,7 @@ class TableReader:
         shifts = firsts_of(sizes) - firsts
         return Runs(keys + shifts[firsts.searchsorted(keys, "right") - 1], lengths).take(values)
 
-    def read_extents(self, name: str, row_type: RowType, extents: Sequence[Extent]) -> NDArray[Any]:
+    def read_extents(self, name: str, row_type: RowType, extents: Sequence[Extent]) -> Array:
         """Return the rows of extents, end to end."""
         parts = [
             rows
@@ -104,14 +104,12 @@ class TableReader:
         ]
         return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
-    def _read(self, name: str, row_type: RowType, extents: Sequence[Extent]) -> Iterator[Any]:
+    def _read(self, name: str, row_type: RowType, extents: Sequence[Extent]) -> Iterator[Array]:
         directories = self.directories({extent.shard for extent in extents})
         tables, wanted = [], []
         for extent in extents:
-            file, table = (
-                self.files.at_hand(extent.shard),
-                directories[extent.shard].tables.get(name),
-            )
+            file = self.files.at_hand(extent.shard)
+            table = directories[extent.shard].tables.get(name)
             tables.append(table)
             if table is None:
                 continue
@@ -136,7 +134,9 @@ class TableReader:
             rows = pages.view(table.stored).reshape(-1, *row_type.shape)
             yield rows[skipped : skipped + extent.stop - extent.start].astype(row_type.dtype)
 
-    def _left_out(self, name: str, row_type: RowType, extent: Extent, directory: Directory) -> Any:
+    def _left_out(
+        self, name: str, row_type: RowType, extent: Extent, directory: Directory
+    ) -> Array:
         """Return rows of a table that is constant, or of a column that is null, in this shard."""
         file = self.files.at_hand(extent.shard)
         part, _, column = name.partition(".")
@@ -169,10 +169,10 @@ class JoinedTable:
         self._pages = np.empty((slots, PAGE_ROWS, *row_type.shape), row_type.dtype)
         self._lock = threading.Lock()
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return JoinedTable, (self._reader, self._name, self._row_type, self._shards)
 
-    def take(self, rows: Indices) -> NDArray[Any]:
+    def take(self, rows: Indices) -> Array:
         """Return rows, which must be in range."""
         # Nobody waits for the lock: a fork may have copied it while another thread held it.
         if len(self._held) and len(rows) <= _CACHED_ROWS and self._lock.acquire(blocking=False):
@@ -190,12 +190,12 @@ class JoinedTable:
         index = IndexPages(self._edges, tokens.edges, self._first_pages, self._held, self._pages)
         return kernel.loops.find_spans(index, rows)
 
-    def _take_cached(self, rows: Indices) -> NDArray[Any]:
+    def _take_cached(self, rows: Indices) -> Array:
         shards = self._shards.parts(rows)
         pages, within = np.divmod(rows - self._edges[shards], PAGE_ROWS)
         pages += self._first_pages[shards]
         slots = pages % len(self._held)
-        values: NDArray[Any] = self._pages[slots, within]
+        values: Array = self._pages[slots, within]
         missed = self._held[slots] != pages
         if missed.any():
             wanted, which = np.unique(pages[missed], return_inverse=True)
@@ -203,7 +203,7 @@ class JoinedTable:
             values[missed] = loaded[firsts[which] + within[missed]]
         return values
 
-    def _load(self, pages: Indices) -> tuple[NDArray[Any], Indices]:
+    def _load(self, pages: Indices) -> tuple[Array, Indices]:
         """Put pages in the cache. Return their rows, end to end, and where each page starts."""
         shards = self._first_pages.searchsorted(pages, "right") - 1
         starts = (pages - self._first_pages[shards]) * PAGE_ROWS

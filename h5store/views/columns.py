@@ -4,12 +4,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from h5store.errors import DataError
 from h5store.format.columns import Column
-from h5store.format.runs import Pieces, Runs, firsts_of
-from h5store.format.samples import BLANK, Fields, Samples
+from h5store.format.runs import Array, Pieces, Runs, firsts_of
+from h5store.format.samples import BLANK, Fields, Samples, Values
 from h5store.format.schema import ColumnInfo
 from h5store.hashing import Indices
 from h5store.source import Source, TokenSource, TokenWrapper, documents_of
@@ -47,10 +46,10 @@ class WithColumns(TokenWrapper):
         }
         return samples._replace(columns=columns)
 
-    def kept_columns(self, index: int) -> list[dict[str, Any]]:
+    def kept_columns(self, index: int) -> list[Values]:
         return self.child.kept_columns(index)
 
-    def __getitem__(self, index: int) -> dict[str, Any]:
+    def __getitem__(self, index: int) -> Values:
         return self.child[index]
 
 
@@ -116,7 +115,7 @@ def each_value(column: Column) -> list[Any]:
     return np.split(column.values, column.counts.cumsum()[:-1])
 
 
-def _token_values(column: Column, pieces: Pieces, before: Indices, read: Samples) -> NDArray[Any]:
+def _token_values(column: Column, pieces: Pieces, before: Indices, read: Samples) -> Array:
     """Return a column's values for some pieces of the documents that were `read`, end to end.
 
     `before` has each document's tokens in earlier sequences. Blank documents get the values of

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import Any, cast
+from typing import cast
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from h5store.errors import DataError, UsageError
 from h5store.format.columns import unify_columns
 from h5store.format.layouts import layout_of
 from h5store.format.runs import Partition, Runs, groups
-from h5store.format.samples import Fields, Samples
+from h5store.format.samples import Fields, Samples, Values
 from h5store.format.schema import ColumnInfo, Schema
 from h5store.format.tokens import Tokens
 from h5store.hashing import Indices, digest
@@ -45,7 +45,7 @@ class Joined(TokenSource):
     def __len__(self) -> int:
         return self.parts.total
 
-    def __getitem__(self, index: int) -> dict[str, Any]:
+    def __getitem__(self, index: int) -> Values:
         if self.width is None:
             return super().__getitem__(index)
         source, row = self.locate(index)
@@ -123,7 +123,7 @@ class Joined(TokenSource):
         source, offset = self.locate(index)
         return source.origin(offset)
 
-    def kept_columns(self, index: int) -> list[dict[str, Any]]:
+    def kept_columns(self, index: int) -> list[Values]:
         if self.width is None:
             return super().kept_columns(index)
         source, row = self.locate(index)

@@ -6,8 +6,7 @@ from h5store.errors import StateError, UsageError
 from h5store.order import selection
 from h5store.packing.fit import LONGEST_ROW
 from h5store.source import Source
-from h5store.views.packed import Packed, recut
-from h5store.views.planning import PackOptions
+from h5store.views.packed import Packed, PackOptions, recut
 from h5store.views.view import View
 from h5store.views.where import where_again
 

@@ -54,7 +54,8 @@ def test_it_installs_and_works_without_a_compiler(tmp_path_factory):
     assert "was not built" in loading_path(installed(tmp_path_factory, CC="no-such-compiler"))
 
 
-def test_the_wheel_holds_every_module(site):
+def test_the_wheel_holds_every_module_and_template(site):
+    kinds = ".py", ".html"
     places = {
         "h5store": "h5store",
         "preprocess": "h5store/preprocess",
@@ -63,9 +64,10 @@ def test_the_wheel_holds_every_module(site):
     wanted = {
         Path(place, path.relative_to(ROOT / name))
         for name, place in places.items()
-        for path in (ROOT / name).rglob("*.py")
+        for path in (ROOT / name).rglob("*")
+        if path.suffix in kinds
     }
-    assert {path.relative_to(site) for path in site.rglob("*.py")} == wanted
+    assert {path.relative_to(site) for path in site.rglob("*") if path.suffix in kinds} == wanted
 
 
 def test_the_demo_kills_and_resumes_a_run(site, tmp_path):

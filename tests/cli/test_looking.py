@@ -169,7 +169,7 @@ def test_every_command_takes_documents_and_packed_rows(run, documents, tmp_path,
     assert f"\n{unit} " in run("info", documents.path, *flags)[1]
     assert run("report", documents.path, "--out", tmp_path / "a.html", *flags)[0] == 0
     page = (tmp_path / "a.html").read_text()
-    assert "<script" not in page and "<td>&quot;d2&quot;</td>" in page
+    assert "<script" not in page and "<td>&#34;d2&#34;</td>" in page
     assert ("Choosing a row length" in page) == (unit == "documents")
     assert ("Padding in a row" in page) == (unit == "rows")
 

@@ -9,7 +9,7 @@ from zoo import CAUSAL, VSL, counting, folder_of, llava_folder, shard
 
 import h5store
 from h5store import StoreError, UsageError
-from h5store.interop.modelzoo import exporting
+from h5store.interop.modelzoo import converting
 from h5store.loaders import HDF5Dataset
 from h5store.modelzoo import export_store, import_store
 
@@ -71,7 +71,7 @@ def test_import_then_export_gives_sample_shards_back(zoo_samples, tmp_path, kind
 
 
 def test_many_shards_keep_their_order_when_sorted_as_text(tmp_path, monkeypatch):
-    monkeypatch.setattr(exporting, "_SHARD_TOKENS", 16)
+    monkeypatch.setattr(converting, "_SHARD_TOKENS", 16)
     store = export_store(folder_of(tmp_path / "a", counting(25)), tmp_path / "b")
     assert store.info()["shards"] == 13
     assert [store[i]["input_ids"][0] for i in range(25)] == list(range(25))

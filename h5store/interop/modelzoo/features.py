@@ -2,16 +2,18 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TypeVar
 
 from pydantic import ValidationError
 
 from h5store.errors import StoreError, UsageError
 from h5store.format.layouts import MODEL_ZOO
-from h5store.format.schema import ATTACHED, Field, Schema, TokenizerInfo
+from h5store.format.schema import ATTACHED, Field, Json, Schema, TokenizerInfo
 from h5store.interop.modelzoo.files import PATHS, DatasetType
 from h5store.io.folder import Folder
 from h5store.validation import explain
+
+T = TypeVar("T")
 
 PARAMS = "data_params.json"
 CAUSAL = ("input_ids", "attention_mask", "labels")
@@ -31,7 +33,7 @@ class NoLengthError(UsageError):
     """A corpus has no rows until it is given a length."""
 
 
-def read_params(folder: Folder) -> dict[str, Any]:
+def read_params(folder: Folder) -> Json:
     data = folder.read(PARAMS)
     try:
         params = {} if data is None else json.loads(data)
@@ -42,7 +44,7 @@ def read_params(folder: Folder) -> dict[str, Any]:
     return params
 
 
-def setting(params: Mapping[str, Any], section: str, name: str, kind: type) -> Any:
+def setting(params: Json, section: str, name: str, kind: type[T]) -> T | None:
     settings = params.get(section)
     value = settings.get(name) if isinstance(settings, dict) else None
     return value if isinstance(value, kind) else None
@@ -50,7 +52,7 @@ def setting(params: Mapping[str, Any], section: str, name: str, kind: type) -> A
 
 def schema_of(
     folder: Folder,
-    params: Mapping[str, Any],
+    params: Json,
     types: Mapping[str, DatasetType],
     seq_len: int | None,
     features: Sequence[str] | None,
@@ -98,7 +100,7 @@ def schema_of(
         ) from None
 
 
-def _are_names(names: Any) -> bool:
+def _are_names(names: object) -> bool:
     return isinstance(names, list | tuple) and all(isinstance(name, str) for name in names)
 
 
@@ -111,7 +113,7 @@ def _usual(types: Mapping[str, DatasetType], count: int) -> tuple[str, ...]:
 
 def _names(
     folder: Folder,
-    params: Mapping[str, Any],
+    params: Json,
     given: Sequence[str] | None,
     count: int,
     usual: tuple[str, ...],
@@ -151,7 +153,7 @@ def _kind(names: Sequence[str], two_datasets: bool) -> str:
     return "causal" if all(len(features & either) == 1 for either in needed) else "unknown"
 
 
-def _meanings(params: Mapping[str, Any], kind: str, names: Sequence[str]) -> dict[str, Any]:
+def _meanings(params: Json, kind: str, names: Sequence[str]) -> Json:
     mask = "as stored"
     if kind == "causal" and setting(params, "processing", "inverted_mask", bool):
         # VSL pretraining flips real positions twice, which leaves all ones.
@@ -160,14 +162,14 @@ def _meanings(params: Mapping[str, Any], kind: str, names: Sequence[str]) -> dic
     return {"mask": mask, "pad_id": setting(params, "processing", "pad_id", int)}
 
 
-def _image_token(params: Mapping[str, Any]) -> int | None:
+def _image_token(params: Json) -> int | None:
     """Model Zoo registers its image token last. An export of h5store's names the one it has."""
-    token: int | None = setting(params, "processing", "image_token_id", int)
+    token = setting(params, "processing", "image_token_id", int)
     size = setting(params, "processing", "vocab_size", int)
     return size - 1 if token is None and size else token
 
 
-def _tokenizer(params: Mapping[str, Any]) -> TokenizerInfo | None:
+def _tokenizer(params: Json) -> TokenizerInfo | None:
     name = setting(params, "processing", "huggingface_tokenizer", str)
     name = name or setting(params, "processing", "custom_tokenizer", str)
     size = setting(params, "processing", "vocab_size", int)

@@ -4,7 +4,6 @@ import os
 from abc import abstractmethod
 from collections.abc import Sequence
 from itertools import chain, groupby
-from typing import Any
 
 import numpy as np
 
@@ -13,7 +12,7 @@ from h5store.format.columns import Column
 from h5store.format.layouts import MODEL_ZOO
 from h5store.format.runs import Partition, Runs, firsts_of, groups
 from h5store.format.samples import Fields, Samples
-from h5store.format.schema import Arrays, Schema
+from h5store.format.schema import Arrays, Json, Schema
 from h5store.hashing import Indices, digest
 from h5store.interop.modelzoo.features import PARAMS, read_params, schema_of, setting
 from h5store.interop.modelzoo.files import PATHS, REPAIR, ModelZooShard
@@ -105,16 +104,14 @@ class _InPlace(Source):
 
     layout, width = MODEL_ZOO, ()
 
-    def __init__(
-        self, path: str, files: list[ModelZooShard], schema: Schema, params: dict[str, Any]
-    ) -> None:
+    def __init__(self, path: str, files: list[ModelZooShard], schema: Schema, params: Json) -> None:
         self.path, self.files, self.schema, self.params = path, files, schema, params
         self._stored = Partition.of(file.rows for file in files)
         self.shards, self.columns = self._stored, field_columns(schema)
         fields = [[field.name, field.dtype, field.shape] for field in schema.fields]
         self.fingerprint = digest("modelzoo", fields, [file.id for file in files])
 
-    def info(self) -> dict[str, Any]:
+    def info(self) -> Json:
         size = sum(file.size for file in self.files)
         return super().info() | {"bytes": size, "settings": self.params}
 
@@ -166,9 +163,7 @@ class SampleStore(_InPlace):
 class CorpusStore(_InPlace):
     """Shards of plain tokens. Row i is tokens i * L to i * L + L, both included."""
 
-    def __init__(
-        self, path: str, files: list[ModelZooShard], schema: Schema, params: dict[str, Any]
-    ) -> None:
+    def __init__(self, path: str, files: list[ModelZooShard], schema: Schema, params: Json) -> None:
         super().__init__(path, files, schema, params)
         self._stride, self.tokens = schema.details["seq_len"], self._stored.total
         if self.tokens <= self._stride:
@@ -180,7 +175,7 @@ class CorpusStore(_InPlace):
         )
         self.shards = Partition(np.unique(firsts))
 
-    def info(self) -> dict[str, Any]:
+    def info(self) -> Json:
         return super().info() | {"tokens": self.tokens}
 
     def _features(self, rows: Indices) -> Arrays:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from h5store.errors import StoreError
 from h5store.format.layouts import MODEL_ZOO, PREFERENCE, TEXT, Layout, layout_of
 from h5store.format.runs import Array, Runs, pad_runs
-from h5store.format.samples import PAD_ID, Fields, Samples
+from h5store.format.samples import PAD_ID, Fields, Samples, Values
 from h5store.format.schema import IGNORE, Arrays, Schema
 from h5store.format.tokens import START, TARGET, Tokens
 from h5store.hashing import Indices
@@ -40,8 +40,8 @@ KINDS = {  # by `kind` in a schema's details
 class ShiftedRows(NamedTuple):
     """One token sequence of some rows. Each array is [rows, width], but `lengths`."""
 
-    ids: NDArray[Any]
-    labels: NDArray[Any]  # the token after each input
+    ids: Array
+    labels: Array  # the token after each input
     mask: Mask  # which labels are trained on
     lengths: Indices  # real inputs
     starts: Mask | None = None  # where documents start
@@ -76,7 +76,7 @@ class ModelZooRows(Wrapper):
         }
         self.splits_documents = kind_of(child.schema) == "corpus"
 
-    def __getitem__(self, index: int) -> dict[str, Any]:
+    def __getitem__(self, index: int) -> Values:
         return self.child[index]
 
     def read(self, indices: Indices, fields: Fields) -> Samples:
@@ -169,7 +169,7 @@ def _from_tokens(samples: Samples, schema: Schema, prefix: str) -> ShiftedRows:
     return ShiftedRows(ids[:, :-1], ids[:, 1:], mask, lengths, starts, slots)
 
 
-def _shifted(stored: Mapping[str, NDArray[Any]], schema: Schema, prefix: str) -> ShiftedRows:
+def _shifted(stored: Mapping[str, Array], schema: Schema, prefix: str) -> ShiftedRows:
     details, names = schema.details, schema.details["features"]
     ids = stored["text_input_ids" if "text_input_ids" in names else f"{prefix}input_ids"]
     if kind_of(schema) == "corpus":
@@ -199,7 +199,7 @@ def _shifted(stored: Mapping[str, NDArray[Any]], schema: Schema, prefix: str) ->
     return ShiftedRows(ids, stored[f"{prefix}labels"], mask, lengths, starts, slots)
 
 
-def _masked(stored: Mapping[str, NDArray[Any]]) -> ShiftedRows:
+def _masked(stored: Mapping[str, Array]) -> ShiftedRows:
     """Return samples that were masked beforehand. Their labels are not shifted."""
     ids, attention, labels = stored["input_ids"], stored["attention_mask"], stored["labels"]
     if "masked_lm_positions" in stored:
@@ -210,7 +210,7 @@ def _masked(stored: Mapping[str, NDArray[Any]]) -> ShiftedRows:
     return ShiftedRows(ids, labels, labels >= 0, (attention == attention[:, :1]).sum(axis=1))
 
 
-def _flat(rows: ShiftedRows) -> tuple[Tokens, NDArray[Any]]:
+def _flat(rows: ShiftedRows) -> tuple[Tokens, Array]:
     """Return the rows' tokens and their labels, without the padding."""
     flags = rows.mask * np.uint8(TARGET)
     if rows.starts is not None:

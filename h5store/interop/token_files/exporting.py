@@ -2,36 +2,35 @@
 
 import os
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
-from functools import partial
-from typing import IO, Any
+from collections.abc import Iterator
+from typing import IO
 
 import numpy as np
 
-from h5store.errors import DataError, StoreError, UsageError
+from h5store.errors import DataError, UsageError
 from h5store.format.layouts import layout_of
 from h5store.format.samples import Fields
+from h5store.format.schema import Json
 from h5store.format.tokens import START, TARGET, Tokens
 from h5store.hashing import Indices
 from h5store.interop.token_files import megatron
-from h5store.io.folder import WORK, Folder, Location, replace_folder
+from h5store.io.folder import WORK, Folder, Location, StorageOptions, export_folder
 from h5store.opening import open_store
-from h5store.source import Source, Store
-from h5store.urls import is_url
+from h5store.source import Source, Stores
 
 _IDS, _INDEX = f"tokens{megatron.IDS}", f"tokens{megatron.INDEX}"
 _BLOCK_TOKENS, _BLOCK_DOCUMENTS = 1 << 21, 1 << 16
 
 
 def export_tokens(
-    path: Location | Store | Sequence[Location | Store],
+    path: Stores,
     out: Location,
     to: str = "megatron",
     *,
     drop_loss_mask: bool = False,
     overwrite: bool = False,
-    storage_options: Mapping[str, Any] | None = None,
-) -> dict[str, Any]:
+    storage_options: StorageOptions | None = None,
+) -> Json:
     """Write a store's text as `out`/tokens.bin, with tokens.idx if `to` is "megatron", not "bin".
 
     Neither format has a loss mask, so a store with one is refused unless `drop_loss_mask` is set.
@@ -40,12 +39,9 @@ def export_tokens(
     """
     if to not in ("megatron", "bin"):
         raise UsageError(f"to is 'megatron' or 'bin', not {to!r:.60}.")
-    if is_url(os.fspath(out)):
-        raise UsageError("Token files are read from a file system, so export to a local folder.")
     store = open_store(path, storage_options=storage_options)
     dtype = _dtype(store, to)
-    folder = Folder(os.fspath(out))
-    with replace_folder(folder, partial(_holds_export, folder, overwrite)) as draft:
+    with export_folder(out, overwrite, lambda _: (_IDS, _INDEX)) as draft:
         with draft.draft(_IDS) as file:
             lengths, ending_in_eos = _write_ids(file, store, dtype, drop_loss_mask)
             draft.publish(file, _IDS)
@@ -63,14 +59,14 @@ def export_tokens(
             stacklevel=2,
         )
     return {
-        "path": folder.show(_INDEX if to == "megatron" else _IDS),
+        "path": Folder(os.fspath(out)).show(_INDEX if to == "megatron" else _IDS),
         "dtype": dtype.name,
         "documents": len(lengths),
         "tokens": int(lengths.sum()),
     }
 
 
-def _dtype(store: Source, to: str) -> np.dtype[Any]:
+def _dtype(store: Source, to: str) -> np.dtype[np.integer]:
     """Return the type of the ids in the export, if the store can be exported at all."""
     layout = layout_of(store.schema)
     if not layout.packable:
@@ -85,18 +81,8 @@ def _dtype(store: Source, to: str) -> np.dtype[Any]:
     return np.dtype("<i4" if to == "megatron" else "<u4")
 
 
-def _holds_export(out: Folder, overwrite: bool) -> bool:
-    names = out.sizes().keys()
-    others = sorted(names - {_IDS, _INDEX})
-    if others:
-        raise StoreError(f"{out.shown} holds {others[0]}, which no export wrote. Choose another.")
-    if names and not overwrite:
-        raise StoreError(f"{out.shown} already holds an export. Pass overwrite to replace it.")
-    return bool(names)
-
-
 def _write_ids(
-    file: IO[bytes], store: Source, dtype: np.dtype[Any], drop_loss_mask: bool
+    file: IO[bytes], store: Source, dtype: np.dtype[np.integer], drop_loss_mask: bool
 ) -> tuple[Indices, int]:
     """Return the length of each document, and how many of them end in the EOS id."""
     eos_id = store.schema.tokenizer and store.schema.tokenizer.eos_id
@@ -126,9 +112,7 @@ def _refuse_loss_mask(store: Source, first_sample: int, tokens: Tokens, firsts: 
     context = (tokens.flags & TARGET) == 0
     context[firsts[firsts < len(context)]] = False  # nothing predicts a document's first token
     if context.any():
-        sample = first_sample + np.searchsorted(
-            np.cumsum(tokens.lengths), context.argmax(), "right"
-        )
+        sample = first_sample + tokens.lengths.cumsum().searchsorted(context.argmax(), "right")
         raise UsageError(
             f"{store.path} has a loss mask: sample {sample:,} has tokens that are not trained on. "
             "A token file cannot say so, and a model would train on them all. To export it even "
@@ -142,15 +126,14 @@ def _blocks(store: Source) -> Iterator[tuple[int, Tokens, Indices]]:
     for first in range(0, len(store), _BLOCK_DOCUMENTS):
         samples = np.arange(first, min(first + _BLOCK_DOCUMENTS, len(store)))
         lengths = np.full(len(samples), store.width[0]) if store.width else store.lengths(samples)
-        for block in np.split(
-            samples, np.flatnonzero(np.diff(lengths.cumsum() // _BLOCK_TOKENS)) + 1
-        ):
+        cuts = np.flatnonzero(np.diff(lengths.cumsum() // _BLOCK_TOKENS)) + 1
+        for block in np.split(samples, cuts):
             [tokens] = store.read(block, Fields()).sequences
             firsts = np.flatnonzero(tokens.flags & START) if store.width else tokens.starts
             yield int(block[0]), tokens, firsts
 
 
-def _write_index(file: IO[bytes], lengths: Indices, dtype: np.dtype[Any]) -> None:
+def _write_index(file: IO[bytes], lengths: Indices, dtype: np.dtype[np.integer]) -> None:
     """Each document is one sequence."""
     if lengths.max() > np.iinfo(np.int32).max:
         raise DataError(f"A document of {lengths.max():,} tokens is too long for Megatron's index.")

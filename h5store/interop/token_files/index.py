@@ -6,7 +6,6 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from functools import lru_cache
 from itertools import chain
-from typing import Any
 
 import numpy as np
 
@@ -29,7 +28,7 @@ class DocumentIndex(ABC):
     _scattered = 0  # how many documents or rows were looked up one by one
     edges: Indices | None = None  # of all documents, once the index is held whole
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return self.__dict__ | {"_scattered": 0, "edges": None}
 
     @property

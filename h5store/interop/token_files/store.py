@@ -1,19 +1,18 @@
 """One file of token ids, with the index of its documents, as a store."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from h5store import kernel
 from h5store.errors import StoreError, UsageError
 from h5store.format.columns import Column
 from h5store.format.layouts import TEXT
 from h5store.format.manifest import InputFile
-from h5store.format.runs import Partition, Runs, firsts_of
+from h5store.format.runs import Array, Partition, Runs, firsts_of
 from h5store.format.samples import LINE, Fields, Samples
-from h5store.format.schema import Schema, id_dtype
+from h5store.format.schema import Json, Schema, id_dtype
 from h5store.format.tokens import START, TARGET, Tokens
 from h5store.hashing import Indices
 from h5store.interop.plain_file import PlainFile
@@ -34,14 +33,14 @@ class IdFile(NamedTuple):
     """Ids of one type, from `offset` to the end of a file."""
 
     file: PlainFile
-    dtype: np.dtype[Any]
+    dtype: np.dtype[np.integer]
     offset: int = 0
 
     @property
     def tokens(self) -> int:
         return (self.file.size - self.offset) // self.dtype.itemsize
 
-    def read(self, starts: Indices, lengths: Indices) -> NDArray[Any]:
+    def read(self, starts: Indices, lengths: Indices) -> Array:
         size = self.dtype.itemsize
         offsets, sizes = starts * size + self.offset, lengths * size
         return self.file.ranges(offsets.tolist(), sizes.tolist(), self.dtype)
@@ -94,7 +93,7 @@ class TokenFileStore(TokenSource):
     def tokenizer_files(self) -> dict[str, bytes]:
         return saved_files(self.tokenizer.load(), None) if self.tokenizer else {}
 
-    def info(self) -> dict[str, Any]:
+    def info(self) -> Json:
         return super().info() | {
             "format": self.format_name,
             "checksums": False,
@@ -143,12 +142,12 @@ class TokenFileStore(TokenSource):
         flags[firsts_of(runs.lengths)[owners] + offsets] |= START
         return Tokens(ids, flags, runs.lengths)
 
-    def _are_ids(self, ids: NDArray[Any]) -> bool:
+    def _are_ids(self, ids: Array) -> bool:
         if ids.dtype.kind == "i" and ids.min(initial=0) < 0:
             return False
         return int(ids.max(initial=0)) < self._id_limit
 
-    def _checked_ids(self, starts: Indices, lengths: Indices) -> NDArray[Any]:
+    def _checked_ids(self, starts: Indices, lengths: Indices) -> Array:
         ids = self.ids.read(starts, lengths)
         if self._are_ids(ids):
             return ids

@@ -1,11 +1,10 @@
-"""Write a store as shards that Model Zoo reads."""
+"""Copy Model Zoo's shards into a native store, and write a store as shards that it reads."""
 
 import io
 import json
 import os
-from collections.abc import Mapping, Sequence
-from functools import partial
-from typing import Any
+import re
+from collections.abc import Iterator, Sequence
 
 import h5py
 import numpy as np
@@ -13,12 +12,13 @@ import xxhash
 
 from h5store import opening
 from h5store.errors import DataError, StoreError, UsageError
-from h5store.format.schema import Arrays
+from h5store.format import manifest
+from h5store.format.samples import Fields
+from h5store.format.schema import ATTACHED_FIELD, Arrays, Json, Schema
 from h5store.hashing import Indices
-from h5store.interop.modelzoo.features import PARAMS, read_params, setting
+from h5store.interop.modelzoo.features import PARAMS, SPANS, read_params, setting
 from h5store.interop.modelzoo.files import PATHS
 from h5store.interop.modelzoo.folders import NO_IMAGE
-from h5store.interop.modelzoo.importing import blocks
 from h5store.interop.modelzoo.rows import (
     SLOTS,
     feature_fields,
@@ -27,22 +27,93 @@ from h5store.interop.modelzoo.rows import (
     kind_of,
     next_token_prefixes,
 )
-from h5store.io.folder import Folder, Location, replace_folder
-from h5store.source import Source, Store
-from h5store.urls import is_url
+from h5store.io.folder import Folder, Location, StorageOptions, export_folder
+from h5store.io.locations import folder_at
+from h5store.shards.writer import new_store
+from h5store.source import Source, Store, Stores
 
+_BLOCK_BYTES = 4 << 20
 _SHARD_TOKENS = 1 << 24
 _IMAGES = "images"
 
 
+def import_store(
+    path: Stores,
+    out: Location,
+    *,
+    seq_len: int | None = None,
+    features: Sequence[str] | None = None,
+    overwrite: bool = False,
+    storage_options: StorageOptions | None = None,
+) -> Store:
+    """Convert Model Zoo folders to a native store with the same rows and batches, and return it.
+
+    `seq_len` and `features` are those of `h5store.open`. `storage_options` are for `out`, which
+    may be a URL. Images stay where they are, and the store keeps their paths.
+    """
+    source = opening.open_store(path, seq_len=seq_len, features=features)
+    leaf, schema = source.leaves[0], source.schema
+    if not is_model_zoo(schema) or leaf.manifest:
+        raise UsageError(f"{source.path} is a native store already, so there is nothing to import.")
+    folder = folder_at(out, storage_options)
+    for name in folder.sizes():
+        if name.endswith(".h5") and not re.fullmatch(manifest.SHARD, name):
+            raise UsageError(f"{folder.shown} holds other shards, such as {name}. Choose another.")
+    settings = leaf.info()["settings"]
+    narrowed = _narrowed(schema) if next_token_prefixes(source) else schema
+    try:
+        _copy(source, folder, narrowed, overwrite, settings)
+    except _TooWideError:
+        _copy(source, folder, schema, overwrite, settings)
+    return opening.open_store(out, storage_options=storage_options)
+
+
+class _TooWideError(Exception):
+    """A value does not fit the type that its feature's name promised."""
+
+
+def _narrowed(schema: Schema) -> Schema:
+    """Choose types by name, not by content, so that two imports can be read as one."""
+    small = schema.tokenizer is not None and schema.tokenizer.vocab_size <= 2**16
+    types = {"_mask": "uint8", "_idx": "uint8"}
+    types |= dict.fromkeys(("input_ids", "labels") if small else (), "uint16")
+    types |= dict.fromkeys(SPANS if schema.details["seq_len"] <= 2**16 else (), "uint16")
+    fields = []
+    for field in schema.fields:
+        dtype = next((types[end] for end in types if field.name.endswith(end)), field.dtype)
+        fields.append(field.model_copy(update={"dtype": dtype}))
+    details = schema.details | {"dtypes": {field.name: field.dtype for field in schema.fields}}
+    return schema.model_copy(update={"fields": tuple(fields), "details": details})
+
+
+def _copy(source: Source, folder: Folder, schema: Schema, overwrite: bool, settings: Json) -> None:
+    if schema.images:
+        schema = schema.model_copy(update={"fields": (*schema.fields, ATTACHED_FIELD)})
+    with new_store(folder, schema, overwrite, settings=settings) as writer:
+        fields = Fields(tokens=False, columns=source.columns, images=bool(schema.images))
+        for rows in _blocks(source):
+            samples = source.read(rows, fields)
+            for name, (values, _, _) in samples.columns.items():
+                if not np.array_equal(values.astype(schema.dtype[name].base), values):
+                    raise _TooWideError
+            writer.write(samples)
+
+
+def _blocks(store: Source, start: int = 0, stop: int | None = None) -> Iterator[Indices]:
+    """Yield a store's rows a few megabytes at a time."""
+    stop = len(store) if stop is None else stop
+    step = _BLOCK_BYTES // store.schema.dtype.itemsize or 1
+    return (np.arange(first, min(first + step, stop)) for first in range(start, stop, step))
+
+
 def export_store(
-    path: Location | Store | Sequence[Location | Store],
+    path: Stores,
     out: Location,
     *,
     seq_len: int | None = None,
     tokenizer: Location | None = None,
     overwrite: bool = False,
-    storage_options: Mapping[str, Any] | None = None,
+    storage_options: StorageOptions | None = None,
 ) -> Store:
     """Write a text, preference or image store as a Model Zoo folder, and return that, opened.
 
@@ -53,48 +124,33 @@ def export_store(
     store = opening.open_store(
         path, seq_len=seq_len, tokenizer=tokenizer, storage_options=storage_options
     )
+    schema = store.schema
     if not next_token_prefixes(store):
-        kind = kind_of(store.schema)
+        kind = kind_of(schema)
         raise UsageError(f"{store.path} holds {kind} rows. Only next-token rows can be exported.")
-    if store.schema.unit == "documents":
+    if store.width is None:
         raise UsageError(
             f"{store.path} holds documents, and Model Zoo reads rows of one length. Give that "
             "length as seq_len= or --seq-len."
         )
-    if (
-        store.schema.images
-        and store.schema.packing == "best-fit"
-        and not is_model_zoo(store.schema)
-    ):
+    if schema.images and schema.packing == "best-fit" and not is_model_zoo(schema):
         raise UsageError(
             f"{store.path} packs documents with images, and in Model Zoo's LLaVA they would see "
             "each other. Export a store of documents, or one prepared with --packing none."
         )
-    if is_url(os.fspath(out)):
-        raise UsageError("Model Zoo reads only from a file system, so export to a local folder.")
     folder = Folder(os.fspath(out))
-    if overwrite and store.schema.images == "paths" and _IMAGES in folder.sizes():
+    if overwrite and schema.images == "paths" and _IMAGES in folder.sizes():
         raise StoreError(
             f"Replacing {folder.shown} would delete its {_IMAGES} folder, and {store.path} has "
             "only the paths of its images. Export to another folder."
         )
-    with replace_folder(folder, partial(_expect_replaceable, folder, overwrite)) as draft:
+    with export_folder(out, overwrite, _exported) as draft:
         _Export(store, draft).write()
     return opening.open_store(out)
 
 
-def _expect_replaceable(out: Folder, overwrite: bool) -> bool:
-    """Return whether an earlier export is there."""
-    names = out.sizes().keys()
-    if not names:
-        return False
-    ours = setting(read_params(out), "h5store", "files", list) or []
-    others = sorted(name for name in names if name not in ours)
-    if others:
-        raise StoreError(f"{out.shown} holds {others[0]}, which no export wrote. Choose another.")
-    if not overwrite:
-        raise StoreError(f"{out.shown} already holds an export. Pass overwrite to replace it.")
-    return True
+def _exported(folder: Folder) -> list[str]:
+    return setting(read_params(folder), "h5store", "files", list) or []
 
 
 class _Export:
@@ -124,7 +180,7 @@ class _Export:
         memory = io.BytesIO()
         with h5py.File(memory, "w") as file:
             file.attrs["n_examples"] = np.int64(stop - start)
-            for rows in blocks(self.store, start, stop):
+            for rows in _blocks(self.store, start, stop):
                 for name, values in self._datasets(rows).items():
                     if name not in file:
                         file.create_dataset(
@@ -168,7 +224,7 @@ class _Export:
     def _image_shape(self) -> tuple[int, int]:
         """Return the most images in a row, and the slots of one image."""
         most, fullest = 0, 0
-        for rows in blocks(self.store):
+        for rows in _blocks(self.store):
             counts = self._features(rows)[SLOTS].sum(axis=1)
             if counts.max() > most:
                 most, fullest = int(counts.max()), int(rows[counts.argmax()])
@@ -189,13 +245,13 @@ class _Export:
             self._save(f"{_IMAGES}/{name}", image)
         return name
 
-    def _params(self) -> dict[str, Any]:
+    def _params(self) -> Json:
         tokenizer, details = self.schema.tokenizer, self.schema.details
-        processing: dict[str, Any] = {"max_seq_length": self.width, "pad_id": details.get("pad_id")}
+        processing: Json = {"max_seq_length": self.width, "pad_id": details.get("pad_id")}
         if tokenizer:
             processing["huggingface_tokenizer"] = tokenizer.name
             processing |= tokenizer.model_dump(include={"pad_id", "eos_id", "vocab_size"})
-        dataset: dict[str, Any] = {"use_vsl": True} if self.vsl else {}
+        dataset: Json = {"use_vsl": True} if self.vsl else {}
         if self.schema.images:
             processing["image_token_id"] = details.get("image_token_id")
             dataset |= {"is_multimodal": True, "max_num_img": self.images}

@@ -1,0 +1,249 @@
+"""One self-contained page about a store, to look at before training on it."""
+
+import json
+import math
+import os
+from collections import Counter
+from collections.abc import Iterator
+from itertools import chain, islice
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from h5store.display.html import render
+from h5store.display.runs import Decode
+from h5store.display.sample import class_name, show_sample
+from h5store.display.text import counted
+from h5store.errors import UsageError
+from h5store.format.schema import Json
+from h5store.inspection.description import (
+    describe,
+    info_with_lengths,
+    packing_table,
+    percentiles_text,
+    schema_in,
+    what_would_be_smaller,
+)
+from h5store.inspection.survey import Survey, survey_of
+from h5store.interop.modelzoo.rows import is_model_zoo
+from h5store.io.folder import Location, replace_file
+from h5store.opening import open_store
+from h5store.source import Source, Stores
+from h5store.urls import is_url
+from h5store.validation import integer
+
+_BINS, _MOST_CLASSES, _MOST_INPUTS = 32, 20, 20
+_REJECTED_READ, _REJECTED_BY_REASON = 100_000, 3
+
+
+class _Chart(NamedTuple):
+    title: str
+    facts: str
+    bars: list[tuple[float, str]]  # the height and the label of each
+    axis: list[str]
+
+
+def write_report(
+    store: Stores,
+    out: Location,
+    *,
+    rows: int = 12,
+    image_dir: Location | None = None,
+    decode: Decode | None = None,
+) -> None:
+    """Write an HTML page with a store's counts, charts, dropped records and some `rows`.
+
+    Images that are kept as paths are looked for in `image_dir`. `decode` turns ids into text
+    where the store holds no tokenizer. Of a big store, a fixed random sample is charted.
+    """
+    rows = integer("rows", rows, 0)
+    if is_url(os.fspath(out)) or os.path.isdir(out):
+        raise UsageError("The report's path must name a local file, such as report.html.")
+    if image_dir is not None and not os.path.isdir(image_dir):
+        raise UsageError(f"The image folder {image_dir} is not a local folder.")
+    text = _page(open_store(store), rows, image_dir, decode)
+    with replace_file(out) as file:
+        file.write(text.encode())
+
+
+def _page(store: Source, rows: int, image_dir: Location | None, decode: Decode | None) -> str:
+    info, survey = info_with_lengths(store), survey_of(store)
+    parts, lengths = [part.info() for part in store.leaves], info.get("lengths")
+    has_lengths, read = lengths and lengths["percentiles"], len(survey.samples)
+    surveyed = "all" if read == len(store) else f"a random sample of {read:,} of the"
+    slots = np.linspace(0, read - 1, min(rows, read)).round().astype(int)
+    dropped = _dropped(parts)
+    return render(
+        "report.html",
+        store=store,
+        survey=survey,
+        surveyed=f"{surveyed} {counted(len(store), store.schema.unit.removesuffix('s'))}",
+        tiles=_tiles(info, survey),
+        warnings=_warnings(parts, survey, store.schema.unit),
+        charts=_charts(store.schema.unit, survey),
+        classes=_classes(store, survey),
+        percentiles=has_lengths and percentiles_text(lengths, info["documents"]),
+        packings=has_lengths and packing_table(lengths),
+        dropped=dropped,
+        rejected=dropped and _rejected(store),
+        samples=[show_sample(store, survey.samples[slot], decode) for slot in slots],
+        image_dir=image_dir,
+        making=map(_making, parts),
+    )
+
+
+def _tiles(info: Json, survey: Survey) -> Iterator[tuple[str, str, str]]:
+    """Yield the name, the figure and a note for each."""
+    samples, summary = info["rows"], info.get("summary") or {}
+    size = f", {info['bytes'] / 1e6:,.1f} MB" if "bytes" in info else ""
+    shards = f"in {counted(info['shards'], 'shard')}{size}"
+    yield info["unit"].capitalize(), f"{samples:,}", shards
+    if not survey.lengths:
+        yield "Fields", f"{len(info['fields']) + len(info.get('columns', ())):,}", ""
+        return
+    if "documents" in summary and survey.widths:
+        records = f"from {counted(summary['records'], 'record')}" if "records" in summary else ""
+        yield "Documents", f"{summary['documents']:,}", records
+
+    def total(name: str, measured: int) -> tuple[int, str]:
+        """Return a count that was recorded, or else an estimate and its sign."""
+        if name in summary:
+            return summary[name], ""
+        scale = samples / len(survey.samples)
+        return round(measured * scale), "≈ " if scale > 1 else ""
+
+    tokens, sign = total("tokens", sum(survey.tokens))
+    if info["unit"] == "documents":
+        tokens, sign = info["tokens"], ""
+    yield "Tokens", f"{sign}{tokens:,}", "without padding"
+    if survey.targets:
+        targets, about = total("target_tokens", sum(survey.targets))
+        share = targets / max(tokens, 1)
+        if about:
+            share = sum(survey.targets) / max(sum(survey.tokens), 1)
+        yield "Targets", f"{about}{share:.1%}", f"{about}{targets:,} tokens"
+    if survey.widths:
+        padding = samples * sum(survey.widths.values()) - tokens
+        share = padding / max(tokens + padding, 1)
+        yield "Padding", f"{sign}{share:.1%}", f"{sign}{padding:,} tokens"
+    if summary.get("tokens_in"):
+        lost = summary["tokens_in"] - tokens
+        records = counted(sum(summary["dropped"].values()), "record")
+        yield "Tokens dropped", f"{lost / summary['tokens_in']:.1%}", f"{lost:,}; {records}"
+
+
+def _warnings(parts: list[Json], survey: Survey, unit: str) -> Iterator[str]:
+    for part in parts:
+        summary = part.get("summary") or {}
+        for warning in [*summary.get("warnings", ()), *what_would_be_smaller(part)]:
+            yield f"{part['path']}: {warning}" if len(parts) > 1 else warning
+    idle = survey.targets.count(0)
+    if idle:
+        read = len(survey.samples)
+        yield f"{idle:,} of the {read:,} {unit} read have no target, so teach nothing."
+
+
+def _charts(units: str, survey: Survey) -> Iterator[_Chart]:
+    unit, tokens = units.removesuffix("s"), np.array(survey.tokens)
+    for name, values in survey.lengths.items():
+        title = "Tokens" if name == "input" else f"{name.capitalize()} tokens"
+        top = survey.widths.get(name) or max(*values, 1)
+        yield _histogram(f"{title} in a {unit}", values, units, top)
+    if survey.documents:
+        title = "Tokens of a document in a row"
+        yield _histogram(title, survey.documents, "documents", survey.widths["input"])
+    if survey.widths:
+        padding = 100 - 100 * tokens / sum(survey.widths.values())
+        yield _histogram("Padding in a row", padding, units, 100, "%")
+    if survey.targets:
+        share = 100 * np.array(survey.targets) / np.maximum(tokens, 1)
+        yield _histogram(f"Targets among a {unit}'s tokens", share, units, 100, "%")
+    for title, numbers in survey.numbers.items():
+        yield _histogram(title, numbers, units)
+
+
+def _histogram(
+    title: str, values: ArrayLike, unit: str, top: float | None = None, suffix: str = ""
+) -> _Chart:
+    """Chart how many `unit` have each value, from 0 to `top` or over the values' own range."""
+    given = np.asarray(values)
+    finite = given[np.isfinite(given)]
+    if not len(finite):
+        return _Chart(title, "No value is finite.", [], [])
+
+    def shown(value: float) -> str:
+        digits = f"{value:,.0f}" if 100 <= abs(value) < 1e15 else f"{value:.3g}"
+        return digits + suffix
+
+    low, high = (float(finite.min()), float(finite.max())) if top is None else (0, top)
+    spans: list[tuple[float, float]]
+    if given.dtype.kind == "i":  # bins of equally many whole numbers, or the bars would alternate
+        size = math.ceil(high / _BINS) or 1
+        counts = np.bincount(np.maximum(finite - 1, 0) // size, minlength=math.ceil(high / size))
+        spans = [(n * size + bool(n), min((n + 1) * size, high)) for n in range(len(counts))]
+    else:
+        size_of_bin = high / _BINS - low / _BINS
+        places = (finite / _BINS - low / _BINS) / (size_of_bin or 1) * _BINS
+        counts = np.bincount(places.astype(int).clip(0, _BINS - 1), minlength=_BINS)
+        spans = [(low + n * size_of_bin, low + (n + 1) * size_of_bin) for n in range(_BINS)]
+    heights = np.maximum(counts / counts.max(), 0.015 * (counts > 0)).tolist()
+    labels = [
+        f"{shown(start)} to {shown(stop)}: {count:,} {unit}"
+        for count, (start, stop) in zip(counts, spans, strict=True)
+    ]
+    least, median, most = map(shown, np.quantile(finite, [0, 0.5, 1], method="lower"))
+    facts = f"least {least} · median {median} · most {most}"
+    if len(finite) < len(given):
+        facts += f" · {len(given) - len(finite):,} not finite"
+    axis = [shown(low), f"tallest: {counts.max():,} {unit}", shown(high)]
+    return _Chart(title, facts, list(zip(heights, labels, strict=True)), axis)
+
+
+def _classes(store: Source, survey: Survey) -> list[tuple[str, int]]:
+    counts = Counter(survey.labels)
+    lines = [(class_name(store.schema, label), n) for label, n in counts.most_common(_MOST_CLASSES)]
+    others = counts.total() - sum(count for _, count in lines)
+    if others:
+        lines.append((f"{len(counts) - len(lines):,} other classes", others))
+    return lines
+
+
+def _dropped(parts: list[Json]) -> list[tuple[str, int, int]] | None:
+    """Return each reason with its records and tokens, or None if no store counted them."""
+    summaries = [part["summary"] for part in parts if "dropped" in (part.get("summary") or {})]
+    if not summaries:
+        return None
+    records, tokens = (
+        sum((Counter(summary[name]) for summary in summaries), Counter[str]())
+        for name in ("dropped", "tokens_dropped")
+    )
+    return [(reason, records[reason], tokens[reason]) for reason in records | tokens]
+
+
+def _rejected(store: Source) -> list[tuple[str, str, str]]:
+    by_reason: dict[str, list[tuple[str, str, str]]] = {}
+    for record in islice(store.rejected(), _REJECTED_READ):
+        examples = by_reason.setdefault(record["reason"], [])
+        if len(examples) < _REJECTED_BY_REASON:
+            where = f"{record['file']}, line {record['line']}"
+            examples.append((record["reason"], where, f"{record['message']:.300}"))
+    return list(chain(*by_reason.values()))
+
+
+def _making(info: Json) -> tuple[str, str, list[tuple[str, int, int]], list[tuple[str, str]]]:
+    """Return a store's description, a title for its inputs, the first of them, and its settings."""
+    inputs = info.get("inputs", [])
+    first = f", the first {_MOST_INPUTS}" if len(inputs) > _MOST_INPUTS else ""
+    # Another program's settings can hold an access token, and this page gets passed around.
+    settings = {} if is_model_zoo(schema_in(info)) else info.get("settings", {})
+    return (
+        describe(info, with_lengths=False),
+        counted(len(inputs), "input") + first,
+        [(file["path"], file["lines"], file["size"]) for file in inputs[:_MOST_INPUTS]],
+        [
+            (name, f"{json.dumps(value):.2000}")
+            for name, value in settings.items()
+            if value is not None
+        ],
+    )

@@ -249,7 +249,7 @@ class Source(Store):
         return self.children[0].decode(ids)
 
     def info(self) -> Json:
-        info = {"path": self.path, "fingerprint": self.fingerprint}
+        info: Json = {"path": self.path, "fingerprint": self.fingerprint}
         info |= {"rows": len(self), "shards": len(self.shards)}
         info |= self.schema.model_dump(mode="json", include=set(Schema.model_fields))
         if self.width is not None:

@@ -140,7 +140,8 @@ class Partition:
 
 def firsts_of(lengths: Indices) -> Indices:
     """Return where each of some runs starts when they lie end to end."""
-    return lengths.cumsum() - lengths
+    firsts: Indices = lengths.cumsum() - lengths
+    return firsts
 
 
 def groups(labels: Indices) -> list[tuple[int, Indices]]:

@@ -69,8 +69,8 @@ def write_report(
 
 def _page(store: Source, rows: int, image_dir: Location | None, decode: Decode | None) -> str:
     info, survey = info_with_lengths(store), survey_of(store)
-    parts, lengths = [part.info() for part in store.leaves], info.get("lengths")
-    has_lengths, read = lengths and lengths["percentiles"], len(survey.samples)
+    parts, lengths = [part.info() for part in store.leaves], info.get("lengths", {})
+    has_lengths, read = lengths.get("percentiles"), len(survey.samples)
     surveyed = "all" if read == len(store) else f"a random sample of {read:,} of the"
     slots = np.linspace(0, read - 1, min(rows, read)).round().astype(int)
     dropped = _dropped(parts)

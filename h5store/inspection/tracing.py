@@ -76,11 +76,11 @@ def read_state(path: Location) -> Json:
         advice = "Save the state with json.dump(loader.state_dict(), file)."
         raise StateError(f"{file} is not JSON. {advice}") from None
     while level:
-        level = [value for value in level if isinstance(value, dict)]
-        for value in level:
+        dicts: list[Json] = [value for value in level if isinstance(value, dict)]
+        for value in dicts:
             if "history" in value and "order" in value:
                 return value
-        level = [inner for value in level for inner in value.values()]
+        level = [inner for value in dicts for inner in value.values()]
     raise StateError(f"{file} holds no h5store loader state.")
 
 

@@ -107,7 +107,7 @@ def best_fit(lengths: Indices, longest_first: Indices, width: int) -> tuple[Indi
 @lru_cache(maxsize=256)
 def fields_of(dtype: np.dtype[np.void], prefix: str) -> tuple[Indices, np.dtype[np.integer]]:
     """Describe one sequence of a block as kernel.h's `Fields`, and give the type of its ids."""
-    fields, ids = dtype.fields or {}, dtype[f"{prefix}input_ids"]
+    fields, ids = dict(dtype.fields or {}), dtype[f"{prefix}input_ids"]
     names = [prefix + name for name in ("input_ids", *FLAG_OF, "length")]
     offsets = [fields[name][1] if name in fields else -1 for name in names]
     return np.array([dtype.itemsize, ids.shape[0], ids.base.itemsize, *offsets]), ids.base

@@ -152,7 +152,7 @@ class BlockReader:
             frame_starts, frame_sizes = self._frames.take(numbers.numbers()).T
             firsts = firsts_of(blocks.lengths)
             starts, sizes = frame_starts[firsts], np.add.reduceat(frame_sizes, firsts)
-        ranges = []
+        ranges: list[Range] = []
         for file, start, size in zip(files, starts.tolist(), sizes.tolist(), strict=True):
             if self._frames and (
                 start < 0 or not 0 < size <= file.shard.size - file.offset - start
@@ -178,7 +178,7 @@ class BlockReader:
     ) -> Exception:
         """Return the error for one block, counted over all the runs."""
         runs = Runs(blocks.offsets, blocks.lengths)
-        return files[runs.owners()[number]].damaged(
+        return files[int(runs.owners()[number])].damaged(
             f", {self._noun} {runs.numbers()[number]}: {cause}, so the shard is damaged or belongs "
             "to another store"
         )

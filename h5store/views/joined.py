@@ -1,5 +1,8 @@
 """Several sources end to end, as one."""
 
+# Attributes that other sources set are worked out here when first read.
+# mypy: disable-error-code="override"
+
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property

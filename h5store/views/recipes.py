@@ -1,6 +1,7 @@
 """Make a view again from the recipe in a loader's state."""
 
 from collections.abc import Mapping
+from typing import TypeGuard
 
 from h5store.errors import StateError, UsageError
 from h5store.order import selection
@@ -53,15 +54,13 @@ def _rebuild(recipe: object, stores: Mapping[str, Source]) -> View:
 
 def _packed(view: View, options: list[object]) -> Packed:
     match options:
-        case [[_, *_] as widths, str(packing), str(overlong), None | int() as seed] if (
-            all(_is_width(width, LONGEST_ROW) for width in widths)
-            and view.store.width is None
-            and view.size
-        ):
-            target = widths[-1] if widths[-1] != widths[0] else None
-            return Packed(view, PackOptions(widths[0], packing, overlong, target), seed)
+        case [[_, *_] as given, str(packing), str(overlong), None | int() as seed]:
+            widths = [width for width in given if _is_width(width, LONGEST_ROW)]
+            if len(widths) == len(given) and view.store.width is None and view.size:
+                target = widths[-1] if widths[-1] != widths[0] else None
+                return Packed(view, PackOptions(widths[0], packing, overlong, target), seed)
     raise UsageError(f"{options!r:.60} packs no documents.")
 
 
-def _is_width(value: object, most: int) -> bool:
+def _is_width(value: object, most: int) -> TypeGuard[int]:
     return type(value) is int and 0 < value <= most

@@ -74,7 +74,8 @@ def _blanked_view(view: View, matches: dict[int, Indices], expression: str | Non
             calls = source.blank.calls | call
         order = np.lexsort(documents.T[::-1])
         distinct = order[np.diff(documents[order], axis=0, prepend=-1).any(axis=1)]
-        return Blanked(cast(TokenSource, store), Blank(*documents[distinct].T.copy(), calls))
+        samples, places = documents[distinct].T.copy()
+        return Blanked(cast(TokenSource, store), Blank(samples, places, calls))
 
     return view.on(view.store.with_leaves(blanked))
 
@@ -268,7 +269,7 @@ def _owners(flags: NDArray[np.uint8]) -> Indices:
     """Return for each token of a row its document's place in the row."""
     begins = (flags & START) != 0
     begins[:1] = False
-    return begins.cumsum(dtype=np.int64)
+    return np.cumsum(begins, dtype=np.int64)
 
 
 def _image_owners(slots: NDArray[np.bool_], owners: Indices, images: int) -> Indices | None:

@@ -46,14 +46,13 @@ class _ForkGate:
     def close(self) -> None:
         with self._changed:
             self._forking += 1
-            self._working -= isinstance(threading.current_thread(), _Thread)  # it waits here
-            self._changed.notify_all()
-            self._changed.wait_for(lambda: self._working <= 0, _FORK_SECONDS)
+            # If two of the threads forked in the user's code, they would wait for each other.
+            if not isinstance(threading.current_thread(), _Thread):
+                self._changed.wait_for(lambda: not self._working, _FORK_SECONDS)
 
     def open(self) -> None:
         with self._changed:
             self._forking -= 1
-            self._working += isinstance(threading.current_thread(), _Thread)
             self._changed.notify_all()
 
 

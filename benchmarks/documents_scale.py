@@ -77,10 +77,9 @@ def filtered(folder, kind):
 
 
 def _new_store(out):
-    from h5store.format.layouts import TEXT
-    from h5store.format.schema import Schema, TokenizerInfo
-    from h5store.io.folder import Folder
+    from h5store.core.schema import TEXT, Schema, TokenizerInfo
     from h5store.shards.writer import new_store
+    from h5store.storage.folder import Folder
 
     tokenizer = TokenizerInfo(name="counting", fingerprint="", vocab_size=_VOCABULARY, pad_id=0)
     fields = TEXT.fields("uint16", [1])
@@ -90,9 +89,7 @@ def _new_store(out):
 
 def _documents(lengths, columns):
     """Make documents whose tokens count upwards, so that any row can be checked."""
-    from h5store.format.columns import Column
-    from h5store.format.samples import Samples
-    from h5store.format.tokens import TARGET, Tokens
+    from h5store.core.samples import TARGET, Column, Samples, Tokens
 
     tokens = Tokens.of(np.arange(lengths.sum()) % _VOCABULARY, lengths, TARGET)
     kept = {name: Column(values, np.ones(len(lengths), bool)) for name, values in columns.items()}

@@ -36,10 +36,9 @@ def records(store):
 def rewrite(run, out, rows):
     """Write the main store again as one task, keeping these rows of each shard."""
     import h5store
-    from h5store.format.columns import Column
-    from h5store.format.samples import ORIGINS, Fields
-    from h5store.io.locations import folder_at
+    from h5store.core.samples import ORIGINS, Column, Fields
     from h5store.shards.writer import new_store
+    from h5store.storage.locations import folder_at
 
     store = h5store.open(main(run))
     found = store.manifest

@@ -13,13 +13,13 @@ from h5store.interop.modelzoo.folders import holds_shards, open_folders
 from h5store.interop.modelzoo.rows import is_model_zoo, understood
 from h5store.interop.token_files import megatron
 from h5store.interop.token_files.finding import megatron_indexes
-from h5store.io.cache import Cache, parse_size
-from h5store.io.folder import WORK, Folder, Location, StorageOptions
-from h5store.io.locations import folder_at
-from h5store.io.publish import read_manifest
 from h5store.shards.opening import open_hdf5
 from h5store.source import Source, Store, Stores
-from h5store.stores.tokenizer import NamedTokenizer
+from h5store.storage.cache import Cache, parse_size
+from h5store.storage.folder import WORK, Folder, Location, StorageOptions
+from h5store.storage.locations import folder_at
+from h5store.storage.publish import read_manifest
+from h5store.tokenizer import NamedTokenizer
 from h5store.urls import is_url, redact
 from h5store.validation import integer
 from h5store.views.joined import Joined

@@ -8,17 +8,15 @@ from typing import Any, NamedTuple, Protocol, Self, cast
 
 import numpy as np
 
+from h5store.core.runs import Partition, Runs, pad_runs
+from h5store.core.samples import FLAG_OF, LABEL, Fields, Samples, Tokens, Values
+from h5store.core.schema import ColumnInfo, Json, Layout, Schema
 from h5store.display.sample import ShownSample, show_sample
 from h5store.errors import StoreError, UsageError
-from h5store.format.layouts import Layout
 from h5store.format.manifest import REPAIR, InputFile, Manifest
-from h5store.format.runs import Partition, Runs, pad_runs
-from h5store.format.samples import LABEL, Fields, Samples, Values
-from h5store.format.schema import ColumnInfo, Json, Schema
-from h5store.format.tokens import FLAG_OF, Tokens
 from h5store.hashing import Indices
-from h5store.io.cache import Cache
-from h5store.io.folder import Folder, Location
+from h5store.storage.cache import Cache
+from h5store.storage.folder import Folder, Location
 from h5store.urls import is_url
 from h5store.validation import checked_index, suggest
 

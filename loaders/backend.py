@@ -6,7 +6,7 @@ import torch
 from torch.utils.data import default_collate
 
 from h5store.batching.backend import Backend, Item
-from h5store.format.runs import Array
+from h5store.core.runs import Array
 
 
 class TorchBackend:

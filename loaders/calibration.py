@@ -12,12 +12,10 @@ import torch
 from xxhash import xxh3_64_hexdigest
 
 from h5store.batching.collate import Collator
+from h5store.core.runs import Partition
+from h5store.core.samples import Fields, Samples, Tokens
+from h5store.core.schema import Schema, layout_of
 from h5store.errors import UsageError
-from h5store.format.layouts import layout_of
-from h5store.format.runs import Partition
-from h5store.format.samples import Fields, Samples
-from h5store.format.schema import Schema
-from h5store.format.tokens import Tokens
 from h5store.hashing import Indices, key
 from h5store.inspection import tracing
 from h5store.loaders.dataset import HDF5Dataset, Mixture

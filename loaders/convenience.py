@@ -8,7 +8,6 @@ from typing import Any
 
 from h5store.errors import Error, UsageError
 from h5store.format import manifest
-from h5store.io.folder import Location
 from h5store.loaders import calibration
 from h5store.loaders.backend import TORCH
 from h5store.loaders.calibration import DEFAULT_SEQ_LEN, CalibrationLoader, Choice
@@ -30,7 +29,8 @@ from h5store.preprocess.records.record_fn import RecordInputs
 from h5store.preprocess.tokenize import tokenizer as tokenizers
 from h5store.preprocess.tokenize.tokenizer import Loaded
 from h5store.source import Source
-from h5store.stores.decoding import BYTES
+from h5store.storage.folder import Location
+from h5store.tokenizer import BYTES
 from h5store.validation import integer
 
 _NOT_FOR_CALIBRATION = {"limit", "packing", "overlong", "on_error", "splits", "compact", "workers"}

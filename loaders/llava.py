@@ -30,13 +30,12 @@ from h5store.batching.images.transforms import Rng, parse
 from h5store.batching.pipeline import Pipeline
 from h5store.batching.request import BatchRequest
 from h5store.batching.styles import Style
+from h5store.core.images import upright_8_bit
+from h5store.core.samples import Fields, Samples
 from h5store.errors import DataError, UsageError
-from h5store.format.attachments import upright_8_bit
-from h5store.format.samples import Fields, Samples
 from h5store.interop.modelzoo import features as naming
 from h5store.interop.modelzoo import rows
 from h5store.interop.modelzoo.folders import NoCacheError
-from h5store.io.folder import Location
 from h5store.loaders.backend import TORCH
 from h5store.loaders.dataset import HDF5Dataset, Mixture
 from h5store.loaders.loader import RestartableDataLoader
@@ -44,6 +43,7 @@ from h5store.loaders.sampler import ResumableSampler
 from h5store.opening import open_store
 from h5store.order import selection
 from h5store.source import Source
+from h5store.storage.folder import Location
 from h5store.validation import explain, read_yaml
 
 __all__ = ["LlavaHDF5MapDataProcessor", "LlavaHDF5MapDataProcessorConfig"]

@@ -14,8 +14,6 @@ from numpy.typing import DTypeLike
 from h5store.errors import StoreError, UsageError
 from h5store.format import manifest
 from h5store.interop.token_files.finding import open_token_files
-from h5store.io.folder import Folder, Location
-from h5store.io.locations import folder_at
 from h5store.preprocess.documents.from_stores import find_stores, stored_documents
 from h5store.preprocess.documents.record_setup import bytes_to_read, recognise_inputs, record_files
 from h5store.preprocess.documents.source import DocumentSource
@@ -32,7 +30,9 @@ from h5store.preprocess.tokenize import tokenizer as tokenizers
 from h5store.preprocess.tokenize.tokenizer import Loaded
 from h5store.shards.opening import open_hdf5
 from h5store.source import Source
-from h5store.stores.tokenizer import NamedTokenizer
+from h5store.storage.folder import Folder, Location
+from h5store.storage.locations import folder_at
+from h5store.tokenizer import NamedTokenizer
 from h5store.urls import is_url, scrubbing
 from h5store.validation import read_yaml
 

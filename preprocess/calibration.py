@@ -8,11 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from h5store.core.samples import Samples, Tokens
+from h5store.core.schema import LAYOUTS, Schema
 from h5store.errors import DataError, RecordError, UsageError
-from h5store.format.layouts import LAYOUTS
-from h5store.format.samples import Samples
-from h5store.format.schema import Schema
-from h5store.format.tokens import Tokens
 from h5store.hashing import derive, key
 from h5store.order.shuffle import shuffled
 from h5store.packing.fit import Fit
@@ -29,7 +27,7 @@ from h5store.preprocess.settings import Settings
 from h5store.preprocess.tokenize import tokenizer as tokenizers
 from h5store.preprocess.tokenize.engines import FastMismatch
 from h5store.preprocess.tokenize.tokenizer import Loaded
-from h5store.stores.decoding import BYTES
+from h5store.tokenizer import BYTES
 
 _PEEK = 16
 _ANY_ID = 2**32

@@ -4,12 +4,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from h5store.display.runs import RecordTokens, TokenRun, runs_of
-from h5store.display.sample import marked_text
+from h5store.core.samples import TARGET, Samples
+from h5store.core.schema import layout_of
+from h5store.display.sample import RecordTokens, TokenRun, marked_text, runs_of
 from h5store.display.text import harmless
-from h5store.format.layouts import layout_of
-from h5store.format.samples import Samples
-from h5store.format.tokens import TARGET
 from h5store.packing.losses import Stats
 from h5store.preprocess.documents.source import Covered, DocumentSource, TaskReader
 from h5store.preprocess.inputs.input import few

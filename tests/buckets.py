@@ -12,7 +12,7 @@ import threading
 import pytest
 from faults import wait_for
 
-from h5store.io import remote, retries
+from h5store.storage import remote, retries
 
 KEY, SECRET = "MADEUPKEYID12345", "made/up+secret-67890"
 

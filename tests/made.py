@@ -9,16 +9,13 @@ import warnings
 import numpy as np
 
 import h5store
-from h5store.format.columns import Column
-from h5store.format.layouts import LAYOUTS
+from h5store.core.samples import TARGET, Column, Fields, Samples, Tokens
+from h5store.core.schema import LAYOUTS, Schema, TokenizerInfo
 from h5store.format.manifest import InputFile, Manifest
-from h5store.format.samples import Fields, Samples
-from h5store.format.schema import Schema, TokenizerInfo
-from h5store.format.tokens import TARGET, Tokens
-from h5store.io.folder import WORK, Folder
-from h5store.io.publish import publish
 from h5store.preprocess import prepare
 from h5store.shards.document_writer import DocumentWriter
+from h5store.storage.folder import WORK, Folder
+from h5store.storage.publish import publish
 
 GPT2 = "openai-community/gpt2"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -13,15 +13,14 @@ from token_samples import megatron
 from zoo import folder_of, shard
 
 import h5store
+from h5store.core.runs import Runs
+from h5store.core.samples import ORIGINS, START, TARGET, Fields
+from h5store.core.schema import ColumnInfo
 from h5store.format.manifest import InputFile
-from h5store.format.runs import Runs
-from h5store.format.samples import ORIGINS, Fields
-from h5store.format.schema import ColumnInfo
-from h5store.format.tokens import START, TARGET
-from h5store.io.folder import Folder
 from h5store.modelzoo import import_store
 from h5store.order.selection import Listed
 from h5store.shards.writer import new_store
+from h5store.storage.folder import Folder
 from h5store.views.columns import AddedColumn, with_columns
 from h5store.views.packed import pack
 from h5store.views.recipes import rebuild

@@ -5,8 +5,8 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from h5store.core.runs import Array
 from h5store.errors import UsageError
-from h5store.format.runs import Array
 
 Tensor = Any  # an array of the backend's library
 Item = Any  # a sample or a batch that the user's code may have made, and so of any type

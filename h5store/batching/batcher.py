@@ -14,12 +14,10 @@ from h5store.batching.backend import Backend, Batch
 from h5store.batching.collate import Collator, KeyKind, isolation_keys, round_up
 from h5store.batching.request import BatchRequest, Padding
 from h5store.batching.styles import Style, masked
+from h5store.core.runs import Array, Runs, firsts_of, pad_runs
+from h5store.core.samples import LABEL, PAD_ID, SECOND, TARGET, Samples, Tokens
+from h5store.core.schema import IGNORE, Arrays, ColumnInfo, Layout, Schema
 from h5store.errors import UsageError
-from h5store.format.layouts import Layout
-from h5store.format.runs import Array, Runs, firsts_of, pad_runs
-from h5store.format.samples import LABEL, PAD_ID, Samples
-from h5store.format.schema import IGNORE, Arrays, ColumnInfo, Schema
-from h5store.format.tokens import SECOND, TARGET, Tokens
 from h5store.hashing import Indices
 from h5store.kernel.arguments import RowForm, Rows
 from h5store.views.columns import each_value

@@ -9,9 +9,8 @@ import numpy as np
 from h5store.batching.backend import Backend, Batch, Item, Tensor
 from h5store.batching.request import Padding
 from h5store.batching.styles import Style
+from h5store.core.schema import IGNORE, Layout
 from h5store.errors import UsageError
-from h5store.format.layouts import Layout
-from h5store.format.schema import IGNORE
 from h5store.kernel.arguments import Rows
 
 # "token" is padded with 0 like its sequence, and "ragged" to its own longest. "listed" is a list.

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from h5store.core.samples import Column, as_numpy, check_exact, unify_columns
+from h5store.core.schema import ColumnInfo
 from h5store.errors import DataError, UsageError
-from h5store.format.columns import Column, as_numpy, check_exact, unify_columns
-from h5store.format.schema import ColumnInfo
 from h5store.hashing import Indices
 from h5store.source import Source
 from h5store.views.columns import AddedColumn, with_columns

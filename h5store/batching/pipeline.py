@@ -20,13 +20,13 @@ from h5store.batching.columns import batch_types, unified
 from h5store.batching.images.loading import ImageLoader
 from h5store.batching.request import BatchRequest, Padding
 from h5store.batching.styles import Style, can_isolate
+from h5store.core.runs import Pieces
+from h5store.core.samples import BLANK, LABEL, Fields, Samples
+from h5store.core.schema import ColumnInfo, Schema
 from h5store.errors import DataError, Error, UsageError
-from h5store.format.runs import Pieces
-from h5store.format.samples import BLANK, LABEL, Fields, Samples
-from h5store.format.schema import ColumnInfo, Schema
 from h5store.hashing import Indices, key
-from h5store.io.remote import RangesIgnoredError
 from h5store.source import documents_of
+from h5store.storage.remote import RangesIgnoredError
 from h5store.views.columns import by_sequence, fill_nulls
 from h5store.views.view import View
 from h5store.views.without import removals

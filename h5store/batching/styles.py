@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from h5store.batching.request import BatchRequest
+from h5store.core.runs import Runs
+from h5store.core.samples import TARGET, Ids, Tokens
+from h5store.core.schema import TokenizerInfo
 from h5store.errors import UsageError
-from h5store.format.runs import Runs
-from h5store.format.schema import TokenizerInfo
-from h5store.format.tokens import TARGET, Ids, Tokens
 from h5store.hashing import derive, key
 from h5store.source import Source
 

@@ -14,8 +14,8 @@ from h5store.inspection.description import describe
 from h5store.interop.modelzoo.folders import holds_shards
 from h5store.interop.token_files.exporting import export_tokens
 from h5store.interop.token_files.finding import SUFFIXES, token_files
-from h5store.io.folder import Folder
 from h5store.modelzoo import export_store, import_store
+from h5store.storage.folder import Folder
 from h5store.urls import is_url
 
 Out = Annotated[str, typer.Option(metavar="DIR", help="The folder to write.")]

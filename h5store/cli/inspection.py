@@ -9,15 +9,14 @@ from typing import Annotated
 import typer
 
 from h5store import kernel
-from h5store.display.runs import Decode
-from h5store.display.sample import show_sample
+from h5store.display.sample import Decode, show_sample
 from h5store.display.text import harmless
 from h5store.inspection.description import describe, info_with_lengths
 from h5store.interop.modelzoo.features import NoLengthError
-from h5store.io.locations import folder_at
 from h5store.opening import detect, open_store
 from h5store.source import Source
-from h5store.stores.tokenizer import NamedTokenizer
+from h5store.storage.locations import folder_at
+from h5store.tokenizer import NamedTokenizer
 
 Folders = Annotated[list[str], typer.Argument(metavar="DIR...", help="Read as one store.")]
 SeqLen = Annotated[

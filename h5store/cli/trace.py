@@ -8,9 +8,9 @@ import typer
 from h5store.cli import inspection
 from h5store.display.text import harmless, places
 from h5store.inspection import tracing
-from h5store.io.locations import folder_at
 from h5store.opening import detect, open_store
 from h5store.source import Source
+from h5store.storage.locations import folder_at
 
 
 def trace(

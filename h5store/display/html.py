@@ -7,8 +7,8 @@ from functools import cache
 from pathlib import Path, PurePath
 from typing import TYPE_CHECKING
 
+from h5store.core.images import open_image, to_rgb
 from h5store.display.text import harmless
-from h5store.format.attachments import open_image, to_rgb
 
 if TYPE_CHECKING:
     from jinja2 import Environment

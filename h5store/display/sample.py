@@ -3,24 +3,88 @@
 import json
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from itertools import pairwise
+from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
+from numpy.typing import NDArray
 
+from h5store.core.runs import Array
+from h5store.core.samples import LABEL, START, TARGET, Fields, Samples, Values
+from h5store.core.schema import Json, Layout, Schema
 from h5store.display.html import render, thumbnail
-from h5store.display.runs import Decode, TokenRun, runs_of, sample_tokens
 from h5store.display.text import harmless, places
 from h5store.errors import UsageError
-from h5store.format.layouts import Layout
-from h5store.format.samples import LABEL, Fields, Samples, Values
-from h5store.format.schema import Json, Schema
 from h5store.hashing import Indices
 from h5store.validation import checked_index
 
 _MOST_CHARACTERS, _MOST_IMAGES, _MOST_DOCUMENTS = 20_000, 8, 12  # in HTML
 _MOST_NUMBERS, _MOST_VALUE_CHARACTERS = 40, 500
+
+Decode = Callable[[Sequence[int]], str]
+
+
+class TokenRun(NamedTuple):
+    """Neighbouring tokens of one kind."""
+
+    kind: Literal["context", "target", "padding"]
+    text: str
+    tokens: int
+    starts_document: bool
+
+
+class RecordTokens(NamedTuple):
+    """One sequence of one sample, without its padding."""
+
+    name: str
+    ids: Array
+    targets: NDArray[np.bool_]
+    starts: NDArray[np.bool_]  # where documents start
+    padding: int
+
+
+def sample_tokens(
+    sample: Samples, layout: Layout, width: Sequence[int] | None
+) -> list[RecordTokens]:
+    """Return each token sequence of a single sample. A target is shown as its label."""
+    sequences = []
+    for number, (prefix, kind) in enumerate(layout.sequences):
+        ids, flags, _ = sample.sequences[number]
+        targets = (flags & TARGET) != 0 if kind == "masked" else np.full(len(ids), kind == "all")
+        if sample.labels:
+            ids = np.where(targets, sample.labels[number], ids)
+        starts = ((flags & START) != 0) & layout.packable
+        padding = max(0, width[number] - len(ids)) if width else 0
+        sequences.append(RecordTokens(prefix.rstrip("_") or "input", ids, targets, starts, padding))
+    return sequences
+
+
+def runs_of(tokens: RecordTokens, decode: Decode | None) -> list[TokenRun]:
+    """Cut a sequence where its targets or documents change. With no `decode`, the text is ids."""
+    changes = tokens.starts.copy()
+    changes[:1] = True
+    changes[1:] |= tokens.targets[1:] != tokens.targets[:-1]
+    runs = []
+    for start, stop in pairwise([*np.flatnonzero(changes).tolist(), len(changes)]):
+        text = _decoded(decode or _as_numbers, tokens.ids, start, stop)
+        kind: Literal["target", "context"] = "target" if tokens.targets[start] else "context"
+        runs.append(TokenRun(kind, text, stop - start, bool(tokens.starts[start])))
+    if tokens.padding:
+        runs.append(TokenRun("padding", "", tokens.padding, False))
+    return runs
+
+
+def _as_numbers(ids: Sequence[int]) -> str:
+    return "".join(f"{token} " for token in ids)
+
+
+def _decoded(decode: Decode, ids: Array, start: int, stop: int) -> str:
+    """Decode with the tokens before, since many tokenizers drop a space at the start."""
+    context = max(0, start - 4)
+    before, whole = decode(ids[context:start].tolist()), decode(ids[context:stop].tolist())
+    return whole[len(before) :] if whole.startswith(before) else decode(ids[start:stop].tolist())
 
 
 class Showable(Protocol):

@@ -1,1 +1,1 @@
-"""What a store holds: its schema, manifest, layouts and token arrays. No files are touched here."""
+"""The bytes on disk: the manifest, records and blocks, and a shard's directory."""

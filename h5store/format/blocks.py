@@ -1,15 +1,14 @@
 """Records: the rows of format 1, and the blocks of format 2, which are like `concat` rows."""
 
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 from numpy.typing import NDArray
 
-from h5store.format.layouts import TEXT
-from h5store.format.runs import pad_runs
-from h5store.format.schema import Schema
-from h5store.format.tokens import FLAG_OF, Tokens
+from h5store.core.runs import pad_runs
+from h5store.core.samples import FLAG_OF, Tokens
+from h5store.core.schema import TEXT, Schema
 
 Records = NDArray[np.void]
 
@@ -72,3 +71,17 @@ def inflate(frame: memoryview, size: int) -> bytes | None:
     except zstandard.ZstdError:
         return None
     return block
+
+
+def join_images(items: Iterable[bytes]) -> bytes:
+    """Each image is its size, as 8 little-endian bytes, and then itself."""
+    return b"".join(len(item).to_bytes(8, "little") + item for item in items)
+
+
+def split_images(data: bytes) -> list[bytes]:
+    items, start = [], 0
+    while start < len(data):
+        stop = start + 8 + int.from_bytes(data[start : start + 8], "little")
+        items.append(data[start + 8 : stop])
+        start = stop
+    return items

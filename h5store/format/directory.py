@@ -10,7 +10,7 @@ import numpy as np
 import pydantic
 from pydantic import NonNegativeInt, PositiveInt
 
-from h5store.format.schema import ATTACHED, NUMBER_TYPES
+from h5store.core.schema import ATTACHED, NUMBER_TYPES
 
 DIRECTORY = "directory"
 INDEX = "index"  # for each document: its first token, then the length of each sequence

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import re
+from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import chain
@@ -11,13 +12,20 @@ from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 import pydantic
 from pydantic import NonNegativeInt
 
+from h5store.core.samples import unify_columns
+from h5store.core.schema import (
+    ATTACHED,
+    CUSTOM,
+    LAYOUTS,
+    NUMBER_TYPES,
+    ColumnInfo,
+    Json,
+    Model,
+    Schema,
+)
 from h5store.errors import StoreError
 from h5store.format import blocks
-from h5store.format.columns import unify_columns
 from h5store.format.directory import DIRECTORY
-from h5store.format.layouts import CUSTOM, LAYOUTS
-from h5store.format.lazy_lines import LazyLines
-from h5store.format.schema import ATTACHED, NUMBER_TYPES, ColumnInfo, Json, Model, Schema
 from h5store.hashing import canonical, digest, digest_in_parts, digest_with_list
 from h5store.validation import explain
 
@@ -36,6 +44,7 @@ _FILE = rf"{REJECTED}|{INPUTS}|{TOKENIZER}(/\w[\w.-]*)+"
 
 # The shards come last, one to a line. In a long list, a line is checked when it is first used.
 _OPENING, _CLOSING, _LAZY_BYTES = b',\n "shards": [\n', b"\n]}\n", 1 << 16
+_BLOCK_LINES = 1024  # searched at a time
 _PATTERNS = {
     "id": re.compile(rb'"id":"([0-9a-f]{16})"'),
     "rows": re.compile(rb'"rows":([1-9][0-9]{0,11})[,}]'),
@@ -51,6 +60,44 @@ _NOT_WRITTEN = {
 }
 
 Hash = Annotated[str, pydantic.Field(pattern=r"^[0-9a-f]{16}$")]
+
+
+class LazyLines(Sequence[T]):
+    """A long JSON list, written an item to a line, whose items are parsed only when they are used.
+
+    Parsing all of 100,000 shards' entries would take seconds and hundreds of MB in every rank.
+    """
+
+    def __init__(self, data: bytes, start: int, stop: int, parse: Callable[[bytes], T]) -> None:
+        self._data, self._parse = data, parse
+        self._starts = array("q", [start])
+        line_break = data.find(b"\n", start, stop)
+        while line_break >= 0:
+            self._starts.append(line_break + 1)
+            line_break = data.find(b"\n", line_break + 1, stop)
+        self._starts.append(stop + 1)
+
+    def __len__(self) -> int:
+        return len(self._starts) - 1
+
+    def __getitem__(self, index: Any) -> Any:
+        at = range(len(self))[index]
+        if isinstance(at, range):
+            return tuple(map(self.__getitem__, at))
+        return self._parse(self._data[self._starts[at] : self._starts[at + 1] - 1].rstrip(b","))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Sequence) and tuple(self) == tuple(other)
+
+    def __hash__(self) -> int:
+        return hash(self._data)
+
+    def blocks(self) -> Iterator[tuple[range, bytes]]:
+        """Yield the numbers of some lines at a time, and their text without line breaks."""
+        for first in range(0, len(self), _BLOCK_LINES):
+            lines = range(first, min(first + _BLOCK_LINES, len(self)))
+            text = self._data[self._starts[first] : self._starts[lines.stop] - 1]
+            yield lines, text.replace(b"\n", b"")
 
 
 class Span(Model, frozen=True):

@@ -5,9 +5,8 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
+from h5store.core.schema import Json, Schema, layout_of
 from h5store.display.text import counted, harmless
-from h5store.format.layouts import layout_of
-from h5store.format.schema import Json, Schema
 from h5store.hashing import Indices
 from h5store.interop.modelzoo.rows import KINDS, is_model_zoo, kind_of
 from h5store.packing.lengths import LONGEST_EXACT, length_histogram, length_report

@@ -3,20 +3,22 @@
 import json
 import math
 import os
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from itertools import chain, islice
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from h5store.core.samples import LABEL, Fields, Samples
+from h5store.core.schema import Json
 from h5store.display.html import render
-from h5store.display.runs import Decode
-from h5store.display.sample import class_name, show_sample
+from h5store.display.sample import Decode, class_name, sample_tokens, show_sample
 from h5store.display.text import counted
 from h5store.errors import UsageError
-from h5store.format.schema import Json
+from h5store.hashing import Indices
 from h5store.inspection.description import (
     describe,
     info_with_lengths,
@@ -25,16 +27,35 @@ from h5store.inspection.description import (
     schema_in,
     what_would_be_smaller,
 )
-from h5store.inspection.survey import Survey, survey_of
 from h5store.interop.modelzoo.rows import is_model_zoo
-from h5store.io.folder import Location, replace_file
 from h5store.opening import open_store
 from h5store.source import Source, Stores
+from h5store.storage.folder import Location, replace_file
 from h5store.urls import is_url
 from h5store.validation import integer
 
 _BINS, _MOST_CLASSES, _MOST_INPUTS = 32, 20, 20
 _REJECTED_READ, _REJECTED_BY_REASON = 100_000, 3
+_MOST_SAMPLES, _MOST_BYTES, _BYTES_AT_ONCE = 5000, 128 << 20, 4 << 20
+_BYTES_A_TOKEN = 8  # so that few long documents are read
+
+
+@dataclass
+class _Survey:
+    """Each list has one value for each sample that was read, but `documents` and `numbers`."""
+
+    samples: list[int]
+    widths: dict[str, int] = field(default_factory=dict)  # of rows, by the name of a sequence
+    lengths: dict[str, list[int]] = field(default_factory=lambda: defaultdict(list))
+    targets: list[int] = field(default_factory=list)
+    documents: list[int] = field(default_factory=list)  # their tokens, within one row
+    labels: list[int] = field(default_factory=list)
+    # The values of fields and columns, by the title of their chart
+    numbers: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
+
+    @property
+    def tokens(self) -> list[int]:
+        return [sum(lengths) for lengths in zip(*self.lengths.values(), strict=True)]
 
 
 class _Chart(NamedTuple):
@@ -68,7 +89,7 @@ def write_report(
 
 
 def _page(store: Source, rows: int, image_dir: Location | None, decode: Decode | None) -> str:
-    info, survey = info_with_lengths(store), survey_of(store)
+    info, survey = info_with_lengths(store), _survey_of(store)
     parts, lengths = [part.info() for part in store.leaves], info.get("lengths", {})
     has_lengths, read = lengths.get("percentiles"), len(survey.samples)
     surveyed = "all" if read == len(store) else f"a random sample of {read:,} of the"
@@ -93,7 +114,7 @@ def _page(store: Source, rows: int, image_dir: Location | None, decode: Decode |
     )
 
 
-def _tiles(info: Json, survey: Survey) -> Iterator[tuple[str, str, str]]:
+def _tiles(info: Json, survey: _Survey) -> Iterator[tuple[str, str, str]]:
     """Yield the name, the figure and a note for each."""
     samples, summary = info["rows"], info.get("summary") or {}
     size = f", {info['bytes'] / 1e6:,.1f} MB" if "bytes" in info else ""
@@ -133,7 +154,7 @@ def _tiles(info: Json, survey: Survey) -> Iterator[tuple[str, str, str]]:
         yield "Tokens dropped", f"{lost / summary['tokens_in']:.1%}", f"{lost:,}; {records}"
 
 
-def _warnings(parts: list[Json], survey: Survey, unit: str) -> Iterator[str]:
+def _warnings(parts: list[Json], survey: _Survey, unit: str) -> Iterator[str]:
     for part in parts:
         summary = part.get("summary") or {}
         for warning in [*summary.get("warnings", ()), *what_would_be_smaller(part)]:
@@ -144,7 +165,7 @@ def _warnings(parts: list[Json], survey: Survey, unit: str) -> Iterator[str]:
         yield f"{idle:,} of the {read:,} {unit} read have no target, so teach nothing."
 
 
-def _charts(units: str, survey: Survey) -> Iterator[_Chart]:
+def _charts(units: str, survey: _Survey) -> Iterator[_Chart]:
     unit, tokens = units.removesuffix("s"), np.array(survey.tokens)
     for name, values in survey.lengths.items():
         title = "Tokens" if name == "input" else f"{name.capitalize()} tokens"
@@ -200,7 +221,7 @@ def _histogram(
     return _Chart(title, facts, list(zip(heights, labels, strict=True)), axis)
 
 
-def _classes(store: Source, survey: Survey) -> list[tuple[str, int]]:
+def _classes(store: Source, survey: _Survey) -> list[tuple[str, int]]:
     counts = Counter(survey.labels)
     lines = [(class_name(store.schema, label), n) for label, n in counts.most_common(_MOST_CLASSES)]
     others = counts.total() - sum(count for _, count in lines)
@@ -247,3 +268,52 @@ def _making(info: Json) -> tuple[str, str, list[tuple[str, int, int]], list[tupl
             if value is not None
         ],
     )
+
+
+def _survey_of(store: Source) -> _Survey:
+    sample_bytes = store.schema.dtype.itemsize
+    if store.width is None:
+        sample_bytes += _BYTES_A_TOKEN * store.tokens // len(store)
+    count = min(len(store), _MOST_SAMPLES, max(8, _MOST_BYTES // sample_bytes))
+    chosen = np.sort(np.random.default_rng(0).choice(len(store), count, False))
+    survey, step = _Survey(chosen.tolist()), max(1, _BYTES_AT_ONCE // sample_bytes)
+    for indices in np.split(chosen, range(step, count, step)):
+        if store.layout.sequences:
+            samples = store.read(indices, Fields(marks=(LABEL,) * store.layout.labelled))
+            for slot in range(len(indices)):
+                _add_tokens(survey, samples.take(np.array([slot])), store)
+        if store.width is None or not store.layout.sequences:
+            _add_columns(survey, store, indices)
+    return survey
+
+
+def _add_columns(survey: _Survey, store: Source, indices: Indices) -> None:
+    """Of a document's columns, single numbers are charted. So is the mean of a row's field."""
+    numbers = {
+        name: info
+        for name, info in store.columns.items()
+        if info.kind == "number" and (store.width is not None or not info.shape)
+    }
+    read = store.read(indices, Fields(tokens=False, columns=numbers))
+    for name, (values, valid, _) in read.columns.items():
+        title = f"{name}, a row's mean" if values.ndim > 1 else name
+        with np.errstate(all="ignore"):
+            means = values.reshape(len(values), -1).mean(axis=1, dtype=np.float64)
+        survey.numbers[title] += means[valid].tolist()
+
+
+def _add_tokens(survey: _Survey, sample: Samples, store: Source) -> None:
+    schema, sequences = store.schema, sample_tokens(sample, store.layout, store.width)
+    for tokens in sequences:
+        length = len(tokens.ids)
+        survey.lengths[tokens.name].append(length)
+        if schema.unit == "rows":
+            width = length + tokens.padding
+            survey.widths[tokens.name] = max(survey.widths.get(tokens.name, 0), width)
+        if schema.unit == "rows" and schema.packing != "none":
+            starts = np.flatnonzero(tokens.starts[1:]) + 1
+            survey.documents += np.diff(starts, prepend=0, append=length).tolist()
+    if store.layout.labelled:
+        survey.labels.append(int(sample.marks[LABEL][0]))
+    else:
+        survey.targets.append(sum(int(tokens.targets.sum()) for tokens in sequences))

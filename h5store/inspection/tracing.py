@@ -7,18 +7,17 @@ from pathlib import Path
 
 import numpy as np
 
-from h5store.display.runs import sample_tokens
-from h5store.display.sample import column_texts
+from h5store.core.samples import Fields
+from h5store.core.schema import Json
+from h5store.display.sample import column_texts, sample_tokens
 from h5store.errors import StateError, UsageError
-from h5store.format.samples import Fields
-from h5store.format.schema import Json
-from h5store.io.folder import Location
 from h5store.opening import open_store
 from h5store.order import state as states
 from h5store.order.sharding import positions_at
 from h5store.order.stream import Stream
 from h5store.order.timeline import Timeline
 from h5store.source import Source, Stores
+from h5store.storage.folder import Location
 from h5store.validation import integer
 from h5store.views.recipes import rebuild
 from h5store.views.view import View

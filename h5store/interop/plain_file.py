@@ -6,10 +6,10 @@ import numpy as np
 import xxhash
 from numpy.typing import DTypeLike
 
+from h5store.core.runs import Array
 from h5store.errors import StoreError
-from h5store.format.runs import Array
-from h5store.io.files import Descriptor, File, RangeReader
-from h5store.io.folder import Folder
+from h5store.storage.files import Descriptor, File, RangeReader
+from h5store.storage.folder import Folder
 
 _SAMPLES, _SAMPLE_BYTES = 8, 16 << 10
 

@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 import h5store.kernel.native as native
+from h5store.core.runs import Array, Runs
+from h5store.core.samples import FLAG_OF, Tokens
 from h5store.format.blocks import Records
-from h5store.format.runs import Array, Runs
-from h5store.format.tokens import FLAG_OF, Tokens
 from h5store.hashing import Indices
 from h5store.kernel import portable
 from h5store.kernel.arguments import IndexPages, OpenIds, OpenShards, RowForm, Rows

@@ -9,10 +9,10 @@ from bisect import bisect_left, insort
 import numpy as np
 from numpy.typing import NDArray
 
+from h5store.core.runs import Runs, pad_runs
+from h5store.core.samples import FLAG_OF, START, TARGET, Tokens
+from h5store.core.schema import IGNORE
 from h5store.format.blocks import Records
-from h5store.format.runs import Runs, pad_runs
-from h5store.format.schema import IGNORE
-from h5store.format.tokens import FLAG_OF, START, TARGET, Tokens
 from h5store.hashing import Indices
 from h5store.kernel.arguments import IndexPages, OpenIds, OpenShards, RowForm, Rows
 

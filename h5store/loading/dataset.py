@@ -14,12 +14,12 @@ from h5store.batching.images.transforms import Spec
 from h5store.batching.pipeline import Pipeline, Transform
 from h5store.batching.styles import choose_style
 from h5store.hashing import Indices
-from h5store.io.folder import Location, StorageOptions
 from h5store.loading.spec import Batched, DatasetSpec, shared_last_step
 from h5store.loading.split import Split
 from h5store.opening import open_store
 from h5store.order import selection
 from h5store.source import Store
+from h5store.storage.folder import Location, StorageOptions
 from h5store.validation import checked_index, integer
 from h5store.views import packed
 from h5store.views.view import View

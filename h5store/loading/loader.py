@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
 from h5store.batching.backend import Item
+from h5store.core.schema import Json
 from h5store.errors import UsageError
-from h5store.format.schema import Json
 from h5store.loading.prefetch import with_next_shards
 from h5store.loading.sampler import Sampler, committed, next_block, plans_of
 from h5store.loading.sources import MapDataset, fingerprint_of, size_of

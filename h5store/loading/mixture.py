@@ -11,8 +11,8 @@ import numpy as np
 from h5store.batching.backend import Item
 from h5store.batching.columns import unified
 from h5store.batching.pipeline import Pipeline
+from h5store.core.schema import Schema
 from h5store.errors import UsageError
-from h5store.format.schema import Schema
 from h5store.hashing import Indices, digest
 from h5store.loading.dataset import BaseDataset
 from h5store.loading.sources import Sources, fingerprint_of, size_of
@@ -20,7 +20,7 @@ from h5store.loading.spec import DIRECT, Batched, DatasetSpec, check_backend, sh
 from h5store.loading.weights import limits_of, sample_sizes, samples_for, schedule_of
 from h5store.order.stream import Source, Stream, staged
 from h5store.source import Store
-from h5store.stores.tokenizer import require_tokenizer
+from h5store.tokenizer import require_tokenizer
 from h5store.views.without import without
 
 

@@ -13,10 +13,9 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from h5store.batching.request import BatchRequest
+from h5store.core.runs import Partition, firsts_of
 from h5store.errors import UsageError
-from h5store.format.runs import Partition, firsts_of
 from h5store.hashing import Indices, key
-from h5store.io import background, system
 from h5store.loading.sources import Sources
 from h5store.loading.spec import DatasetSpec
 from h5store.order.cursor import EpochPlan
@@ -24,6 +23,7 @@ from h5store.order.shuffle import shard_order, window_keys
 from h5store.order.stream import Stream
 from h5store.order.timeline import LAST, StepRange
 from h5store.shards.files import ShardFile
+from h5store.storage import background, system
 from h5store.urls import is_url
 from h5store.views.view import View
 

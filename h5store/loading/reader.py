@@ -9,14 +9,14 @@ from h5store.batching.backend import Backend, Batch, Item
 from h5store.batching.collate import finish, has_own_mask
 from h5store.batching.pipeline import Pipeline
 from h5store.batching.request import DEFAULT_PADDING, BatchRequest, Padding, requests_of
+from h5store.core.samples import Samples
 from h5store.errors import Error, UsageError
-from h5store.format.samples import Samples
-from h5store.io.files import DISK
 from h5store.loading import prefetch
 from h5store.loading.sources import MapDataset, samples_at
 from h5store.loading.spec import Batched, DatasetSpec, Read, Sample, spec_of
 from h5store.order.sharding import SampleBlock
 from h5store.packing.fit import LONGEST_ROW
+from h5store.storage.files import DISK
 from h5store.validation import integer
 
 _GROUP_BYTES, _GROUP_BATCHES = 2 << 20, 16  # of the samples that are read together

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping
 
 from h5store.batching.backend import Item
 from h5store.batching.request import requests_of
+from h5store.core.schema import Json
 from h5store.errors import StateError, UsageError
-from h5store.format.schema import Json
 from h5store.hashing import digest
 from h5store.inspection import tracing
 from h5store.loading import checks

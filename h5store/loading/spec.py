@@ -13,14 +13,13 @@ import numpy as np
 from h5store.batching.backend import Backend, Item
 from h5store.batching.pipeline import Pipeline
 from h5store.batching.request import DEFAULT_PADDING, BatchRequest, Padding
+from h5store.core.runs import Partition
+from h5store.core.samples import LABEL, TARGET, Samples
 from h5store.errors import UsageError
-from h5store.format.runs import Partition
-from h5store.format.samples import LABEL, Samples
-from h5store.format.tokens import TARGET
 from h5store.hashing import Indices
-from h5store.io.files import DISK
 from h5store.loading.sources import Sources, fingerprint_of, size_of
 from h5store.order.stream import Stream
+from h5store.storage.files import DISK
 from h5store.validation import checked_index, integer
 from h5store.views.joined import record_differences
 from h5store.views.view import View

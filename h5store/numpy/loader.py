@@ -6,13 +6,13 @@ from typing import Any
 
 from h5store.batching.backend import NUMPY, Item
 from h5store.errors import UsageError
-from h5store.io.background import map_ahead
 from h5store.loading.loader import ResumableLoader, sampler_for
 from h5store.loading.reader import BatchReader, checked_padding
 from h5store.loading.sampler import Sampler
 from h5store.loading.sources import MapDataset
 from h5store.loading.spec import check_backend
 from h5store.order.sharding import SampleBlock
+from h5store.storage.background import map_ahead
 from h5store.validation import integer
 
 

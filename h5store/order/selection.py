@@ -10,8 +10,8 @@ from typing import Any, Protocol
 import numpy as np
 import xxhash
 
+from h5store.core.runs import Runs
 from h5store.errors import OutOfRangeError, StateError, UsageError
-from h5store.format.runs import Runs
 from h5store.hashing import Indices, derive, key
 
 _LISTED_IN_STATE = 256

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from h5store.format.runs import groups
+from h5store.core.runs import groups
 from h5store.hashing import Indices, key
 from h5store.order.blend import Blend
 from h5store.order.grouping import LengthGroups

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Literal, cast, get_args
 
+from h5store.core.schema import LAYOUTS
 from h5store.errors import UsageError
-from h5store.format.layouts import LAYOUTS
 from h5store.packing.rules import Rules
 
 Packing = Literal["concat", "best-fit", "none"]

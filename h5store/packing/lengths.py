@@ -4,9 +4,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from h5store.core.schema import LAYOUTS, Json
 from h5store.errors import UsageError
-from h5store.format.layouts import LAYOUTS
-from h5store.format.schema import Json
 from h5store.hashing import Indices
 from h5store.packing.best_fit import WINDOW, best_fit
 from h5store.packing.fit import PACKINGS, Fit, choose_fit

@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from functools import partial
 
-from h5store.format.layouts import LAYOUTS
+from h5store.core.schema import LAYOUTS
 from h5store.hashing import Indices
 from h5store.packing.fit import Fit, spelled
 from h5store.packing.truncation import IMAGE_CUT, OVERLONG, TRUNCATED, Fitted

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from h5store.format.runs import Partition, Pieces, Runs
+from h5store.core.runs import Partition, Pieces, Runs
 from h5store.hashing import Indices, derive, key
 from h5store.packing.best_fit import WINDOW, best_fit
 

@@ -5,10 +5,9 @@ from collections.abc import Mapping
 import pydantic
 from pydantic import NonNegativeInt as Count
 
+from h5store.core.runs import Array
+from h5store.core.schema import LAYOUTS, Json, Model, Schema
 from h5store.errors import StoreError
-from h5store.format.layouts import LAYOUTS
-from h5store.format.runs import Array
-from h5store.format.schema import Json, Model, Schema
 
 Marks = Mapping[str, Array]
 

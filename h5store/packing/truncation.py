@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from h5store.format.layouts import LAYOUTS
-from h5store.format.runs import Runs
+from h5store.core.runs import Runs
+from h5store.core.schema import LAYOUTS
 from h5store.hashing import Indices
 from h5store.packing.fit import Fit
 from h5store.packing.rules import FIRST_DIFFERENCE, FIRST_TARGET, IMAGE_END, SEAM, WRAPPED, Marks

@@ -9,14 +9,14 @@ from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
 from h5store import kernel
+from h5store.core.runs import Partition, Pieces, Runs, firsts_of
+from h5store.core.samples import Tokens
 from h5store.format.blocks import Records, inflate
-from h5store.format.runs import Partition, Pieces, Runs, firsts_of
-from h5store.format.tokens import Tokens
 from h5store.hashing import Indices
-from h5store.io.files import DISK, Range, RangeReader
 from h5store.kernel.arguments import OpenShards
 from h5store.shards.files import ShardFile, ShardFiles, close_evicted
 from h5store.shards.table_reader import JoinedTable
+from h5store.storage.files import DISK, Range, RangeReader
 
 Wanted = TypeVar("Wanted")
 Result = TypeVar("Result")

@@ -10,9 +10,11 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from h5store.core.runs import Array, firsts_of
+from h5store.core.samples import LABEL, START, Column, Samples, Tokens, unify_columns
+from h5store.core.schema import ATTACHED, layout_of
 from h5store.errors import DataError
 from h5store.format import blocks
-from h5store.format.columns import Column, unify_columns
 from h5store.format.directory import (
     DIRECTORY,
     FRAMES,
@@ -23,11 +25,6 @@ from h5store.format.directory import (
     page_rows,
     table_name,
 )
-from h5store.format.layouts import layout_of
-from h5store.format.runs import Array, firsts_of
-from h5store.format.samples import LABEL, Samples
-from h5store.format.schema import ATTACHED
-from h5store.format.tokens import START, Tokens
 from h5store.hashing import Indices, canonical, digest
 from h5store.shards.output import SHARD_BYTES, Dataset, ShardWriter, Spools
 

@@ -2,22 +2,20 @@
 
 import numpy as np
 
+from h5store.core.runs import Array, Partition, Runs
+from h5store.core.samples import LINE, Column, Fields, Samples, Tokens
+from h5store.core.schema import ATTACHED, ColumnInfo, Json
 from h5store.errors import OutOfRangeError
 from h5store.format.blocks import block_dtype
-from h5store.format.columns import Column
 from h5store.format.directory import FRAMES, INDEX, PAGE_ROWS, table_name
 from h5store.format.manifest import Manifest
-from h5store.format.runs import Array, Partition, Runs
-from h5store.format.samples import LINE, Fields, Samples
-from h5store.format.schema import ATTACHED, ColumnInfo, Json
-from h5store.format.tokens import Tokens
 from h5store.hashing import Indices
-from h5store.io.cache import Cache
-from h5store.io.folder import Folder
 from h5store.shards.block_reader import BlockReader
 from h5store.shards.store import VERIFY_BYTES, HDF5Store, read_images
 from h5store.shards.table_reader import Extent, JoinedTable, RowType, TableReader
 from h5store.source import Origins
+from h5store.storage.cache import Cache
+from h5store.storage.folder import Folder
 
 _INTEGER, _PAIR, _BOOL = RowType("int64"), RowType("int64", (2,)), RowType("bool")
 

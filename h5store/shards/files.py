@@ -5,13 +5,13 @@ import os
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from h5store.core.runs import Partition
 from h5store.errors import StoreError
 from h5store.format.manifest import REPAIR, Shard
-from h5store.format.runs import Partition
-from h5store.io.cache import Cache
-from h5store.io.files import Descriptor, File
-from h5store.io.folder import Folder
-from h5store.io.remote import RemoteFolder
+from h5store.storage.cache import Cache
+from h5store.storage.files import Descriptor, File
+from h5store.storage.folder import Folder
+from h5store.storage.remote import RemoteFolder
 
 _swept: dict[str, int] = {}  # each cache's time of change, when its evicted copies were last closed
 

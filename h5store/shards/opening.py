@@ -1,13 +1,13 @@
 """Choose between h5store's two formats."""
 
 from h5store.format.manifest import Manifest
-from h5store.io.cache import Cache
-from h5store.io.folder import Folder
 from h5store.shards.document_writer import DocumentWriter
 from h5store.shards.documents import DocumentStore
 from h5store.shards.output import ShardWriter
 from h5store.shards.rows import RowStore, RowWriter
 from h5store.shards.store import HDF5Store
+from h5store.storage.cache import Cache
+from h5store.storage.folder import Folder
 
 WRITERS: dict[str, type[ShardWriter]] = {"rows": RowWriter, "documents": DocumentWriter}  # by unit
 

@@ -19,12 +19,12 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from h5store.core.samples import Samples
+from h5store.core.schema import ColumnInfo, Schema
 from h5store.errors import StoreError
-from h5store.format import attachments
+from h5store.format.blocks import join_images
 from h5store.format.manifest import VERSIONS, Shard, Span
-from h5store.format.samples import Samples
-from h5store.format.schema import ColumnInfo, Schema
-from h5store.io.folder import Folder
+from h5store.storage.folder import Folder
 
 SHARD_BYTES = 512 << 20  # of records, or of images
 
@@ -186,7 +186,7 @@ class ShardWriter(ABC):
         """Spool each sample's images, and return their offset, size and hash as [samples, 3]."""
         attached = np.zeros((len(images), 3), "<u8")
         for number, items in enumerate(images):
-            data = attachments.join(items)
+            data = join_images(items)
             offset = self._spools.append("attachments", data)
             attached[number] = offset, len(data), xxhash.xxh3_64_intdigest(data)
         return attached

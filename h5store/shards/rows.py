@@ -8,23 +8,20 @@ import numpy as np
 import xxhash
 
 from h5store import kernel
+from h5store.core.runs import Partition, Runs, firsts_of
+from h5store.core.samples import LABEL, ORIGINS, Column, Fields, Samples, Tokens
+from h5store.core.schema import ATTACHED, IGNORE, Arrays, ColumnInfo, Layout, Schema, layout_of
 from h5store.errors import StoreError
 from h5store.format.blocks import Records, to_records
-from h5store.format.columns import Column
-from h5store.format.layouts import Layout, layout_of
 from h5store.format.manifest import Manifest
-from h5store.format.runs import Partition, Runs, firsts_of
-from h5store.format.samples import LABEL, ORIGINS, Fields, Samples
-from h5store.format.schema import ATTACHED, IGNORE, Arrays, ColumnInfo, Schema
-from h5store.format.tokens import Tokens
 from h5store.hashing import Indices
-from h5store.io.cache import Cache
-from h5store.io.folder import Folder
 from h5store.shards.block_reader import BlockReader
 from h5store.shards.files import ShardFile, ShardFiles
 from h5store.shards.output import SHARD_BYTES, Dataset, ShardWriter
 from h5store.shards.store import VERIFY_BYTES, HDF5Store, read_images
 from h5store.source import Origins
+from h5store.storage.cache import Cache
+from h5store.storage.folder import Folder
 
 
 class RecordReader:

@@ -8,19 +8,18 @@ from functools import cached_property, partial
 
 import xxhash
 
+from h5store.core.runs import Partition
+from h5store.core.schema import Json, layout_of
 from h5store.errors import StoreError, UsageError
-from h5store.format import attachments
-from h5store.format.layouts import layout_of
+from h5store.format.blocks import split_images
 from h5store.format.manifest import REJECTED, TOKENIZER, VERSIONS, InputFile, Manifest, Shard
-from h5store.format.runs import Partition
-from h5store.format.schema import Json
 from h5store.hashing import digest_in_parts
-from h5store.io.cache import Cache
-from h5store.io.folder import Folder
-from h5store.io.publish import read_inputs, read_side_file
 from h5store.shards.files import ShardFile, ShardFiles, ShardSet
 from h5store.source import TokenSource, check_all
-from h5store.stores.decoding import decoder
+from h5store.storage.cache import Cache
+from h5store.storage.folder import Folder
+from h5store.storage.publish import read_inputs, read_side_file
+from h5store.tokenizer import decoder
 
 VERIFY_BYTES = 4 << 20  # at a time
 
@@ -103,7 +102,7 @@ class HDF5Store(TokenSource):
 
     @cached_property
     def _decoder(self) -> Callable[[list[int]], str]:
-        return decoder(self.folder, self.manifest)
+        return decoder(self)
 
 
 def read_images(file: ShardFile, place: str, attached: Sequence[int]) -> tuple[bytes, ...]:
@@ -115,7 +114,7 @@ def read_images(file: ShardFile, place: str, attached: Sequence[int]) -> tuple[b
     data = file.read(span.offset + offset, size) if span and offset + size <= span.size else b""
     if xxhash.xxh3_64_intdigest(data) != checksum:
         raise file.damaged(f", {place}: the checksum of its images is wrong")
-    return tuple(attachments.split(data))
+    return tuple(split_images(data))
 
 
 def _check_hash(file: ShardFile) -> None:

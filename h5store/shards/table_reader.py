@@ -11,12 +11,12 @@ from numpy.typing import DTypeLike
 from xxhash import xxh3_64_hexdigest
 
 from h5store import kernel
+from h5store.core.runs import Array, Partition, Runs, firsts_of
 from h5store.format.directory import DIRECTORY, PAGE_ROWS, Directory, Table, describe_table
-from h5store.format.runs import Array, Partition, Runs, firsts_of
 from h5store.hashing import Indices
-from h5store.io.files import RangeReader
 from h5store.kernel.arguments import IndexPages
 from h5store.shards.files import ShardFile, ShardFiles
+from h5store.storage.files import RangeReader
 from h5store.validation import explain
 
 _DIRECTORY_BYTES = 64 << 20  # of the directories that are kept

@@ -9,18 +9,17 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 from pydantic import ValidationError
 
+from h5store.core.runs import Array
+from h5store.core.samples import Column, Samples
+from h5store.core.schema import ATTACHED, Field, Schema
 from h5store.errors import DataError, StoreError, UsageError
-from h5store.format.columns import Column
 from h5store.format.manifest import Manifest
-from h5store.format.runs import Array
-from h5store.format.samples import Samples
-from h5store.format.schema import ATTACHED, Field, Schema
-from h5store.io import publish
-from h5store.io.folder import WORK, Folder, Location, StorageOptions
-from h5store.io.locations import folder_at
 from h5store.shards.opening import WRITERS, open_hdf5
 from h5store.shards.output import ShardWriter
 from h5store.source import Store
+from h5store.storage import publish
+from h5store.storage.folder import WORK, Folder, Location, StorageOptions
+from h5store.storage.locations import folder_at
 from h5store.validation import explain, integer
 
 FieldType = tuple[DTypeLike, Sequence[int | None]]

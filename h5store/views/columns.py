@@ -5,11 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from h5store.core.runs import Array, Pieces, Runs, firsts_of
+from h5store.core.samples import BLANK, Column, Fields, Samples, Values
+from h5store.core.schema import ColumnInfo
 from h5store.errors import DataError
-from h5store.format.columns import Column
-from h5store.format.runs import Array, Pieces, Runs, firsts_of
-from h5store.format.samples import BLANK, Fields, Samples, Values
-from h5store.format.schema import ColumnInfo
 from h5store.hashing import Indices
 from h5store.source import Source, TokenSource, TokenWrapper, documents_of
 

@@ -10,13 +10,10 @@ from typing import cast
 
 import numpy as np
 
+from h5store.core.runs import Partition, Runs, groups
+from h5store.core.samples import Fields, Samples, Tokens, Values, unify_columns
+from h5store.core.schema import ColumnInfo, Schema, layout_of
 from h5store.errors import DataError, UsageError
-from h5store.format.columns import unify_columns
-from h5store.format.layouts import layout_of
-from h5store.format.runs import Partition, Runs, groups
-from h5store.format.samples import Fields, Samples, Values
-from h5store.format.schema import ColumnInfo, Schema
-from h5store.format.tokens import Tokens
 from h5store.hashing import Indices, digest
 from h5store.packing import rules
 from h5store.source import Recipe, RowReader, Source, TokenSource

@@ -9,12 +9,10 @@ from typing import NamedTuple, cast
 import numpy as np
 from numpy.typing import NDArray
 
+from h5store.core.runs import Partition, Pieces, Runs
+from h5store.core.samples import BLANK, START, Column, Fields, Samples, Tokens, Values
+from h5store.core.schema import ATTACHED, ATTACHED_FIELD, Json, Schema
 from h5store.errors import StoreError, UsageError
-from h5store.format.columns import Column
-from h5store.format.runs import Partition, Pieces, Runs
-from h5store.format.samples import BLANK, Fields, Samples, Values
-from h5store.format.schema import ATTACHED, ATTACHED_FIELD, Json, Schema
-from h5store.format.tokens import START, Tokens
 from h5store.hashing import Indices, digest
 from h5store.packing import plans, truncation
 from h5store.packing.fit import LONGEST_ROW, Fit, choose_fit
@@ -22,7 +20,7 @@ from h5store.packing.losses import Stats
 from h5store.packing.plans import Counts, Group, Plan, compact
 from h5store.packing.rules import DETAIL, WRAPPED, Marks, rules_of
 from h5store.source import Recipe, Source, TokenSource, Wrapper
-from h5store.stores.tokenizer import require_tokenizer
+from h5store.tokenizer import require_tokenizer
 from h5store.validation import checked_index, integer
 from h5store.views.columns import by_sequence, each_value, fill_nulls
 from h5store.views.view import View

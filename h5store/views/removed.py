@@ -6,8 +6,8 @@ from contextlib import suppress
 import numpy as np
 import xxhash
 
+from h5store.core.samples import Fields
 from h5store.errors import UsageError
-from h5store.format.samples import Fields
 from h5store.hashing import Indices
 from h5store.order.stream import Removal
 from h5store.source import Blank, Source

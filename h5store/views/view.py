@@ -7,8 +7,8 @@ from functools import cached_property
 
 import numpy as np
 
+from h5store.core.runs import Partition
 from h5store.errors import UsageError
-from h5store.format.runs import Partition
 from h5store.hashing import Indices, digest
 from h5store.order import selection
 from h5store.order.timeline import LAST

@@ -6,12 +6,11 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from h5store.core.conditions import Condition
+from h5store.core.runs import Partition
+from h5store.core.samples import Column, Fields
+from h5store.core.schema import ColumnInfo
 from h5store.errors import StateError, UsageError
-from h5store.format.columns import Column
-from h5store.format.conditions import Condition
-from h5store.format.runs import Partition
-from h5store.format.samples import Fields
-from h5store.format.schema import ColumnInfo
 from h5store.hashing import Indices
 from h5store.source import Source, documents_of
 from h5store.views.view import View

@@ -12,15 +12,14 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from h5store.core.conditions import Condition
+from h5store.core.runs import Partition, Runs
+from h5store.core.samples import BLANK, LABEL, START, Fields, Samples, Tokens
+from h5store.core.schema import IGNORE
 from h5store.errors import UsageError
-from h5store.format.conditions import Condition
-from h5store.format.runs import Partition, Runs
-from h5store.format.samples import BLANK, LABEL, Fields, Samples
-from h5store.format.schema import IGNORE
-from h5store.format.tokens import START, Tokens
 from h5store.hashing import Indices, digest
 from h5store.source import Blank, Origins, Source, TokenSource, TokenWrapper
-from h5store.stores.tokenizer import require_tokenizer
+from h5store.tokenizer import require_tokenizer
 from h5store.urls import redact
 from h5store.validation import integer, suggest
 from h5store.views.view import View

@@ -5,9 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from h5store.core.schema import TokenizerInfo, layout_of
 from h5store.errors import UsageError
-from h5store.format.layouts import layout_of
-from h5store.format.schema import TokenizerInfo
 from h5store.loaders.models.adapter import checked_by_user, if_checked
 from h5store.loaders.models.inspection import ModelInfo
 from h5store.loading.spec import sources_of

@@ -11,7 +11,7 @@ from accelerate.utils import recursively_apply
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from transformers.trainer_utils import EvalLoopOutput
 
-from h5store.format.schema import IGNORE
+from h5store.core.schema import IGNORE
 from h5store.loaders.evaluation import OnceLoader, evaluation_loader
 from h5store.loaders.trainers.fitting import FittingMixin, processes_per_batch, use_trainer_ranks
 from h5store.loading.spec import Batched

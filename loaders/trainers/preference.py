@@ -11,8 +11,8 @@ from torch.nn.utils.rnn import pad_sequence
 from h5store.batching.columns import chosen_columns
 from h5store.batching.images.collate import PIXEL_KEYS
 from h5store.batching.pipeline import Pipeline
+from h5store.core.schema import IGNORE
 from h5store.errors import DataError, UsageError
-from h5store.format.schema import IGNORE
 from h5store.hashing import Indices
 from h5store.loaders.trainers.columns import column_keys
 from h5store.loading.sources import MapDataset, samples_at

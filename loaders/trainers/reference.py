@@ -12,10 +12,10 @@ from transformers import Trainer
 
 from h5store.errors import UsageError
 from h5store.hashing import Indices, digest
-from h5store.io.folder import replace_file
 from h5store.loaders.trainers.columns import pipelines_of
 from h5store.loaders.trainers.preference import Batch, sample_count
 from h5store.loading.spec import sources_of
+from h5store.storage.folder import replace_file
 from h5store.views.without import removals
 
 LogProbs = NDArray[np.float32]  # a row for each sample, and a column for each of TRL's keys

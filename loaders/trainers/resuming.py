@@ -21,12 +21,12 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, TrainOutput, get_l
 
 from h5store.errors import StateError, UsageError
 from h5store.inspection import tracing
-from h5store.io.folder import replace_file
 from h5store.loaders.loader import RestartableDataLoader
 from h5store.loaders.trainers.arguments import check_sampling
 from h5store.loaders.trainers.fitting import FittingMixin, use_trainer_ranks
 from h5store.loading import epochs
 from h5store.loading.epochs import check_updates
+from h5store.storage.folder import replace_file
 
 
 class ResumingMixin(FittingMixin):

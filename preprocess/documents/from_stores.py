@@ -15,19 +15,15 @@ from typing import cast
 
 import numpy as np
 
+from h5store.core.conditions import Condition
+from h5store.core.samples import START, Column, Fields, Samples, Tokens, unify_columns
+from h5store.core.schema import ColumnInfo, Schema, layout_of
 from h5store.display.text import counted
 from h5store.errors import DataError, Error, UsageError
 from h5store.format import manifest
-from h5store.format.columns import Column, unify_columns
-from h5store.format.conditions import Condition
-from h5store.format.layouts import layout_of
 from h5store.format.manifest import InputFile
-from h5store.format.samples import Fields, Samples
-from h5store.format.schema import ColumnInfo, Schema
-from h5store.format.tokens import START, Tokens
 from h5store.hashing import Indices, digest
 from h5store.interop.token_files import megatron
-from h5store.io.locations import folder_at
 from h5store.opening import open_store
 from h5store.packing.losses import Stats
 from h5store.packing.rules import WRAPPED, rules_of
@@ -51,6 +47,7 @@ from h5store.preprocess.inputs.input import StorageOptions
 from h5store.preprocess.settings import Settings, flag
 from h5store.preprocess.tokenize import tokenizer as tokenizers
 from h5store.source import Source, TokenSource, documents_of
+from h5store.storage.locations import folder_at
 from h5store.urls import is_url
 from h5store.validation import suggest
 from h5store.views.joined import record_differences

@@ -12,8 +12,8 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from h5store.core.samples import Column, as_numpy, check_exact
 from h5store.errors import DataError, RecordError
-from h5store.format.columns import Column, as_numpy, check_exact
 from h5store.hashing import Indices
 from h5store.preprocess.inputs.input import Input, Record, used_value
 from h5store.preprocess.keys import folded

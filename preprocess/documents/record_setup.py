@@ -7,10 +7,9 @@ from functools import partial
 from itertools import chain
 from typing import cast
 
-from h5store.display.runs import Decode
+from h5store.core.schema import ATTACHED_FIELD, LAYOUTS, Schema, id_dtype
+from h5store.display.sample import Decode
 from h5store.errors import UsageError
-from h5store.format.layouts import LAYOUTS
-from h5store.format.schema import ATTACHED_FIELD, Schema, id_dtype
 from h5store.hashing import digest
 from h5store.packing.fit import Fit
 from h5store.preprocess.documents import kept_columns
@@ -31,8 +30,7 @@ from h5store.preprocess.records.record_fn import RecordInputs, identify
 from h5store.preprocess.settings import Settings
 from h5store.preprocess.tokenize import tokenizer as tokenizers
 from h5store.preprocess.tokenize.tokenizer import Loaded, Tokenizer
-from h5store.stores.decoding import decode_bytes
-from h5store.stores.tokenizer import saved_files
+from h5store.tokenizer import decode_bytes, saved_files
 from h5store.validation import suggest
 
 _RECORDS_SEARCHED = 10_000  # for a column that the first records lack

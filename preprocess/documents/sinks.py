@@ -8,15 +8,11 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from h5store.format.columns import Column
-from h5store.format.layouts import layout_of
+from h5store.core.runs import Runs, firsts_of
+from h5store.core.samples import LINE, ORIGINS, START, TARGET, Column, Samples, Tokens
+from h5store.core.schema import ColumnInfo, Schema, layout_of
 from h5store.format.manifest import Manifest, Shard
-from h5store.format.runs import Runs, firsts_of
-from h5store.format.samples import LINE, ORIGINS, Samples
-from h5store.format.schema import ColumnInfo, Schema
-from h5store.format.tokens import START, TARGET, Tokens
 from h5store.hashing import Indices, key
-from h5store.io.folder import Folder
 from h5store.order.shuffle import shuffled
 from h5store.packing.best_fit import best_fit
 from h5store.packing.lengths import length_histogram
@@ -26,6 +22,7 @@ from h5store.preprocess.documents.source import DocumentSource, Sink
 from h5store.shards.document_writer import DocumentWriter
 from h5store.shards.documents import DocumentStore
 from h5store.shards.opening import WRITERS
+from h5store.storage.folder import Folder
 
 _WINDOW_TOKENS, _WINDOW_ROWS = 1 << 21, 256  # best-fit looks at the larger of the two at a time
 _AT_ONCE = 1 << 16  # documents whose places are worked out together

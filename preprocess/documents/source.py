@@ -14,12 +14,11 @@ from typing import NamedTuple, Protocol
 import xxhash
 from pydantic import BaseModel
 
-from h5store.display.runs import Decode
+from h5store.core.samples import Samples
+from h5store.core.schema import LAYOUTS, Schema
+from h5store.display.sample import Decode
 from h5store.errors import DataError, RecordError, UsageError
-from h5store.format.layouts import LAYOUTS
 from h5store.format.manifest import InputFile
-from h5store.format.samples import Samples
-from h5store.format.schema import Schema
 from h5store.packing.fit import Fit, choose_fit
 from h5store.packing.losses import Stats
 from h5store.packing.rules import DETAIL, Rules

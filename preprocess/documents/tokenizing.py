@@ -7,10 +7,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from h5store.core.samples import SECOND, TARGET, Samples, Tokens
+from h5store.core.schema import LAYOUTS
 from h5store.errors import RecordError
-from h5store.format.layouts import LAYOUTS
-from h5store.format.samples import Samples
-from h5store.format.tokens import SECOND, TARGET, Tokens
 from h5store.hashing import Indices
 from h5store.packing import rules as marked
 from h5store.packing import truncation

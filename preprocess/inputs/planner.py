@@ -15,8 +15,8 @@ from typing import Any
 import orjson
 import xxhash
 
+from h5store.core.samples import as_numpy
 from h5store.errors import RecordError
-from h5store.format.columns import as_numpy
 from h5store.preprocess.inputs.formats.registry import FORMATS
 from h5store.preprocess.inputs.input import (
     MB,

@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
 from h5store.errors import DataError, UsageError
-from h5store.io import retries
 from h5store.preprocess.inputs.input import FileSystem, Input
+from h5store.storage import retries
 from h5store.urls import redact
 
 T = TypeVar("T")

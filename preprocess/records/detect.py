@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import chain
 
+from h5store.core.schema import LAYOUTS
 from h5store.errors import DataError, UsageError
-from h5store.format.layouts import LAYOUTS
 from h5store.preprocess.inputs.input import Record
 from h5store.preprocess.keys import KeyRules, folded, is_empty
 from h5store.preprocess.records import cells, presets

@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
+from h5store.core.images import open_image, upright_8_bit
 from h5store.errors import RecordError, UsageError, first_line
-from h5store.format.attachments import open_image, upright_8_bit
 from h5store.preprocess.chat.turns import Message
 from h5store.preprocess.settings import Settings
 from h5store.preprocess.tokenize.encoding import Text

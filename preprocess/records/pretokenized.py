@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from h5store.core.samples import TARGET, Tokens
+from h5store.core.schema import IGNORE
 from h5store.errors import RecordError
-from h5store.format.schema import IGNORE
-from h5store.format.tokens import TARGET, Tokens
 from h5store.hashing import Indices
 from h5store.preprocess.records.cells import Values
 

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import jinja2
 
+from h5store.core.schema import LAYOUTS
 from h5store.errors import UsageError
-from h5store.format.layouts import LAYOUTS
 from h5store.preprocess import chat
 from h5store.preprocess.chat.markers import REASONING_TAG
 from h5store.preprocess.chat.sandbox import variable_names

@@ -10,8 +10,6 @@ from h5store.errors import Error, StoreError, UsageError
 from h5store.format import manifest
 from h5store.format.manifest import Manifest
 from h5store.hashing import digest
-from h5store.io import publish
-from h5store.io.folder import WORK, Folder
 from h5store.preprocess.documents.source import changes
 from h5store.preprocess.inputs.input import Input, few
 from h5store.preprocess.inputs.reading import read_once
@@ -20,6 +18,8 @@ from h5store.preprocess.run.executors import Pool
 from h5store.preprocess.run.finalize import clean_up, finish
 from h5store.preprocess.run.receipts import Claim, Run
 from h5store.preprocess.run.scheduler import Part
+from h5store.storage import publish
+from h5store.storage.folder import WORK, Folder
 
 _log = logging.getLogger("h5store")
 Manifests = dict[str, Manifest]  # by split

@@ -8,16 +8,16 @@ from itertools import accumulate
 
 import xxhash
 
+from h5store.core.schema import ColumnInfo
 from h5store.errors import DataError, StoreError
 from h5store.format import manifest
 from h5store.format.manifest import Manifest
-from h5store.format.schema import ColumnInfo
-from h5store.io import publish
-from h5store.io.folder import WORK, Folder
 from h5store.packing.losses import Stats
 from h5store.preprocess.documents.source import recorded_settings
 from h5store.preprocess.run import receipts
 from h5store.preprocess.run.receipts import Receipt, Run
+from h5store.storage import publish
+from h5store.storage.folder import WORK, Folder
 
 
 class _Results:

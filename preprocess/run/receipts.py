@@ -7,12 +7,12 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel
 
+from h5store.core.schema import ColumnInfo
 from h5store.format.manifest import Shard
-from h5store.format.schema import ColumnInfo
 from h5store.hashing import digest
-from h5store.io.folder import WORK, Folder
 from h5store.packing.losses import Stats
 from h5store.preprocess.documents.source import Covered, DocumentSource
+from h5store.storage.folder import WORK, Folder
 
 CLAIM = f"{WORK}/claim.json"
 # Raise this when some input gives other shards than before. Finished tasks of an unfinished job

@@ -15,8 +15,6 @@ from tqdm.auto import tqdm
 
 from h5store.errors import DataError, Error, RecordError
 from h5store.hashing import digest
-from h5store.io import publish
-from h5store.io.folder import WORK, Folder
 from h5store.preprocess.documents.from_records import changed_while_read
 from h5store.preprocess.documents.sinks import shard_sink
 from h5store.preprocess.documents.source import Covered, DocumentSource, Task
@@ -25,6 +23,8 @@ from h5store.preprocess.run import receipts
 from h5store.preprocess.run.executors import Pool
 from h5store.preprocess.run.receipts import Output, Receipt, Run
 from h5store.preprocess.tokenize.engines import FastMismatch
+from h5store.storage import publish
+from h5store.storage.folder import WORK, Folder
 from h5store.urls import redact
 
 _log = logging.getLogger("h5store")

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, TypeVar, cast
 import numpy as np
 import orjson
 
+from h5store.core.samples import TARGET, Tokens
 from h5store.errors import RecordError
-from h5store.format.tokens import TARGET, Tokens
 from h5store.preprocess.tokenize.engine_choice import engine_for
 from h5store.preprocess.tokenize.engines import Engine, Spans, replace_sequences
 from h5store.preprocess.tokenize.tokenizer import Tokenizer

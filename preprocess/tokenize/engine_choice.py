@@ -15,7 +15,7 @@ from h5store.preprocess.tokenize.engines import (
 from h5store.preprocess.tokenize.fast_bpe import FastBpeEngine
 from h5store.preprocess.tokenize.tokenizer import Tokenizer
 from h5store.preprocess.tokenize.word_cache import WordCacheEngine
-from h5store.stores.decoding import BYTES
+from h5store.tokenizer import BYTES
 
 _built: dict[tuple[str, bool, bool], Engine] = {}
 _building = threading.Lock()

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 import orjson
 
+from h5store.core.samples import TARGET, Ids, Tokens
 from h5store.errors import RecordError
-from h5store.format.tokens import TARGET, Ids, Tokens
 from h5store.preprocess.tokenize.tokenizer import Tokenizer
-from h5store.stores.decoding import BYTES, BYTES_EOS, BYTES_EOS_TEXT
+from h5store.tokenizer import BYTES, BYTES_EOS, BYTES_EOS_TEXT
 
 Spans = Sequence[tuple[int, int]]
 

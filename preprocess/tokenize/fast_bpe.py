@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 import orjson
 
+from h5store.core.runs import Runs
+from h5store.core.samples import TARGET, Tokens
 from h5store.errors import RecordError
-from h5store.format.runs import Runs
-from h5store.format.tokens import TARGET, Tokens
 from h5store.preprocess.tokenize.engines import FastEngine, FastMismatch, Spans, TokenizersEngine
 from h5store.preprocess.tokenize.token_sizes import SPACE, SPACE_TO_SYMBOL, token_sizes
-from h5store.stores.tokenizer import PROBE
+from h5store.tokenizer import PROBE
 
 # For `(?i:'s)`, the regular expressions of `tokenizers` take the long s as an s. fastokens' do not.
 _LONG_S = "\u017f"

@@ -7,11 +7,13 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from xxhash import xxh3_64_hexdigest as _hashed
 
+from h5store.core.schema import TokenizerInfo
 from h5store.errors import UsageError
-from h5store.format.schema import TokenizerInfo
 from h5store.hashing import digest
-from h5store.stores.decoding import BYTES, BYTES_EOS, BYTES_EOS_TEXT
-from h5store.stores.tokenizer import (
+from h5store.tokenizer import (
+    BYTES,
+    BYTES_EOS,
+    BYTES_EOS_TEXT,
     PROBE,
     bare_ids,
     probe_ids,
@@ -19,7 +21,7 @@ from h5store.stores.tokenizer import (
     special_tokens,
     tokenizer_info,
 )
-from h5store.stores.tokenizer import load as load
+from h5store.tokenizer import load as load
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase

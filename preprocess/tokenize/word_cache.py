@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from h5store.format.tokens import Tokens
+from h5store.core.samples import Tokens
 from h5store.preprocess.tokenize.engines import FastEngine, FastMismatch, TokenizersEngine
-from h5store.stores.tokenizer import PROBE
+from h5store.tokenizer import PROBE
 
 _SEPARATORS = " \t\n\r"
 # What these do to a word does not depend on the words around it.

@@ -7,15 +7,15 @@ import pytest
 from made import documents_of, numbers
 
 import h5store
-from h5store.format import lazy_lines, manifest
-from h5store.format.lazy_lines import LazyLines
+from h5store.format import manifest
+from h5store.format.manifest import LazyLines
 from h5store.hashing import canonical, digest, digest_in_parts, digest_with_list
 
 
 @pytest.fixture
 def path(tmp_path, monkeypatch):
     monkeypatch.setattr(manifest, "_LAZY_BYTES", 500)
-    monkeypatch.setattr(lazy_lines, "_BLOCK_LINES", 5)
+    monkeypatch.setattr(manifest, "_BLOCK_LINES", 5)
     numbers(tmp_path, 50, shard_rows=4)
     return tmp_path / "manifest.json"
 

@@ -13,7 +13,6 @@ from token_samples import DOCUMENTS, EOS, IDS, REAL, TEXTS, ids_of, megatron
 
 import h5store
 from h5store import StoreError, UsageError
-from h5store.interop.token_files import index as paging
 from h5store.interop.token_files import store as token_store
 from h5store.numpy import Dataset, Loader, Mixture
 
@@ -56,9 +55,9 @@ def test_rows_hold_every_token_once_whatever_the_pages(
     nested = [*nested[:1], [[7]], *nested[1:]]  # some documents are empty, but never all
     documents = [[token for sequence in document for token in sequence] for document in nested]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(paging, "PAGE_DOCUMENTS", 2)
-        patch.setattr(paging, "_FEW", 3)
-        patch.setattr(paging, "_WHOLE_DOCUMENTS", sum(paging._whole_sizes) + whole)
+        patch.setattr(token_store, "PAGE_DOCUMENTS", 2)
+        patch.setattr(token_store, "_FEW", 3)
+        patch.setattr(token_store, "_WHOLE_DOCUMENTS", sum(token_store._whole_sizes) + whole)
         patch.setattr(token_store, "SHARD_TOKENS", 5)
         path = megatron(tmp_path_factory.mktemp("megatron") / "a", nested, dtype)
         dataset = Dataset(path, tokenizer="bytes")

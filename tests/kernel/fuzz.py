@@ -17,8 +17,7 @@ from pathlib import Path
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from h5store.format.layouts import TEXT
-from h5store.format.schema import Schema
+from h5store.core.schema import TEXT, Schema
 from h5store.kernel.compiled import HASH, fields_of
 
 SOURCES = sorted((Path(__file__).parents[2] / "h5store" / "kernel").glob("*.c"))

@@ -14,15 +14,13 @@ from token_samples import megatron
 
 import h5store
 from h5store import kernel
+from h5store.core.runs import Runs
+from h5store.core.samples import Fields, Tokens
+from h5store.core.schema import LAYOUTS, Schema
 from h5store.format.blocks import to_records
-from h5store.format.layouts import LAYOUTS
-from h5store.format.runs import Runs
-from h5store.format.samples import Fields
-from h5store.format.schema import Schema
-from h5store.format.tokens import Tokens
-from h5store.io.files import DISK
 from h5store.kernel import portable
 from h5store.kernel.arguments import RowForm
+from h5store.storage.files import DISK
 
 compiled = pytest.importorskip("h5store.kernel.compiled")
 

@@ -231,7 +231,7 @@ def test_a_failure_in_the_background_comes_with_its_own_batch(web, tmp_path, cac
 @pytest.mark.parametrize("cached", [False, True])
 def test_threads_end_with_the_pass_even_between_retries(web, tmp_path, monkeypatch, cached):
     dataset = h5numpy.Dataset(f"{web.url}/numbers", cache_dir=tmp_path if cached else None)
-    monkeypatch.setattr("h5store.io.retries.PAUSES", (100,))
+    monkeypatch.setattr("h5store.storage.retries.PAUSES", (100,))
     web.spoil = lambda _, path: None if "-00000-" in path else 503
     batches = iter(h5numpy.Loader(dataset, 4))
     next(batches)

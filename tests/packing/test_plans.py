@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from made import documents_of, ids_of, read
 
-from h5store.format.tokens import START
+from h5store.core.samples import START
 from h5store.hashing import digest
 from h5store.order.selection import Listed
 from h5store.packing import plans

@@ -16,8 +16,8 @@ from made import document_schema, documents_of, numbers, read, store_of
 
 import h5store
 from h5store import StoreError
+from h5store.core.runs import Runs
 from h5store.format import blocks
-from h5store.format.runs import Runs
 from h5store.numpy import Dataset
 from h5store.validation import read_yaml
 

@@ -8,11 +8,11 @@ from made import column, document_schema, documents_of, in_memory, read
 
 import h5store
 from h5store import DataError, UsageError
+from h5store.core.samples import SECOND, TARGET
 from h5store.format.manifest import InputFile
-from h5store.format.tokens import SECOND, TARGET
-from h5store.io.folder import Folder
 from h5store.shards import document_writer, table_reader
 from h5store.shards.writer import new_store
+from h5store.storage.folder import Folder
 
 both = pytest.mark.parametrize("compress", [False, True])
 

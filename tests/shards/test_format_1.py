@@ -16,12 +16,12 @@ from faults import FAST, corpus, flip, manifest_of, rewrite
 from made import column_of, jsonl, numbers, store_of
 
 import h5store
-from h5store.format.samples import Samples
-from h5store.format.schema import Field, Schema
-from h5store.io.folder import Folder
+from h5store.core.samples import Samples
+from h5store.core.schema import Field, Schema
 from h5store.loaders import HDF5Dataset, RestartableDataLoader
 from h5store.preprocess import prepare
 from h5store.shards.writer import new_store
+from h5store.storage.folder import Folder
 
 pytestmark = pytest.mark.filterwarnings("ignore::h5store.preprocess.api.SummaryWarning")
 

@@ -11,7 +11,7 @@ from made import column_of, documents_of, numbers
 
 import h5store
 from h5store import StateError, UsageError
-from h5store.format.conditions import Condition
+from h5store.core.conditions import Condition
 from h5store.order.selection import Ranges
 from h5store.views.recipes import rebuild
 from h5store.views.view import View

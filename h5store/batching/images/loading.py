@@ -29,12 +29,12 @@ from h5store.batching.images.slots import (
 )
 from h5store.batching.images.transforms import Rng, Spec, Transform, parse
 from h5store.batching.request import Padding
+from h5store.core.images import open_image, to_rgb
+from h5store.core.samples import Fields
 from h5store.errors import DataError, UsageError, first_line
-from h5store.format.attachments import open_image, to_rgb
-from h5store.format.samples import Fields
 from h5store.interop.modelzoo.rows import SLOTS, is_model_zoo
-from h5store.io.folder import Location
 from h5store.source import Source
+from h5store.storage.folder import Location
 from h5store.validation import integer
 
 # An image processor gives these to its processor, which turns them into slots. No model takes them.

@@ -14,8 +14,8 @@ from PIL import Image
 from pydantic import PositiveFloat, PositiveInt
 
 from h5store.batching.backend import Backend
+from h5store.core.schema import Model
 from h5store.errors import UsageError
-from h5store.format.schema import Model
 from h5store.validation import explain, suggest
 
 AnyImage = Any  # one of Pillow's, or after to_tensor, an array of [channels, height, width]

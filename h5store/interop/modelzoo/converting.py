@@ -11,10 +11,10 @@ import numpy as np
 import xxhash
 
 from h5store import opening
+from h5store.core.samples import Fields
+from h5store.core.schema import ATTACHED_FIELD, Arrays, Json, Schema
 from h5store.errors import DataError, StoreError, UsageError
 from h5store.format import manifest
-from h5store.format.samples import Fields
-from h5store.format.schema import ATTACHED_FIELD, Arrays, Json, Schema
 from h5store.hashing import Indices
 from h5store.interop.modelzoo.features import PARAMS, SPANS, read_params, setting
 from h5store.interop.modelzoo.files import PATHS
@@ -27,10 +27,10 @@ from h5store.interop.modelzoo.rows import (
     kind_of,
     next_token_prefixes,
 )
-from h5store.io.folder import Folder, Location, StorageOptions, export_folder
-from h5store.io.locations import folder_at
 from h5store.shards.writer import new_store
 from h5store.source import Source, Store, Stores
+from h5store.storage.folder import Folder, Location, StorageOptions, export_folder
+from h5store.storage.locations import folder_at
 
 _BLOCK_BYTES = 4 << 20
 _SHARD_TOKENS = 1 << 24

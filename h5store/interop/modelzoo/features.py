@@ -6,11 +6,10 @@ from typing import TypeVar
 
 from pydantic import ValidationError
 
+from h5store.core.schema import ATTACHED, MODEL_ZOO, Field, Json, Schema, TokenizerInfo
 from h5store.errors import StoreError, UsageError
-from h5store.format.layouts import MODEL_ZOO
-from h5store.format.schema import ATTACHED, Field, Json, Schema, TokenizerInfo
 from h5store.interop.modelzoo.files import PATHS, DatasetType
-from h5store.io.folder import Folder
+from h5store.storage.folder import Folder
 from h5store.validation import explain
 
 T = TypeVar("T")

@@ -3,18 +3,19 @@
 import atexit
 import contextlib
 import importlib.util
+import io
 import math
 import os
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import h5py
 import numpy as np
 
+from h5store.core.runs import Array
 from h5store.errors import StoreError
-from h5store.format.runs import Array
 from h5store.interop.plain_file import PlainFile
-from h5store.io.files import Descriptor, OpenFiles
+from h5store.storage.files import Descriptor, OpenFiles
 
 # Inflating is most of a read, and ISA-L does it much faster.
 zlib = importlib.import_module("isal.isal_zlib" if importlib.util.find_spec("isal") else "zlib")
@@ -135,7 +136,7 @@ os.register_at_fork(after_in_child=ModelZooShard.pool.close)
 atexit.register(ModelZooShard.pool.close)  # HDF5 would do it when Python can no longer answer
 
 
-class _Unlocked:
+class _Unlocked(io.FileIO):
     """The file that h5py sees. Given a file object, HDF5 takes no lock.
 
     With `locking=False` it would refuse a shard that the user's own h5py has open, and theirs
@@ -143,19 +144,11 @@ class _Unlocked:
     """
 
     def __init__(self, descriptor: Descriptor) -> None:
-        self._descriptor, self._position = descriptor, 0
+        super().__init__(descriptor.number, closefd=False)
+        self._descriptor = descriptor  # which stays open for as long as this does
 
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> None:
-        self._position = offset + (os.fstat(self._descriptor.number).st_size if whence else 0)
-
-    def tell(self) -> int:
-        return self._position
-
-    def read(self, size: int) -> bytes:
-        return os.pread(self._descriptor.number, size, self._position)  # HDF5 seeks before each
-
-    def readinto(self, buffer: memoryview) -> int:
-        count = os.preadv(self._descriptor.number, [buffer], self._position)
+    def readinto(self, buffer: Any) -> int:
+        count = super().readinto(buffer) or 0
         if count < len(buffer):
             raise OSError("it is cut short, or is not HDF5")  # h5py would not look at the count
         return count

@@ -7,20 +7,18 @@ from itertools import chain, groupby
 
 import numpy as np
 
+from h5store.core.runs import Partition, Runs, firsts_of, groups
+from h5store.core.samples import Column, Fields, Samples
+from h5store.core.schema import MODEL_ZOO, Arrays, Json, Schema
 from h5store.errors import StoreError, UsageError
-from h5store.format.columns import Column
-from h5store.format.layouts import MODEL_ZOO
-from h5store.format.runs import Partition, Runs, firsts_of, groups
-from h5store.format.samples import Fields, Samples
-from h5store.format.schema import Arrays, Json, Schema
 from h5store.hashing import Indices, digest
 from h5store.interop.modelzoo.features import PARAMS, read_params, schema_of, setting
 from h5store.interop.modelzoo.files import PATHS, REPAIR, ModelZooShard
 from h5store.interop.modelzoo.rows import understood
-from h5store.io.cache import Cache
-from h5store.io.folder import Folder
 from h5store.shards.rows import field_columns
 from h5store.source import Source, check_all
+from h5store.storage.cache import Cache
+from h5store.storage.folder import Folder
 from h5store.views.joined import Joined
 
 NO_IMAGE = "None"

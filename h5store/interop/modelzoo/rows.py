@@ -7,12 +7,19 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from h5store.core.runs import Array, Runs, pad_runs
+from h5store.core.samples import PAD_ID, START, TARGET, Fields, Samples, Tokens, Values
+from h5store.core.schema import (
+    IGNORE,
+    MODEL_ZOO,
+    PREFERENCE,
+    TEXT,
+    Arrays,
+    Layout,
+    Schema,
+    layout_of,
+)
 from h5store.errors import StoreError
-from h5store.format.layouts import MODEL_ZOO, PREFERENCE, TEXT, Layout, layout_of
-from h5store.format.runs import Array, Runs, pad_runs
-from h5store.format.samples import PAD_ID, Fields, Samples, Values
-from h5store.format.schema import IGNORE, Arrays, Schema
-from h5store.format.tokens import START, TARGET, Tokens
 from h5store.hashing import Indices
 from h5store.interop.modelzoo.features import CAUSAL, LLAVA, SPANS
 from h5store.source import Source, Wrapper

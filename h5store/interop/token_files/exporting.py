@@ -7,16 +7,14 @@ from typing import IO
 
 import numpy as np
 
+from h5store.core.samples import START, TARGET, Fields, Tokens
+from h5store.core.schema import Json, layout_of
 from h5store.errors import DataError, UsageError
-from h5store.format.layouts import layout_of
-from h5store.format.samples import Fields
-from h5store.format.schema import Json
-from h5store.format.tokens import START, TARGET, Tokens
 from h5store.hashing import Indices
 from h5store.interop.token_files import megatron
-from h5store.io.folder import WORK, Folder, Location, StorageOptions, export_folder
 from h5store.opening import open_store
 from h5store.source import Source, Stores
+from h5store.storage.folder import WORK, Folder, Location, StorageOptions, export_folder
 
 _IDS, _INDEX = f"tokens{megatron.IDS}", f"tokens{megatron.INDEX}"
 _BLOCK_TOKENS, _BLOCK_DOCUMENTS = 1 << 21, 1 << 16

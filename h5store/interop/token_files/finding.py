@@ -13,7 +13,7 @@ from h5store.errors import StoreError, UsageError
 from h5store.interop.token_files import datatrove, megatron, olmo
 from h5store.interop.token_files.flat import NO_EOS, EosIndex, open_flat
 from h5store.interop.token_files.store import TokenFileStore
-from h5store.stores.tokenizer import NamedTokenizer
+from h5store.tokenizer import NamedTokenizer
 from h5store.urls import is_url, redact
 from h5store.validation import integer
 

@@ -13,9 +13,14 @@ from h5store.errors import StoreError, UsageError
 from h5store.hashing import Indices, digest
 from h5store.interop.plain_file import PlainFile
 from h5store.interop.token_files import datatrove, olmo
-from h5store.interop.token_files.index import DocumentIndex, ListedIndex
-from h5store.interop.token_files.store import REPAIR, IdFile, TokenFileStore
-from h5store.stores.tokenizer import NamedTokenizer
+from h5store.interop.token_files.store import (
+    REPAIR,
+    DocumentIndex,
+    IdFile,
+    ListedIndex,
+    TokenFileStore,
+)
+from h5store.tokenizer import NamedTokenizer
 
 NO_EOS = -1  # each file is one document
 

@@ -8,10 +8,9 @@ import numpy as np
 from h5store.errors import StoreError
 from h5store.hashing import Indices, digest
 from h5store.interop.plain_file import PlainFile
-from h5store.interop.token_files.index import DocumentIndex
-from h5store.interop.token_files.store import REPAIR, IdFile, TokenFileStore
-from h5store.io.folder import Folder
-from h5store.stores.tokenizer import NamedTokenizer
+from h5store.interop.token_files.store import REPAIR, DocumentIndex, IdFile, TokenFileStore
+from h5store.storage.folder import Folder
+from h5store.tokenizer import NamedTokenizer
 
 INDEX, IDS = ".idx", ".bin"
 MAGIC, VERSION = b"MMIDIDX\0\0", 1

@@ -9,8 +9,7 @@ import zlib
 import numpy as np
 
 from h5store.errors import StoreError
-from h5store.interop.token_files.index import ListedIndex
-from h5store.interop.token_files.store import REPAIR, IdFile
+from h5store.interop.token_files.store import REPAIR, IdFile, ListedIndex
 
 _IDS = re.compile(r"(input|token)_ids(?=[^/]*\.npy$)")
 _MASK = re.compile(r"labels?_mask(?=[^/]*\.npy$)")

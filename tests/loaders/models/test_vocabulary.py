@@ -5,7 +5,7 @@ from made import GPT2, SMOLLM, document_schema, documents_of, pretrained, store_
 from tiny_models import TEXTS, tiny
 
 import h5store
-from h5store.format.schema import TokenizerInfo
+from h5store.core.schema import TokenizerInfo
 from h5store.loaders import HDF5Dataset, Mixture, RestartableDataLoader
 from h5store.loaders.models.vocabulary import check_tokenizer
 

@@ -8,7 +8,7 @@ from made import GPT2, pretrained
 from PIL import Image
 from transformers import CLIPImageProcessorPil, Idefics3ImageProcessorPil
 
-from h5store.format.attachments import open_image, to_rgb
+from h5store.core.images import open_image, to_rgb
 from h5store.loaders import HDF5Dataset
 from h5store.preprocess import prepare
 from h5store.preprocess.records.images import ImageReader

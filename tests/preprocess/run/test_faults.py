@@ -31,8 +31,8 @@ from made import jsonl
 import h5store
 from h5store import StoreError
 from h5store.cli import main
-from h5store.io.folder import Folder
 from h5store.preprocess import prepare
+from h5store.storage.folder import Folder
 
 pytestmark = pytest.mark.filterwarnings("ignore::h5store.preprocess.api.SummaryWarning")
 

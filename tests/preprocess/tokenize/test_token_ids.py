@@ -13,8 +13,8 @@ from made import GPT2, SMOLLM, documents, pretrained, store_of, targets
 from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_tokenizers, trainers
 from transformers import GemmaTokenizer, LlamaTokenizer, PreTrainedTokenizerFast
 
+from h5store.core.samples import TARGET
 from h5store.errors import UsageError
-from h5store.format.tokens import TARGET
 from h5store.preprocess.tokenize import word_cache
 from h5store.preprocess.tokenize.encoding import Encoder, Text
 from h5store.preprocess.tokenize.tokenizer import copy_of, describe

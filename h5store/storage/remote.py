@@ -11,9 +11,9 @@ from functools import partial
 from typing import IO, TYPE_CHECKING, Any, TypeVar
 
 from h5store.errors import StoreError, UsageError
-from h5store.io import system
-from h5store.io.folder import Folder
-from h5store.io.retries import is_final, retried, status_of
+from h5store.storage import system
+from h5store.storage.folder import Folder
+from h5store.storage.retries import is_final, retried, status_of
 from h5store.urls import redact, scrub
 
 if TYPE_CHECKING:

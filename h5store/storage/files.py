@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 
 from h5store.errors import StoreError
 from h5store.hashing import Indices
-from h5store.io import system
-from h5store.io.folder import Folder
-from h5store.io.remote import RemoteFolder
+from h5store.storage import system
+from h5store.storage.folder import Folder
+from h5store.storage.remote import RemoteFolder
 
 _COLD_BATCHES = 64  # to keep reading ahead for, after a read had to wait for the disk
 # The page cache is several times faster than these.

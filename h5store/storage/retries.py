@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from h5store.errors import Error
-from h5store.io import background
+from h5store.storage import background
 
 T = TypeVar("T")
 

@@ -17,7 +17,7 @@ import xxhash
 from h5store.errors import StoreError
 from h5store.format import manifest
 from h5store.format.manifest import REPAIR, InputFile, Manifest, Shard
-from h5store.io.folder import WORK, Folder
+from h5store.storage.folder import WORK, Folder
 
 _OURS = re.compile(f"{manifest.SHARD}|{manifest.REJECTED}|{manifest.INPUTS}|{manifest.TOKENIZER}")
 

@@ -1,23 +1,25 @@
-"""Load a tokenizer by name, and say what a store records of it."""
+"""Load a tokenizer by name or from a store, and say what a store records of it."""
 
+import json
 import os
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import orjson
 from xxhash import xxh3_64_hexdigest
 
-from h5store.errors import UsageError, first_line
-from h5store.format import manifest
-from h5store.format.layouts import layout_of
-from h5store.format.schema import TokenizerInfo
+from h5store.core.schema import TokenizerInfo, layout_of
+from h5store.errors import StoreError, UsageError, first_line
+from h5store.format.manifest import NAME, TOKENIZER
 from h5store.hashing import digest
-from h5store.io.folder import Folder
-from h5store.io.publish import read_manifest
 from h5store.source import Source
-from h5store.stores.decoding import BYTES, BYTES_EOS, decode_bytes
+from h5store.storage.folder import Folder
+from h5store.storage.publish import read_manifest
+
+BYTES = "bytes"  # the built-in tokenizer: UTF-8 bytes, and this id for EOS and padding
+BYTES_EOS, BYTES_EOS_TEXT = 256, "<eos>"
 
 # Part of every tokenizer's fingerprint, so it never changes.
 PROBE = (
@@ -40,7 +42,7 @@ class NamedTokenizer:
         merges = "" if loaded is None else rules_as_json(loaded)[1]
         self.info = tokenizer_info(loaded, self.name, merges)
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return self.__dict__ | {"_loaded": None}
 
     def load(self) -> Any:
@@ -85,9 +87,9 @@ def load(name: str, trust_remote_code: bool) -> Any:
     if name == BYTES:
         return None
     path = os.path.expanduser(name)
-    if os.path.isfile(os.path.join(path, manifest.NAME)):  # a store lends its tokenizer
+    if os.path.isfile(os.path.join(path, NAME)):  # a store lends its tokenizer
         lender = read_manifest(Folder(path))
-        saved = lender and lender.file(manifest.TOKENIZER)
+        saved = lender and lender.file(TOKENIZER)
         if saved:
             path = os.path.join(path, saved)
 
@@ -167,3 +169,47 @@ def rules_as_json(loaded: Any) -> tuple[str, str]:
     rules |= BARE_IDS_ONLY
     merges = xxh3_64_hexdigest(orjson.dumps(rules["model"].get("merges")))
     return orjson.dumps(rules).decode(), merges
+
+
+def decoder(store: Source) -> Callable[[list[int]], str]:
+    """Return what turns ids into text, by the tokenizer that is saved in a store."""
+    files = {name.partition("/")[2]: data for name, data in store.tokenizer_files().items()}
+    if not files:
+        if store.schema.tokenizer and store.schema.tokenizer.name == BYTES:
+            return decode_bytes
+        raise UsageError(f"{store.path} holds no tokenizer, so its ids cannot be decoded.")
+    try:
+        return _decoder_of(files)
+    except Exception as error:  # neither library has a class of its own for this
+        raise StoreError(f"Cannot load the tokenizer of {store.path}: {error}.") from error
+
+
+def _decoder_of(files: dict[str, bytes]) -> Callable[[list[int]], str]:
+    if "tokenizer.json" in files:
+        from tokenizers import Tokenizer
+
+        fast = Tokenizer.from_buffer(files["tokenizer.json"])
+        return lambda ids: str(fast.decode(ids, skip_special_tokens=False))
+
+    from transformers import AutoTokenizer
+
+    with tempfile.TemporaryDirectory() as copy:
+        for name, data in files.items():
+            Path(copy, name).parent.mkdir(parents=True, exist_ok=True)
+            Path(copy, name).write_bytes(data)
+        _drop_file_names(Path(copy, "tokenizer_config.json"))
+        slow = AutoTokenizer.from_pretrained(copy, trust_remote_code=False)
+    return lambda ids: str(slow.decode(ids))
+
+
+def _drop_file_names(config: Path) -> None:
+    """transformers 4 would read a vocabulary from any path that a store's config names."""
+    if config.exists():
+        settings = json.loads(config.read_bytes())
+        kept = {name: value for name, value in settings.items() if not name.endswith("_file")}
+        config.write_text(json.dumps(kept))
+
+
+def decode_bytes(ids: Sequence[int]) -> str:
+    data = b"".join(bytes([i]) if i < BYTES_EOS else BYTES_EOS_TEXT.encode() for i in ids)
+    return data.decode(errors="replace")

@@ -1,6 +1,5 @@
-"""A row's images as one run of bytes: each is its size, as 8 little-endian bytes, then itself."""
+"""Open images safely, and show them as a viewer does."""
 
-from collections.abc import Iterable
 from os import PathLike
 from typing import IO, TYPE_CHECKING
 
@@ -61,16 +60,3 @@ def to_rgb(image: "PILImage", keep_alpha: bool = False) -> "PILImage":
             return image
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
     return image if image.mode == "RGB" else image.convert("RGB")
-
-
-def join(items: Iterable[bytes]) -> bytes:
-    return b"".join(len(item).to_bytes(8, "little") + item for item in items)
-
-
-def split(data: bytes) -> list[bytes]:
-    items, start = [], 0
-    while start < len(data):
-        stop = start + 8 + int.from_bytes(data[start : start + 8], "little")
-        items.append(data[start + 8 : stop])
-        start = stop
-    return items

@@ -11,7 +11,7 @@ from functools import partial
 from typing import IO, Any
 
 from h5store.errors import StoreError, UsageError
-from h5store.io import system
+from h5store.storage import system
 from h5store.urls import is_url
 
 WORK = ".h5store-work"  # temporary files and receipts; gone once the store is whole

@@ -16,11 +16,11 @@ from made import column, command, document_schema, ids_of, in_memory, jsonl
 
 import h5store
 from h5store import StoreError
-from h5store.io import background
-from h5store.io.locations import folder_at
 from h5store.loaders import HDF5Dataset, RestartableDataLoader
 from h5store.preprocess import prepare
 from h5store.shards.writer import new_store
+from h5store.storage import background
+from h5store.storage.locations import folder_at
 from h5store.urls import redact
 from h5store.views.view import View
 from h5store.views.where import matching

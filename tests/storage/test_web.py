@@ -11,8 +11,8 @@ from made import jsonl, numbers
 
 import h5store
 from h5store import StoreError, UsageError
-from h5store.io import background, remote, retries
 from h5store.preprocess import prepare
+from h5store.storage import background, remote, retries
 
 pytest.importorskip("aiohttp")
 

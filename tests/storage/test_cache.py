@@ -9,8 +9,8 @@ from faults import Child, before_each_change, break_locks, flip, forked, manifes
 from made import numbers
 
 import h5store
-from h5store.io.cache import Cache, parse_size
-from h5store.io.folder import Folder
+from h5store.storage.cache import Cache, parse_size
+from h5store.storage.folder import Folder
 
 
 @pytest.fixture

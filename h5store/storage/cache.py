@@ -16,8 +16,8 @@ import xxhash
 
 from h5store.errors import StoreError, UsageError
 from h5store.format.manifest import REPAIR, SHARD, Shard
-from h5store.io import background, system
-from h5store.io.folder import Folder, temporary
+from h5store.storage import background, system
+from h5store.storage.folder import Folder, temporary
 
 _COPY_OR_DRAFT = re.compile(SHARD + r"(\.[0-9a-f]{8}\.tmp)?")
 

@@ -4,8 +4,8 @@ import os
 import re
 
 from h5store.errors import UsageError
-from h5store.io.folder import Folder, Location, StorageOptions
-from h5store.io.remote import RemoteFolder
+from h5store.storage.folder import Folder, Location, StorageOptions
+from h5store.storage.remote import RemoteFolder
 from h5store.urls import is_url, redact
 
 # What is left of a URL that went through pathlib, or a chain that ends in a plain path.

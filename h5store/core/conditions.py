@@ -16,9 +16,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from h5store.core.samples import Column
+from h5store.core.schema import ColumnInfo
 from h5store.errors import UsageError
-from h5store.format.columns import Column
-from h5store.format.schema import ColumnInfo
 from h5store.hashing import Indices
 from h5store.validation import suggest
 

@@ -3,7 +3,7 @@ import threading
 
 import pytest
 
-from h5store.io.background import map_ahead
+from h5store.storage.background import map_ahead
 
 
 @pytest.mark.parametrize("kind", [ValueError, SystemExit])

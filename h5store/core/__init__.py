@@ -1,0 +1,1 @@
+"""The types that every part shares: samples, runs of numbers, schemas and filters."""

@@ -1,1 +1,0 @@
-"""Folders, object storage and the shard cache, and checked reads and writes of shards."""

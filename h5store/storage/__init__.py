@@ -1,0 +1,1 @@
+"""Where stores lie: folders, buckets, open files, the cache, and threads that fetch ahead."""

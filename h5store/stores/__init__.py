@@ -1,1 +1,0 @@
-"""Stores of every file format behind one interface, and views of them."""

@@ -97,6 +97,8 @@ class BlockReader:
     def _open(self, shards: Indices) -> bool:
         """Put the files of some shards in the kernel's table. Say whether that added any."""
         closed = shards[self._table[shards, 0] < 0]
+        if len(closed) and len(np.unique(shards)) > ShardFile.pool.budget:
+            return False  # the last of them would close the first
         added = False
         for shard in dict.fromkeys(closed.tolist()):
             file, entry = self.files[shard], self._table[shard]

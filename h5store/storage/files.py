@@ -47,9 +47,13 @@ class OpenFiles:
     def __iter__(self) -> Iterator["File"]:
         return filter(None, [reference() for reference in list(self._files)])
 
+    @property
+    def budget(self) -> int:
+        return system.open_file_budget(self._most)
+
     def add(self, file: "File") -> None:
         self._files.append(weakref.ref(file))
-        while len(self._files) > system.open_file_budget(self._most):
+        while len(self._files) > self.budget:
             oldest = self._files.popleft()()
             if oldest:
                 oldest.close()

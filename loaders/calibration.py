@@ -23,7 +23,7 @@ from h5store.loaders.evaluation import OnceLoader, OnceSampler
 from h5store.loading.mixture import slots_by_source
 from h5store.opening import open_store
 from h5store.order.shuffle import shuffled
-from h5store.packing.rules import rules_of
+from h5store.packing.fit import rules_of
 from h5store.source import Source
 from h5store.views.view import View
 

@@ -15,8 +15,7 @@ from h5store.loaders.dataset import HDF5Dataset, Mixture
 from h5store.loaders.device import Device
 from h5store.loaders.loader import RestartableDataLoader
 from h5store.loaders.models.vocabulary import check_tokenizer
-from h5store.loading.sources import size_of
-from h5store.loading.spec import Batched, check_backend
+from h5store.loading.spec import Batched, check_backend, size_of
 from h5store.packing.truncation import EMPTY
 from h5store.preprocess import Settings, prepare
 from h5store.preprocess.api import SummaryWarning, settings_and_loaded

@@ -12,13 +12,12 @@ from h5store.batching.batcher import make_filler
 from h5store.batching.request import requests_of
 from h5store.errors import UsageError
 from h5store.hashing import Indices
-from h5store.loaders.base_loader import TorchLoader
 from h5store.loaders.dataset import Mixture
 from h5store.loaders.device import Device
 from h5store.loaders.guards import refuse_accelerate
+from h5store.loaders.loader import TorchLoader
 from h5store.loaders.sampler import RankSampler
-from h5store.loading.sources import samples_at
-from h5store.loading.spec import Batched, sources_of
+from h5store.loading.spec import Batched, samples_at, sources_of
 from h5store.order.sharding import SampleBlock
 
 _BLOCK = 1 << 15

@@ -8,12 +8,11 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from h5store.errors import UsageError
-from h5store.loaders.base_loader import TorchLoader
-from h5store.loaders.loader import RestartableDataLoader
+from h5store.loaders.loader import RestartableDataLoader, TorchLoader
 from h5store.loaders.models.choosing import adapt_loader
 from h5store.loaders.models.vocabulary import check_tokenizer
 from h5store.loaders.trainers.columns import hiding_columns
-from h5store.loading.epochs import batches_left, check_updates, updates_left
+from h5store.loading.loader import batches_left, check_updates, updates_left
 from h5store.loading.spec import sources_of
 
 __all__ = ["RestartableCallback"]

@@ -25,7 +25,7 @@ from pydantic import (
 from h5store.batching.backend import Batch
 from h5store.batching.batcher import Batcher, make_filler
 from h5store.batching.images import loading as images
-from h5store.batching.images.slots import Pixels
+from h5store.batching.images.collate import Pixels
 from h5store.batching.images.transforms import Rng, parse
 from h5store.batching.pipeline import Pipeline
 from h5store.batching.request import BatchRequest
@@ -45,8 +45,6 @@ from h5store.order import selection
 from h5store.source import Source
 from h5store.storage.folder import Location
 from h5store.validation import explain, read_yaml
-
-__all__ = ["LlavaHDF5MapDataProcessor", "LlavaHDF5MapDataProcessorConfig"]
 
 _BLANK_SIZE = (224, 224)  # where image_data_size does not say
 _DEPRECATED = ("vocab_size", "bos_token_id", "pos_token_id", "mixed_precision")

@@ -1,12 +1,113 @@
-"""The training loader for torch."""
+"""The DataLoaders that make h5store's batches, in this process or in torch's workers."""
 
+import warnings
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-from h5store.loaders.base_loader import TorchLoader
+from torch.utils.data import DataLoader, default_collate
+
+from h5store.batching.backend import Item
+from h5store.errors import UsageError
+from h5store.hashing import key
+from h5store.loaders import device as devices
+from h5store.loaders.backend import TORCH
 from h5store.loaders.device import Device
-from h5store.loaders.sampler import ResumableSampler
-from h5store.loading.loader import ResumableLoader, sampler_for
-from h5store.loading.sources import MapDataset
+from h5store.loaders.sampler import RankSampler, ResumableSampler
+from h5store.loaders.workers.pool import WorkerPool
+from h5store.loading.loader import BaseLoader, ResumableLoader, sampler_for
+from h5store.loading.reader import BatchReader, checked_padding
+from h5store.loading.spec import Batched, MapDataset, check_backend
+from h5store.order.sharding import SampleBlock
+
+
+class TorchLoader(BaseLoader, DataLoader[Any]):
+    """What all of h5store's loaders share. The public attributes describe an equal stock loader.
+
+    With workers, a private DataLoader does the work, so that only batches handed out count.
+    """
+
+    dataset: Any  # a MapDataset, which need not be one of torch's
+    batch_sampler: RankSampler
+
+    def __init__(
+        self,
+        dataset: Any,
+        batch_sampler: RankSampler,
+        *,
+        collate_fn: Any = None,
+        device: devices.Device | None = None,
+        trim_padding: bool = False,
+        pad_to_multiple_of: int | None = None,
+        padding_side: str | None = None,
+        **options: Any,
+    ) -> None:
+        if "sampler" in options:
+            raise UsageError("Pass batch_sampler=ResumableSampler(...), not sampler=.")
+        if not options.get("in_order", True):
+            raise UsageError("in_order=False cannot be resumed exactly. Leave it out.")
+        check_backend(dataset, TORCH)
+        if collate_fn is None:
+            collate_fn = dataset.collate if isinstance(dataset, Batched) else default_collate
+        try:
+            super().__init__(dataset, batch_sampler=batch_sampler, collate_fn=collate_fn, **options)
+        except (TypeError, ValueError) as error:
+            raise UsageError(str(error).removeprefix("DataLoader.__init__() ")) from None
+        self.__dict__["sampler"] = batch_sampler  # DataLoader refuses a plain assignment
+        self.device, self.trim_padding = devices.checked(device), trim_padding
+        self.pad_to_multiple_of, self.padding_side = pad_to_multiple_of, padding_side
+        self._kept_pool: WorkerPool | None = None
+        self._reader()  # refuses bad arguments now, not at the first batch
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_kept_pool": None}
+
+    @property
+    def batch_size(self) -> int:
+        """The samples in one rank's batch."""
+        return self.batch_sampler.batch_size
+
+    @batch_size.setter
+    def batch_size(self, _: int | None) -> None:
+        """DataLoader sets it to None once, and refuses later changes by itself."""
+
+    def _reader(self) -> BatchReader:
+        """Make one for each pass, since trainers and users set attributes such as `collate_fn`."""
+        options = self.trim_padding, self.pad_to_multiple_of, self.padding_side
+        padding = checked_padding(self.dataset, *options)
+        return BatchReader(self.dataset, self.collate_fn, padding, TORCH)
+
+    def _load(self, blocks: Iterable[SampleBlock], here: bool = False) -> Iterator[Item]:
+        reader = self._reader()
+        here = here or not self.num_workers
+        if here:
+            batches: Iterator[Item] = reader.batches(reader.requests(blocks))
+        else:
+            batches = self._in_workers(reader, blocks)
+        if self.pin_memory and (here or reader.samples_suffice):  # else torch has pinned them
+            if devices.can_pin():
+                batches = map(devices.pinned, batches)
+            else:
+                warnings.warn(
+                    "pin_memory is set, but there is no accelerator that takes it.", stacklevel=2
+                )
+        device = self.device
+        if device is not None:
+            batches = (devices.to_device(batch, device) for batch in batches)
+        return batches
+
+    def _in_workers(self, reader: BatchReader, blocks: Iterable[SampleBlock]) -> Iterator[Item]:
+        # A pass owns its workers, or two passes at once would take each other's replies.
+        pool, self._kept_pool = self._kept_pool, None
+        if pool is None or not pool.serves(self, reader):
+            # Workers' random states differ by rank and by start, and leave torch's global one be.
+            sampler = self.batch_sampler
+            start = getattr(sampler, "seed", 0), sampler.rank, getattr(sampler, "step", 0)
+            pool = WorkerPool(self, reader, seed=int(key("workers", *start)) >> 1)
+        try:
+            yield from pool.batches(reader.requests(blocks))
+        finally:
+            if self.persistent_workers and pool.healthy:
+                self._kept_pool = pool
 
 
 class RestartableDataLoader(ResumableLoader, TorchLoader):  # type: ignore[misc]

@@ -7,7 +7,7 @@ import torch.distributed
 from torch.utils.data import DistributedSampler
 
 from h5store.loaders.guards import refuse_accelerate, refuse_bare_lightning, refuse_stock_workers
-from h5store.loading.sampler import Sampler, snapshot_of
+from h5store.loading.sampler import Sampler
 from h5store.order.ranks import Ranks
 
 
@@ -36,7 +36,7 @@ class ResumableSampler(Sampler, RankSampler):  # type: ignore[override,misc]
     """
 
     def __iter__(self) -> Iterator[list[int]]:
-        _, timeline, step = snapshot_of(self)
+        _, timeline, step = self.snapshot()
         refuse_accelerate(skipping_is_safe=step == timeline.first_step(self.epoch))
         refuse_stock_workers()
         yield from super().__iter__()

@@ -9,8 +9,8 @@ from h5store.core.schema import Json, Schema, layout_of
 from h5store.display.text import counted, harmless
 from h5store.hashing import Indices
 from h5store.interop.modelzoo.rows import KINDS, is_model_zoo, kind_of
+from h5store.packing.fit import rules_of
 from h5store.packing.lengths import LONGEST_EXACT, length_histogram, length_report
-from h5store.packing.rules import rules_of
 from h5store.shards.rows import plain_datasets
 from h5store.source import Source, documents_of
 

@@ -1,18 +1,24 @@
-"""Refuse an order that cannot be had, and warn of one that is likely a mistake."""
+"""What speaks against an order, or against the sources that join a saved run."""
 
 import warnings
 from bisect import bisect_left
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from h5store.errors import UsageError
-from h5store.loading.sources import Sources
+from h5store.errors import Error, UsageError
+from h5store.hashing import Indices
+from h5store.loading.spec import Sources
 from h5store.order.cursor import EpochPlan
+from h5store.order.resume import stores_in
 from h5store.order.stream import Stream
+from h5store.views.recipes import rebuild
+from h5store.views.removed import comes_back, removed_from
+from h5store.views.sharing import file_hashes, held_lines
+from h5store.views.view import View
 
 _MANY_PASSES = 100
-_STEPS_TRIED, _POSITIONS_TRIED = 512, 1 << 18
-_TELLING_COUNT = 16  # a rank that should get so many of a source's samples cannot miss half by luck
+_AT_ONCE = 1 << 17
 
 
 def check_order(sources: Sources, shuffle: bool, window: int, group_by_length: bool) -> None:
@@ -76,26 +82,70 @@ def warn_of_many_passes(sources: Sources, stream: Stream, epoch_size: int) -> No
             )
 
 
-def warn_of_uneven_ranks(plan: EpochPlan, batch_size: int, world_size: int) -> None:
-    """A mixture's pattern can repeat with every batch, so that a rank always meets one source."""
-    start, total = plan.timeline.at(plan.runs[0][0]).start, batch_size * world_size
-    stage, steps = plan.stream.stage_at(start), min(_STEPS_TRIED, _POSITIONS_TRIED // total)
-    mixed_anyway = plan.stream.permute_batch or plan.stream.length_groups
-    if world_size == 1 or len(stage.names) == 1 or mixed_anyway or not steps:
-        return
-    drawn, _ = stage.blend.draw(start - stage.position + np.arange(steps * total))
-    ranks = np.arange(steps * total) % total // batch_size
-    counts = np.zeros((world_size, len(stage.names)), np.int64)
-    np.add.at(counts, (ranks, drawn), 1)
-    expected = counts.mean(axis=0)
-    starved = np.argwhere((counts < expected / 2) & (expected >= _TELLING_COUNT))
-    if len(starved):
-        rank, source = starved[0]
-        name = stage.names[source]
-        warnings.warn(
-            f"With {world_size} ranks and batches of {batch_size}, "
-            f"{counts[rank, source] / (steps * batch_size):.0%} of rank {rank}'s samples come from "
-            f"{name!r}, whose share is {stage.weights[name]:.0%}. Each global batch is right, but "
-            "a rank's own loss and statistics are skewed. Pass permute_batch=True.",
-            stacklevel=2,
-        )
+def problems_of_new(saved: Stream, sequel: Stream, position: int, sources: Sources) -> list[str]:
+    draws, problems = sequel.draws_at(position), []
+    coming = {name for weights in sequel.schedule_from(position).values() for name in weights}
+    planned = {name for stage in saved.stages for name in stage.weights}
+    new = {n: view for n, view in sources.views.items() if not draws[n] and n not in planned}
+    old_views = (view for name, view in sources.views.items() if new and name not in new)
+    removed = {*saved.removed, *(() if saved.removed else removed_from(old_views))}
+    for name, view in new.items():
+        back = comes_back(removed, view) if removed else ""
+        if back:
+            problems.append(f"source {name!r} is new, and {back}")
+        if sources.allow_repeats or name not in coming:
+            continue
+        problems += [
+            f"source {name!r} is new, and shares documents with {old!r}, so they would repeat "
+            "(give the two disjoint views, as where() and split() make them, or build the Mixture "
+            "with allow_repeats=True)"
+            for old, count in draws.items()
+            if count
+            and _overlap(sequel, old, None if old in coming else count, view, sources.views)
+        ]
+    return problems
+
+
+def view_of(stream: Stream, name: str, views: Mapping[str, View]) -> View | None:
+    """Return a source's view. One that has left the run is made again, if its stores are here."""
+    if name in views:
+        return views[name]
+    stores = {leaf.fingerprint: leaf for view in views.values() for leaf in view.store.leaves}
+    try:
+        return rebuild(stream.sources[name].recipe, stores)
+    except Error:
+        return None
+
+
+def _overlap(
+    stream: Stream, name: str, draws: int | None, new: View, views: Mapping[str, View]
+) -> bool:
+    """Say whether a view has a record of another source, or of just that one's first `draws`."""
+    old = view_of(stream, name, views)
+    if old is None:
+        return bool(stores_in(stream.sources[name].recipe) & stores_in(new.recipe))
+    if not _files(old) & _files(new):
+        return False
+
+    def old_rows() -> Iterator[Indices]:
+        count = old.size if draws is None else min(draws, old.size)
+        for first in range(0, count, _AT_ONCE):
+            numbers = np.arange(first, min(first + _AT_ONCE, count))
+            yield old.rows(
+                numbers if count == old.size else stream.indices(name, numbers, {name: old})
+            )
+
+    new_rows = (rows for _, rows in new.steps())
+    if old.store.fingerprint == new.store.fingerprint:  # rows that differ share no token
+        read = np.zeros(len(old.store), bool)
+        for rows in old_rows():
+            read[rows] = True
+        return any(read[rows].any() for rows in new_rows)
+    theirs, ours = held_lines(old.store, old_rows()), held_lines(new.store, new_rows)
+    return any((theirs[file] & ours[file]).any() for file in theirs.keys() & ours.keys())
+
+
+def _files(view: View) -> set[str]:
+    return {name for leaf in view.store.leaves for name in file_hashes(leaf)} | stores_in(
+        view.recipe
+    )

@@ -1,16 +1,16 @@
 """What the torch loader and the numpy loader share: the route from the cursor to batches."""
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
 
 from h5store.batching.backend import Item
-from h5store.core.schema import Json
 from h5store.errors import UsageError
+from h5store.loading.checks import check_limits
 from h5store.loading.prefetch import with_next_shards
-from h5store.loading.sampler import Sampler, committed, next_block, plans_of
-from h5store.loading.sources import MapDataset, fingerprint_of, size_of
-from h5store.loading.spec import Batched, sources_of
+from h5store.loading.sampler import Sampler, Steering
+from h5store.loading.spec import Batched, MapDataset, fingerprint_of, size_of, sources_of
 from h5store.order.sharding import SampleBlock
 
 S = TypeVar("S", bound=Sampler)
@@ -29,7 +29,7 @@ class BaseLoader(ABC):
         """Yield the batches of blocks, in order. Unless `here`, workers may read ahead."""
 
 
-class ResumableLoader(BaseLoader):
+class ResumableLoader(Steering, BaseLoader):
     """The loader pulls a plan from the cursor, loads its batches, and commits each one's step."""
 
     batch_sampler: Sampler
@@ -38,12 +38,12 @@ class ResumableLoader(BaseLoader):
         return len(self.batch_sampler)
 
     def __iter__(self) -> Iterator[Item]:
-        sources = sources_of(self.batch_sampler.dataset)
-        for plan, blocks in plans_of(self.batch_sampler):
+        sampler = self.batch_sampler
+        for plan, blocks in sampler.plans():
             batches = with_next_shards(
-                self._load(blocks), plan, sources, self.batch_sampler.world_size
+                self._load(blocks), plan, sampler.sources, sampler.world_size
             )
-            yield from committed(plan, batches)
+            yield from plan.committed(batches)
 
     def __setattr__(self, name: str, value: object) -> None:
         if name in _ORDER_ARGUMENTS:
@@ -54,48 +54,12 @@ class ResumableLoader(BaseLoader):
         super().__setattr__(name, value)
 
     @property
-    def epoch(self) -> int:
-        """The epoch of the next batch, from 0."""
-        return self.batch_sampler.epoch
-
-    @property
-    def step(self) -> int:
-        """The number of the next global batch, from 0 and over all epochs."""
-        return self.batch_sampler.step
+    def _sampler(self) -> Sampler:  # type: ignore[override]
+        return self.batch_sampler
 
     def peek(self) -> Item:
         """Return the next batch without moving the cursor."""
-        return next(self._load([next_block(self.batch_sampler)], here=True))
-
-    def state_dict(self) -> Json:
-        """Return the cursor as a flat dict of ints and strings, the same on every rank."""
-        return self.batch_sampler.state_dict()
-
-    def load_state_dict(self, state_dict: Mapping[str, object], strict: bool = True) -> None:
-        """Go on from a saved state, under any world size, batch size and worker count."""
-        self.batch_sampler.load_state_dict(state_dict, strict)
-
-    def set_epoch(self, epoch: int) -> None:
-        """Never needed. See `ResumableSampler.set_epoch`."""
-        self.batch_sampler.set_epoch(epoch)
-
-    def seek(self, step: int) -> None:
-        """Make `step` the next one, without reading what lies between."""
-        self.batch_sampler.seek(step)
-
-    def skip(self, start: int, stop: int | None = None) -> None:
-        """Leave out one step, or those from `start` up to `stop`, also after a restart."""
-        self.batch_sampler.skip(start, stop)
-
-    def trace(
-        self, step: int, *, accumulation: int | None = None, world_size: int | None = None
-    ) -> list[Json]:
-        """Describe each sample of a step, on all ranks. See `ResumableSampler.trace`."""
-        return self.batch_sampler.trace(step, accumulation=accumulation, world_size=world_size)
-
-    def progress(self, step: int | None = None) -> dict[str, dict[str, float]]:
-        """Return what each source has given. See `ResumableSampler.progress`."""
-        return self.batch_sampler.progress(step)
+        return next(self._load([self.batch_sampler.next_block()], here=True))
 
 
 def sampler_for(dataset: MapDataset, kind: type[S], given: Any, **order: Any) -> S:
@@ -119,4 +83,57 @@ def _made_for(sampler: Sampler, dataset: MapDataset) -> bool:
         return False
     if not isinstance(dataset, Batched):
         return True
-    return sources_of(dataset).firsts == sources_of(sampler.dataset).firsts
+    return sources_of(dataset).firsts == sampler.sources.firsts
+
+
+def batches_left(loader: ResumableLoader, epoch: int, first: int | None = None) -> int:
+    """Count the batches of an epoch, or of its `first` steps, that are still to be handed out."""
+    snapshot = loader.batch_sampler.snapshot()
+    start, stop = snapshot.timeline.first_step(epoch), snapshot.timeline.first_step(epoch + 1)
+    stop = stop if first is None else min(stop, start + first)
+    return sum(map(len, snapshot.timeline.runs(max(start, snapshot.step), stop)))
+
+
+def updates_left(loader: ResumableLoader, epochs: float, accumulation: int) -> int:
+    """Count the optimizer steps until `epochs` are done. An epoch's end closes a short window."""
+    whole, per_epoch = int(epochs), math.ceil(len(loader) / accumulation)
+    part = (math.ceil(epochs * per_epoch) - whole * per_epoch) * accumulation
+    counts = [batches_left(loader, epoch) for epoch in range(loader.epoch, whole)]
+    return sum(math.ceil(n / accumulation) for n in [*counts, batches_left(loader, whole, part)])
+
+
+def epochs_done(loader: ResumableLoader) -> float:
+    timeline, epoch = loader.batch_sampler.snapshot().timeline, loader.epoch
+    start, stop = timeline.first_step(epoch), timeline.first_step(epoch + 1)
+    return epoch + (loader.step - start) / (stop - start)
+
+
+def check_updates(loader: ResumableLoader, updates: int, accumulation: int) -> None:
+    """Raise if `max_epochs` would not let the data last for so many more optimizer steps."""
+    sampler = loader.batch_sampler
+    if updates > 0 and sampler.sources.limits:
+        stream, timeline, _ = sampler.snapshot()
+        end = timeline.at(_last_step(loader, updates, accumulation)).stop
+        check_limits(sampler.sources, stream, end)
+
+
+def _last_step(loader: ResumableLoader, updates: int, accumulation: int) -> int:
+    """Skips shorten an epoch, and its end closes a short accumulation window."""
+    _, timeline, start = loader.batch_sampler.snapshot()
+    epoch = loader.epoch
+    while True:
+        stop = timeline.first_step(epoch + 1)
+        runs = list(timeline.runs(start, stop))
+        batches = sum(map(len, runs))
+        in_epoch = math.ceil(batches / accumulation)
+        if updates <= in_epoch:
+            return _step_at(runs, min(batches, updates * accumulation) - 1)
+        updates, start, epoch = updates - in_epoch, stop, epoch + 1
+
+
+def _step_at(runs: list[range], number: int) -> int:
+    for run in runs[:-1]:
+        if number < len(run):
+            return run[number]
+        number -= len(run)
+    return runs[-1][number]

@@ -16,8 +16,7 @@ from h5store.batching.request import BatchRequest
 from h5store.core.runs import Partition, firsts_of
 from h5store.errors import UsageError
 from h5store.hashing import Indices, key
-from h5store.loading.sources import Sources
-from h5store.loading.spec import DatasetSpec
+from h5store.loading.spec import DatasetSpec, Sources
 from h5store.order.cursor import EpochPlan
 from h5store.order.shuffle import shard_order, window_keys
 from h5store.order.stream import Stream

@@ -12,8 +12,7 @@ from h5store.batching.request import DEFAULT_PADDING, BatchRequest, Padding, req
 from h5store.core.samples import Samples
 from h5store.errors import Error, UsageError
 from h5store.loading import prefetch
-from h5store.loading.sources import MapDataset, samples_at
-from h5store.loading.spec import Batched, DatasetSpec, Read, Sample, spec_of
+from h5store.loading.spec import Batched, DatasetSpec, MapDataset, Read, Sample, samples_at, spec_of
 from h5store.order.sharding import SampleBlock
 from h5store.packing.fit import LONGEST_ROW
 from h5store.storage.files import DISK

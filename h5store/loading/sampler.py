@@ -3,16 +3,14 @@
 import warnings
 from collections.abc import Iterator, Mapping
 
-from h5store.batching.backend import Item
 from h5store.batching.request import requests_of
 from h5store.core.schema import Json
 from h5store.errors import StateError, UsageError
 from h5store.hashing import digest
 from h5store.inspection import tracing
 from h5store.loading import checks
-from h5store.loading.joining import problems_of_new, view_of
-from h5store.loading.sources import MapDataset, Sources
-from h5store.loading.spec import sources_of
+from h5store.loading.checks import problems_of_new, view_of
+from h5store.loading.spec import MapDataset, Sources, sources_of
 from h5store.order import state
 from h5store.order.cursor import Cursor, EpochPlan
 from h5store.order.grouping import LengthGroups
@@ -29,7 +27,119 @@ _LARGEST_BATCH = 1 << 26
 _FIXED = ("seed", "shuffle", "shuffle_window", "group_by_length", "permute_batch")
 
 
-class Sampler(Ranks):
+class Steering:
+    """Reads and moves a run's cursor. A loader and its sampler share one."""
+
+    _sampler: "Sampler"
+
+    @property
+    def epoch(self) -> int:
+        """The epoch of the next batch, from 0."""
+        _, timeline, step = self._sampler.snapshot()
+        return timeline.at(step).epoch
+
+    @property
+    def step(self) -> int:
+        """The number of the next global batch, from 0 and over all epochs."""
+        return self._sampler.snapshot().step
+
+    def set_epoch(self, epoch: int) -> None:
+        """Move to the start of another epoch. Just after a restore, an earlier one is empty.
+
+        A loop need not call it: each epoch has its own order anyway.
+        """
+        epoch = integer("epoch", epoch, 0)
+        _, timeline, step = self._sampler.snapshot()
+        current, restored = timeline.at(step).epoch, self._sampler.cursor.restored
+        begun = any(timeline.runs(timeline.first_step(current), step))
+        if restored and begun and epoch > current:
+            raise UsageError(
+                f"The loader resumed within epoch {current}, and set_epoch({epoch}) would drop the "
+                "rest of it. Count epochs from loader.epoch. To leave steps out, call seek()."
+            )
+        if epoch > current or (epoch < current and not restored):
+            self._sampler.cursor.move(self._sampler.config, epoch, in_epochs=True)
+        self._sampler.empty_pass = epoch != self.epoch
+
+    def seek(self, step: int) -> None:
+        """Make `step` the next one, without reading what lies between."""
+        self._sampler.cursor.move(self._sampler.config, integer("step", step, 0))
+        self._sampler.empty_pass = False
+
+    def skip(self, start: int, stop: int | None = None) -> None:
+        """Leave out one step, or those from `start` up to `stop`. Later steps keep their numbers.
+
+        The skip is part of the state, and also holds in a state that is loaded afterwards.
+        """
+        start = integer("start", start, 0)
+        stop = start + 1 if stop is None else integer("stop", stop, start + 1)
+        self._sampler.cursor.skip(self._sampler.config, range(start, stop))
+
+    def state_dict(self) -> Json:
+        """Return the cursor as a flat dict of ints and strings, the same on every rank."""
+        return state.dump(self._sampler.cursor.to_save(self._sampler.config))
+
+    def load_state_dict(self, state_dict: Mapping[str, object], strict: bool = True) -> None:
+        """Go on from a saved state, under any world size, batch size and worker count.
+
+        Other data, another seed or another shuffle is refused if `strict`.
+        """
+        saved, timeline, step = state.load(state_dict)
+        place, sources = timeline.at(step), self._sampler.sources
+        stream, differences = resumed(
+            self._sampler.declared, saved, place, sources.allow_change, sources.by_size
+        )
+        if "" not in sources.sizes and not differences:
+            differences = problems_of_new(saved, stream, place.start, sources)
+        if differences:
+            problem = f"This state belongs to another run: {'; '.join(differences)}."
+            if strict:
+                raise StateError(f"{problem} To keep its position anyway, pass strict=False.")
+            warnings.warn(f"{problem} Samples may repeat or be missed.", stacklevel=2)
+        self._sampler.cursor.restore(state.Snapshot(stream, timeline, step))
+        self._sampler.empty_pass = False
+
+    def trace(
+        self, step: int, *, accumulation: int | None = None, world_size: int | None = None
+    ) -> list[Json]:
+        """Describe each sample of a step, on all ranks: its store, row, origins and text.
+
+        With `accumulation`, `step` counts optimizer steps of that many batches. A state holds no
+        ranks, so give the `world_size` of that time if it was another.
+        """
+        stream, timeline, _ = self._sampler.snapshot()
+        ranks = (
+            self._sampler.world_size if world_size is None else integer("world_size", world_size, 1)
+        )
+        size = None if accumulation is None else integer("accumulation", accumulation, 1)
+        steps = timeline.update_steps(integer("step", step), size)
+        return tracing.samples_of(stream, timeline, self._sampler.sources.views, steps, ranks)
+
+    def progress(self, step: int | None = None) -> dict[str, dict[str, float]]:
+        """Return what each source has given so far, or will have given before `step`.
+
+        That is its `samples`, their `share`, its `passes` and, where its store counts them, an
+        estimate of its `tokens`: the samples times their mean length. If all have that, each has
+        its `token_share` too. The cursor does not move.
+        """
+        stream, timeline, current = self._sampler.snapshot()
+        step = current if step is None else timeline.reachable(integer("step", step, 0))
+        position = timeline.at(step).start
+        report: dict[str, dict[str, float]] = {}
+        for name, count in stream.draws_at(position).items():
+            passes = count / stream.sources[name].size
+            report[name] = {"samples": count, "share": count / max(position, 1), "passes": passes}
+            view = view_of(stream, name, self._sampler.sources.views)
+            if view and view.mean_tokens:
+                report[name]["tokens"] = round(count * view.mean_tokens)
+        if all("tokens" in entry for entry in report.values()):
+            total = sum(entry["tokens"] for entry in report.values())
+            for entry in report.values():
+                entry["token_share"] = entry["tokens"] / max(total, 1)
+        return report
+
+
+class Sampler(Steering, Ranks):
     """Yields one rank's lists of indices into anything with a `len()`, and resumes exactly.
 
     Give `batch_size` (per rank) or `global_batch_size`. An epoch is `num_samples` samples, by
@@ -59,8 +169,8 @@ class Sampler(Ranks):
         permute_batch: bool = False,
     ) -> None:
         super().__init__(batch_size, global_batch_size, rank, world_size)
-        self.dataset = dataset
-        self._sources = sources = sources_of(dataset)
+        self.dataset, self._sampler = dataset, self
+        self.sources = sources = sources_of(dataset)
         total = sources.epoch_size
         if not total:
             raise UsageError("The dataset is empty, so there is nothing to load.")
@@ -70,139 +180,40 @@ class Sampler(Ranks):
         window = 0 if shuffle_window is None else integer("shuffle_window", shuffle_window, 1)
         checks.check_order(sources, self.shuffle, window, group_by_length)
         removed = {name: tuple(removals(view.store)) for name, view in sources.views.items()}
-        self._declared = Stream(
+        self.declared = Stream(
             self.seed,
             self.shuffle,
             window,
             _described(sources, window),
             staged(sources.schedule),
-            LengthGroups.of(self._config) if group_by_length else None,
+            LengthGroups.of(self.config) if group_by_length else None,
             bool(permute_batch),
             {name: calls for name, calls in removed.items() if calls},
             removed_from(sources.views.values()),
         )
         # Then the first epoch will be read whole, so a limit that it passes can be said at once.
         self._length_known = num_samples is not None or sources.planned_epoch is not None
-        self._ranks_checked = False
         if self._length_known and not sources.allow_change:
-            checks.check_limits(sources, self._declared, self.num_samples)
-        checks.warn_of_many_passes(sources, self._declared, self.num_samples)
-        self._empty_pass = False
-        self._cursor = Cursor(self._declared, self._config)
+            checks.check_limits(sources, self.declared, self.num_samples)
+        checks.warn_of_many_passes(sources, self.declared, self.num_samples)
+        self.empty_pass = False  # `set_epoch` has named an epoch that is over
+        self.cursor = Cursor(self.declared, self.config)
 
     def __setattr__(self, name: str, value: object) -> None:
-        if name in _FIXED and "_cursor" in self.__dict__:
+        if name in _FIXED and "cursor" in self.__dict__:
             raise UsageError(f"{name} is part of the order, so it cannot be set afterwards.")
         super().__setattr__(name, value)
 
     def __len__(self) -> int:
         """The batches in a whole epoch, wherever the cursor is."""
-        return self._config.steps(self.num_samples)
+        return self.config.steps(self.num_samples)
 
     def __iter__(self) -> Iterator[list[int]]:
-        for plan, blocks in plans_of(self):
-            yield from committed(plan, (one for block in blocks for one in requests_of(block)))
+        for plan, blocks in self.plans():
+            yield from plan.committed(one for block in blocks for one in requests_of(block))
 
     @property
-    def epoch(self) -> int:
-        """The epoch of the next batch, from 0."""
-        _, timeline, step = snapshot_of(self)
-        return timeline.at(step).epoch
-
-    @property
-    def step(self) -> int:
-        """The number of the next global batch, from 0 and over all epochs."""
-        return snapshot_of(self).step
-
-    def set_epoch(self, epoch: int) -> None:
-        """Move to the start of another epoch. Just after a restore, an earlier one is empty."""
-        epoch = integer("epoch", epoch, 0)
-        _, timeline, step = snapshot_of(self)
-        current, restored = timeline.at(step).epoch, self._cursor.restored
-        begun = any(timeline.runs(timeline.first_step(current), step))
-        if restored and begun and epoch > current:
-            raise UsageError(
-                f"The loader resumed within epoch {current}, and set_epoch({epoch}) would drop the "
-                "rest of it. Count epochs from loader.epoch. To leave steps out, call seek()."
-            )
-        if epoch > current or (epoch < current and not restored):
-            self._cursor.move(self._config, epoch, in_epochs=True)
-        self._empty_pass = epoch != self.epoch
-
-    def seek(self, step: int) -> None:
-        """Make `step` the next one, without reading what lies between."""
-        self._cursor.move(self._config, integer("step", step, 0))
-        self._empty_pass = False
-
-    def skip(self, start: int, stop: int | None = None) -> None:
-        """Leave out one step, or those from `start` up to `stop`. Later steps keep their numbers.
-
-        The skip is part of the state, and also holds in a state that is loaded afterwards.
-        """
-        start = integer("start", start, 0)
-        stop = start + 1 if stop is None else integer("stop", stop, start + 1)
-        self._cursor.skip(self._config, range(start, stop))
-
-    def state_dict(self) -> Json:
-        """Return the cursor as a flat dict of ints and strings, the same on every rank."""
-        return state.dump(self._cursor.to_save(self._config))
-
-    def load_state_dict(self, state_dict: Mapping[str, object], strict: bool = True) -> None:
-        """Go on from a saved state. Other data, seed or shuffle is refused if `strict`."""
-        saved, timeline, step = state.load(state_dict)
-        place, sources = timeline.at(step), self._sources
-        stream, differences = resumed(
-            self._declared, saved, place, sources.allow_change, sources.by_size
-        )
-        if "" not in sources.sizes and not differences:
-            differences = problems_of_new(saved, stream, place.start, sources)
-        if differences:
-            problem = f"This state belongs to another run: {'; '.join(differences)}."
-            if strict:
-                raise StateError(f"{problem} To keep its position anyway, pass strict=False.")
-            warnings.warn(f"{problem} Samples may repeat or be missed.", stacklevel=2)
-        self._cursor.restore(state.Snapshot(stream, timeline, step))
-        self._empty_pass = False
-
-    def trace(
-        self, step: int, *, accumulation: int | None = None, world_size: int | None = None
-    ) -> list[Json]:
-        """Describe each sample of a step, on all ranks: its store, row, origins and text.
-
-        With `accumulation`, `step` counts optimizer steps of that many batches. A state holds no
-        ranks, so give the `world_size` of that time if it was another.
-        """
-        stream, timeline, _ = snapshot_of(self)
-        ranks = self.world_size if world_size is None else integer("world_size", world_size, 1)
-        size = None if accumulation is None else integer("accumulation", accumulation, 1)
-        steps = timeline.update_steps(integer("step", step), size)
-        return tracing.samples_of(stream, timeline, self._sources.views, steps, ranks)
-
-    def progress(self, step: int | None = None) -> dict[str, dict[str, float]]:
-        """Return what each source has given so far, or will have given before `step`.
-
-        That is its `samples`, their `share`, its `passes` and, where its store counts them, an
-        estimate of its `tokens`: the samples times their mean length. If all have that, each has
-        its `token_share` too. The cursor does not move.
-        """
-        stream, timeline, current = snapshot_of(self)
-        step = current if step is None else timeline.reachable(integer("step", step, 0))
-        position = timeline.at(step).start
-        report: dict[str, dict[str, float]] = {}
-        for name, count in stream.draws_at(position).items():
-            passes = count / stream.sources[name].size
-            report[name] = {"samples": count, "share": count / max(position, 1), "passes": passes}
-            view = view_of(stream, name, self._sources.views)
-            if view and view.mean_tokens:
-                report[name]["tokens"] = round(count * view.mean_tokens)
-        if all("tokens" in entry for entry in report.values()):
-            total = sum(entry["tokens"] for entry in report.values())
-            for entry in report.values():
-                entry["token_share"] = entry["tokens"] / max(total, 1)
-        return report
-
-    @property
-    def _config(self) -> BatchConfig:
+    def config(self) -> BatchConfig:
         config = BatchConfig(self.global_batch_size, self.num_samples, self.drop_last)
         most = max(config.batch_size, config.epoch_size)
         if most > LAST:
@@ -219,50 +230,27 @@ class Sampler(Ranks):
             )
         return config
 
+    def snapshot(self) -> state.Snapshot:
+        """Return where the run stands, under today's batch size and ranks."""
+        return self.cursor.current(self.config)
 
-def snapshot_of(sampler: Sampler) -> state.Snapshot:
-    """Return where a sampler stands, under today's batch size and ranks."""
-    return sampler._cursor.current(sampler._config)
+    def plans(self) -> Iterator[tuple[EpochPlan, Iterator[SampleBlock]]]:
+        """Yield the rest of the epoch with this rank's samples, and again after each move."""
+        empty, self.empty_pass, epoch = self.empty_pass, False, self.epoch
+        while not empty and (plan := self.cursor.plan(self.config, epoch)):
+            runs = checks.within_limits(self.sources, plan, self._length_known)
+            yield plan, self._sharding(plan).blocks(runs)
 
+    def next_block(self) -> SampleBlock:
+        """Return this rank's samples of the next step, without moving the cursor."""
+        snapshot = self.snapshot()
+        return next(self._sharding(snapshot).blocks([range(snapshot.step, snapshot.step + 1)]))
 
-def plans_of(sampler: Sampler) -> Iterator[tuple[EpochPlan, Iterator[SampleBlock]]]:
-    """Yield a plan for the rest of the epoch with this rank's samples, and another after a move."""
-    if sampler._empty_pass:
-        sampler._empty_pass = False
-        return
-    epoch = sampler.epoch
-    while True:
-        plan = sampler._cursor.plan(sampler._config, epoch)
-        if plan is None:
-            return
-        if not sampler._ranks_checked:
-            sampler._ranks_checked = True
-            checks.warn_of_uneven_ranks(plan, sampler.batch_size, sampler.world_size)
-        runs = checks.within_limits(sampler._sources, plan, sampler._length_known)
-        yield plan, _sharding(sampler, plan).blocks(runs)
-
-
-def next_block(sampler: Sampler) -> SampleBlock:
-    """Return this rank's samples of the next step, without moving the cursor."""
-    snapshot = snapshot_of(sampler)
-    return next(_sharding(sampler, snapshot).blocks([range(snapshot.step, snapshot.step + 1)]))
-
-
-def committed(plan: EpochPlan, batches: Iterator[Item]) -> Iterator[Item]:
-    """Hand out a plan's batches, moving the cursor past each, until someone else moves it."""
-    for batch in batches:
-        if not plan.commit():
-            return
-        yield batch
-        if plan.outdated:
-            return
-
-
-def _sharding(sampler: Sampler, run: EpochPlan | state.Snapshot) -> Sharding:
-    sources, ranks = sampler._sources, (sampler.rank, sampler.world_size, sampler.batch_size)
-    return Sharding(
-        run.stream, run.timeline, sources.firsts, sources.views, *ranks, sampler._pad_last
-    )
+    def _sharding(self, run: EpochPlan | state.Snapshot) -> Sharding:
+        sources, ranks = self.sources, (self.rank, self.world_size, self.batch_size)
+        return Sharding(
+            run.stream, run.timeline, sources.firsts, sources.views, *ranks, self._pad_last
+        )
 
 
 def _described(sources: Sources, window: int) -> dict[str, Source]:

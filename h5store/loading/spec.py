@@ -3,10 +3,10 @@
 import copy
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence, Sized
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Protocol, Self
 
 import numpy as np
 
@@ -17,8 +17,7 @@ from h5store.core.runs import Partition
 from h5store.core.samples import LABEL, TARGET, Samples
 from h5store.errors import UsageError
 from h5store.hashing import Indices
-from h5store.loading.sources import Sources, fingerprint_of, size_of
-from h5store.order.stream import Stream
+from h5store.order.stream import Schedule, Stream
 from h5store.storage.files import DISK
 from h5store.validation import checked_index, integer
 from h5store.views.joined import record_differences
@@ -27,9 +26,62 @@ from h5store.views.view import View
 # `mixture[i]` is position i of the unshuffled stream. A sampler does its own counting, and names
 # a source's sample directly by an index from here on.
 DIRECT = 1 << 62
-
 # What `for_model` does to a finished batch. It is told whether the documents are isolated.
 LastStep = Callable[[Any, bool], Any]
+
+
+class MapDataset(Protocol):
+    """Any library's dataset with numbered samples."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: int, /) -> Item: ...
+
+
+@dataclass(frozen=True)
+class Sources:
+    """The sources behind a dataset. A plain dataset has one, whose name is empty."""
+
+    sizes: dict[str, int]
+    fingerprints: dict[str, str]
+    views: dict[str, View] = field(default_factory=dict)  # of those that are h5store's
+    firsts: dict[str, int] = field(default_factory=lambda: {"": 0})  # each one's first index
+    schedule: Schedule = field(default_factory=lambda: {0: {"": 1.0}})
+    allow_change: bool = False
+    allow_repeats: bool = False
+    by_size: dict[str, int] = field(default_factory=dict)  # epochs' samples that set the weights
+    planned_epoch: int | None = None  # the samples that a mixture's `epochs` add up to
+    limits: dict[str, int] = field(default_factory=dict)  # the most samples under `max_epochs`
+
+    @property
+    def epoch_size(self) -> int:
+        return self.planned_epoch or sum(self.sizes.values())
+
+    @property
+    def active(self) -> list[str]:
+        """The sources that have a weight at some time."""
+        return [name for name in self.sizes if any(name in now for now in self.schedule.values())]
+
+    @property
+    def all_ours(self) -> bool:
+        return self.views.keys() == self.sizes.keys()
+
+
+def size_of(dataset: object, name: str = "The dataset") -> int:
+    if isinstance(dataset, str) or not isinstance(dataset, Sized):
+        raise UsageError(f"{name} must have a len(), as HDF5Dataset(path) has: {dataset!r:.60}.")
+    return len(dataset)
+
+
+def fingerprint_of(dataset: object) -> str:
+    fingerprint = getattr(dataset, "fingerprint", "")
+    return fingerprint if isinstance(fingerprint, str) else ""
+
+
+def samples_at(dataset: MapDataset, indices: list[int]) -> list[Item]:
+    """Read from any map-style dataset, as torch's DataLoader does."""
+    read_many = getattr(dataset, "__getitems__", None)
+    return list(read_many(indices)) if read_many else [dataset[index] for index in indices]
 
 
 class Part(NamedTuple):

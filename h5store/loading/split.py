@@ -11,8 +11,7 @@ from pydantic import BaseModel, StrictInt, ValidationError
 from h5store.batching.backend import Item
 from h5store.errors import StateError, UnknownNameError, UsageError
 from h5store.hashing import Indices, digest
-from h5store.loading.sources import MapDataset, fingerprint_of, samples_at, size_of
-from h5store.loading.spec import spec_of
+from h5store.loading.spec import MapDataset, fingerprint_of, samples_at, size_of, spec_of
 from h5store.order import selection
 from h5store.order.stream import Source
 from h5store.storage.folder import Location, replace_file

@@ -1,16 +1,18 @@
 """The cursor: the only thing that changes while a run reads its data."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from h5store.errors import UsageError
 from h5store.order.grouping import LengthGroups
 from h5store.order.state import Snapshot
 from h5store.order.stream import Stream
 from h5store.order.timeline import BatchConfig, Timeline
+
+T = TypeVar("T")
 
 
 class _Move(NamedTuple):
@@ -161,15 +163,13 @@ class EpochPlan:
         self._cursor, self._config, self._snapshot = cursor, config, snapshot
         self._steps: Iterator[int] = chain.from_iterable(runs)
 
-    @property
-    def outdated(self) -> bool:
-        """Whether the cursor was moved by anyone else, so that the loader must plan again."""
-        return not self._cursor.stands_at(self._snapshot)
-
-    def commit(self) -> bool:
-        """Move the cursor past the plan's next step. Return False if the plan is outdated."""
-        step = self.timeline.settle(next(self._steps) + 1)
-        following = Snapshot(self.stream, self.timeline, step)
-        advanced = self._cursor.advance(self._config, self._snapshot, following)
-        self._snapshot = following
-        return advanced
+    def committed(self, batches: Iterable[T]) -> Iterator[T]:
+        """Hand out a batch for each step and move the cursor past it, until another moves it."""
+        for batch in batches:
+            step = self.timeline.settle(next(self._steps) + 1)
+            expected, self._snapshot = self._snapshot, Snapshot(self.stream, self.timeline, step)
+            if not self._cursor.advance(self._config, expected, self._snapshot):
+                return
+            yield batch
+            if not self._cursor.stands_at(self._snapshot):
+                return

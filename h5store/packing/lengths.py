@@ -7,9 +7,8 @@ import numpy as np
 from h5store.core.schema import LAYOUTS, Json
 from h5store.errors import UsageError
 from h5store.hashing import Indices
-from h5store.packing.best_fit import WINDOW, best_fit
-from h5store.packing.fit import PACKINGS, Fit, choose_fit
-from h5store.packing.rules import Rules
+from h5store.packing.fit import PACKINGS, Fit, Rules, choose_fit
+from h5store.packing.plans import WINDOW, best_fit
 
 _ROW_LENGTHS = [1 << power for power in range(7, 18)]
 _MOST_ROW_LENGTHS = 6

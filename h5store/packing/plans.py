@@ -10,15 +10,16 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from h5store import kernel
 from h5store.core.runs import Partition, Pieces, Runs
 from h5store.hashing import Indices, derive, key
-from h5store.packing.best_fit import WINDOW, best_fit
 
 Counts = NDArray[np.integer[Any]]  # in the smallest type that holds them
 
 # Lists of counts start with these, whose type widens no other.
 _NONE: Counts = np.zeros(0, np.uint8)
 _ZERO: Counts = np.zeros(1, np.uint8)
+WINDOW = 16_384  # the documents that `pack` fits together
 
 
 class Group(NamedTuple):
@@ -136,3 +137,15 @@ def compact(values: Indices) -> Counts:
     """Narrow numbers that are not negative. uint64 is avoided, since it mixes into floats."""
     most = int(values.max(initial=0))
     return values if most >= 1 << 32 else values.astype(np.min_scalar_type(most))
+
+
+def best_fit(lengths: Indices, width: int) -> tuple[Indices, Indices]:
+    """Put each document, longest first, in the fullest row with room for it.
+
+    Return the documents in the order of their rows, and how many each row has. Rows, and the
+    documents in each, go by input order, so that an unshuffled read is not sorted by length.
+    """
+    # numpy sorts 16-bit integers in linear time.
+    room = (width - lengths).astype(np.min_scalar_type(width))
+    longest_first = np.argsort(room, kind="stable")
+    return kernel.loops.best_fit(lengths, longest_first, width)

@@ -8,8 +8,7 @@ from numpy.typing import NDArray
 from h5store.core.runs import Runs
 from h5store.core.schema import LAYOUTS
 from h5store.hashing import Indices
-from h5store.packing.fit import Fit
-from h5store.packing.rules import FIRST_DIFFERENCE, FIRST_TARGET, IMAGE_END, SEAM, WRAPPED, Marks
+from h5store.packing.fit import FIRST_DIFFERENCE, FIRST_TARGET, IMAGE_END, SEAM, WRAPPED, Fit, Marks
 
 # Why tokens are left out
 EMPTY, OVERLONG, TRUNCATED = "empty", "longer than a row", "cut off"

@@ -15,7 +15,7 @@ from h5store.core.samples import Fields, Samples, Tokens, Values, unify_columns
 from h5store.core.schema import ColumnInfo, Schema, layout_of
 from h5store.errors import DataError, UsageError
 from h5store.hashing import Indices, digest
-from h5store.packing import rules
+from h5store.packing.fit import DETAIL
 from h5store.source import Recipe, RowReader, Source, TokenSource
 from h5store.validation import checked_index
 
@@ -189,7 +189,7 @@ def record_differences(first: Schema, second: Schema) -> list[str]:
     """Say why two stores could not be read as one."""
     differences = first.differences(second)
     # Each store of a join is truncated by its own rules, so those may differ.
-    meanings = [(s.fields, s.details | {rules.DETAIL: None}) for s in (first, second)]
+    meanings = [(s.fields, s.details | {DETAIL: None}) for s in (first, second)]
     if first.images != second.images:
         differences.append(f"their images are {first.images} and {second.images} (use a Mixture)")
     elif not differences and meanings[0] != meanings[1]:

@@ -15,10 +15,9 @@ from h5store.core.schema import ATTACHED, ATTACHED_FIELD, Json, Schema
 from h5store.errors import StoreError, UsageError
 from h5store.hashing import Indices, digest
 from h5store.packing import plans, truncation
-from h5store.packing.fit import LONGEST_ROW, Fit, choose_fit
+from h5store.packing.fit import DETAIL, LONGEST_ROW, WRAPPED, Fit, Marks, choose_fit, rules_of
 from h5store.packing.losses import Stats
 from h5store.packing.plans import Counts, Group, Plan, compact
-from h5store.packing.rules import DETAIL, WRAPPED, Marks, rules_of
 from h5store.source import Recipe, Source, TokenSource, Wrapper
 from h5store.tokenizer import require_tokenizer
 from h5store.validation import checked_index, integer

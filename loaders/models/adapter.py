@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from h5store.batching.collate import finish
-from h5store.batching.images.slots import ImageKeys
+from h5store.batching.images.collate import ImageKeys
 from h5store.batching.styles import Style
 from h5store.errors import UsageError
 from h5store.loaders.backend import TORCH

@@ -10,9 +10,15 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from h5store.batching.images.collate import pixels_of
+from h5store.batching.images.collate import (
+    ImageKeys,
+    Pixels,
+    SlotCounter,
+    per_grid,
+    per_tile,
+    pixels_of,
+)
 from h5store.batching.images.loading import ImageLoader, smallest_image_row
-from h5store.batching.images.slots import ImageKeys, Pixels, SlotCounter, per_grid, per_tile
 from h5store.batching.pipeline import Pipeline
 from h5store.batching.request import BatchRequest
 from h5store.errors import DataError, UsageError

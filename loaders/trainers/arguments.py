@@ -12,7 +12,6 @@ from transformers import Trainer, TrainingArguments
 from h5store.errors import UsageError
 from h5store.loaders.evaluation import OnceLoader
 from h5store.loaders.loader import RestartableDataLoader
-from h5store.loading.sampler import snapshot_of
 from h5store.loading.spec import sources_of
 
 F = TypeVar("F", bound=Callable[..., None])
@@ -93,7 +92,7 @@ def each_of(data: object) -> list[object]:
 def check_sampling(args: TrainingArguments, loader: RestartableDataLoader) -> None:
     """The order is part of the loader's state, so only the loader can group by length."""
     strategy = args.train_sampling_strategy
-    groups_by_length = snapshot_of(loader.batch_sampler).stream.length_groups
+    groups_by_length = loader.batch_sampler.snapshot().stream.length_groups
     if strategy in ("random", "sequential") or groups_by_length:
         return
     problem = f"train_sampling_strategy={strategy!r} has no effect, since train_loader decides."

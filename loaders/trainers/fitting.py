@@ -7,8 +7,7 @@ from weakref import WeakKeyDictionary
 from transformers import Trainer
 
 from h5store.errors import UsageError
-from h5store.loaders.base_loader import TorchLoader
-from h5store.loaders.loader import RestartableDataLoader
+from h5store.loaders.loader import RestartableDataLoader, TorchLoader
 from h5store.loaders.models.choosing import adapt_loader
 from h5store.loaders.models.vocabulary import check_tokenizer
 from h5store.loaders.trainers.columns import hiding_columns

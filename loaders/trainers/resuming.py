@@ -24,8 +24,7 @@ from h5store.inspection import tracing
 from h5store.loaders.loader import RestartableDataLoader
 from h5store.loaders.trainers.arguments import check_sampling
 from h5store.loaders.trainers.fitting import FittingMixin, use_trainer_ranks
-from h5store.loading import epochs
-from h5store.loading.epochs import check_updates
+from h5store.loading.loader import batches_left, check_updates, epochs_done, updates_left
 from h5store.storage.folder import replace_file
 
 
@@ -93,7 +92,7 @@ class ResumingMixin(FittingMixin):
         if self.args.max_steps > 0:
             return self.args.max_steps - self._updates_done
         accumulation = self.args.gradient_accumulation_steps
-        return epochs.updates_left(self.train_loader, self.args.num_train_epochs, accumulation)
+        return updates_left(self.train_loader, self.args.num_train_epochs, accumulation)
 
     def get_train_dataloader(self) -> RestartableDataLoader:
         return self.train_loader
@@ -127,7 +126,7 @@ class ResumingMixin(FittingMixin):
         return prepared
 
     def _run_epoch(self, **options: Any) -> None:  # type: ignore[override]
-        batches = epochs.batches_left(self.train_loader, options["epoch"])
+        batches = batches_left(self.train_loader, options["epoch"])
         if not batches:
             return
         updates = math.ceil(batches / self.args.gradient_accumulation_steps)
@@ -173,7 +172,7 @@ class EpochFromCursor(TrainerCallback):
     def on_step_end(
         self, args: TrainingArguments, state: TrainerState, control: object, **_: object
     ) -> None:
-        state.epoch = epochs.epochs_done(self.loader)
+        state.epoch = epochs_done(self.loader)
 
 
 @contextmanager

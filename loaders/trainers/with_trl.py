@@ -9,17 +9,16 @@ import torch
 
 from h5store.errors import DataError, UsageError
 from h5store.hashing import Indices
-from h5store.loaders.base_loader import TorchLoader
 from h5store.loaders.evaluation import OnceLoader, evaluation_loader
+from h5store.loaders.loader import TorchLoader
 from h5store.loaders.models.choosing import change_dataset
-from h5store.loaders.trainers import preference, reference
+from h5store.loaders.trainers import preference
 from h5store.loaders.trainers.arguments import builds_on, each_of
 from h5store.loaders.trainers.columns import column_keys, pipelines_of
 from h5store.loaders.trainers.evaluating import EvaluatingMixin, EvaluationPass
 from h5store.loaders.trainers.fitting import use_trainer_ranks
 from h5store.loaders.trainers.preference import Batch, KLPartners
 from h5store.loaders.trainers.unfilled import PreferencePass, without_filler
-from h5store.loading.sampler import next_block
 from h5store.loading.spec import Batched
 
 SFT, DPO, REWARD, KTO = "SFTTrainer", "DPOTrainer", "RewardTrainer", "KTOTrainer"
@@ -50,7 +49,7 @@ class TRLMixin(EvaluatingMixin):
     _placeholder: object = None
     _eval_data: object  # as it was given
     _partners: "WeakKeyDictionary[TorchLoader, KLPartners]"
-    _log_probs: "WeakKeyDictionary[TorchLoader, reference.LogProbs]"
+    _log_probs: "WeakKeyDictionary[TorchLoader, preference.LogProbs]"
 
     @contextmanager
     def _trl_arguments(self, options: dict[str, Any]) -> Iterator[dict[str, Any]]:
@@ -146,9 +145,9 @@ class TRLMixin(EvaluatingMixin):
             for batch, (numbers, _) in zip(unfilled, sampler.batches(), strict=True):
                 yield self._prepare_inputs(self._inputs_of(batch, loader, numbers)), numbers
 
-        def compute() -> reference.LogProbs:
+        def compute() -> preference.LogProbs:
             with self._hiding_columns(loader):
-                return reference.computed(self, loader.dataset, batches())
+                return preference.reference_log_probs(self, loader.dataset, batches())
 
         settings = [
             self._precompute_model_hash,  # type: ignore[attr-defined]
@@ -156,7 +155,9 @@ class TRLMixin(EvaluatingMixin):
             getattr(args, "ld_alpha", None),
             self._partner_settings(loader) if self._needs_partners() else None,
         ]
-        self._log_probs[loader] = reference.cached(self, loader.dataset, settings, compute)
+        self._log_probs[loader] = preference.cached_log_probs(
+            self, loader.dataset, settings, compute
+        )
 
     def _partner_settings(self, loader: TorchLoader) -> tuple[int, int | None]:
         """TRL shuffles its training data before it chooses partners, and no other data."""
@@ -207,7 +208,7 @@ class TRLMixin(EvaluatingMixin):
         loader = self.train_loader
         first = preference.first_index(loader.dataset)
         while True:
-            numbers = next_block(loader.batch_sampler).indices - first
+            numbers = loader.batch_sampler.next_block().indices - first
             batch = next(batches, None)
             if batch is None:
                 return

@@ -25,8 +25,8 @@ from h5store.format.manifest import InputFile
 from h5store.hashing import Indices, digest
 from h5store.interop.token_files import megatron
 from h5store.opening import open_store
+from h5store.packing.fit import WRAPPED, rules_of
 from h5store.packing.losses import Stats
-from h5store.packing.rules import WRAPPED, rules_of
 from h5store.packing.truncation import EMPTY
 from h5store.preprocess.documents.source import (
     AT_HOME,

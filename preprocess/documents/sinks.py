@@ -14,9 +14,9 @@ from h5store.core.schema import ColumnInfo, Schema, layout_of
 from h5store.format.manifest import Manifest, Shard
 from h5store.hashing import Indices, key
 from h5store.order.shuffle import shuffled
-from h5store.packing.best_fit import best_fit
 from h5store.packing.lengths import length_histogram
 from h5store.packing.losses import Stats
+from h5store.packing.plans import best_fit
 from h5store.preprocess.documents.from_stores import read_documents
 from h5store.preprocess.documents.source import DocumentSource, Sink
 from h5store.shards.document_writer import DocumentWriter

@@ -19,9 +19,8 @@ from h5store.core.schema import LAYOUTS, Schema
 from h5store.display.sample import Decode
 from h5store.errors import DataError, RecordError, UsageError
 from h5store.format.manifest import InputFile
-from h5store.packing.fit import Fit, choose_fit
+from h5store.packing.fit import DETAIL, Fit, Rules, choose_fit
 from h5store.packing.losses import Stats
-from h5store.packing.rules import DETAIL, Rules
 from h5store.preprocess.documents.tokenizing import Outcome
 from h5store.preprocess.inputs.input import Input, Notice
 from h5store.preprocess.records.examples import Dropped, UnclearKey, located

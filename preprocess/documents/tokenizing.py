@@ -11,11 +11,10 @@ from h5store.core.samples import SECOND, TARGET, Samples, Tokens
 from h5store.core.schema import LAYOUTS
 from h5store.errors import RecordError
 from h5store.hashing import Indices
-from h5store.packing import rules as marked
+from h5store.packing import fit as marked
 from h5store.packing import truncation
-from h5store.packing.fit import Fit
+from h5store.packing.fit import Fit, Marks, Rules
 from h5store.packing.losses import Stats
-from h5store.packing.rules import Marks, Rules
 from h5store.preprocess.records.examples import Dropped, Example, UnclearKey
 from h5store.preprocess.tokenize.encoding import Encoder, Text
 from h5store.preprocess.tokenize.tokenizer import SpecialTokens, Tokenizer

@@ -5,7 +5,6 @@ import subprocess
 import sys
 import threading
 import time
-import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -103,7 +102,7 @@ def test_the_work_of_seeks_and_skips_grows_with_their_number(monkeypatch):
     assert len(calls) < 300 * 10
 
 
-def test_ranks_that_always_meet_one_source_are_warned_of_and_permute_batch_mixes_them(tmp_path):
+def test_permute_batch_lets_every_rank_meet_every_source(tmp_path):
     stores = {"a": numbers(tmp_path / "a", 1200), "b": numbers(tmp_path / "b", 400, start=5000)}
     mixture = Mixture(stores, {"a": 0.75, "b": 0.25})
 
@@ -113,10 +112,8 @@ def test_ranks_that_always_meet_one_source_are_warned_of_and_permute_batch_mixes
         ]
         return loaders, [[batch["value"].item() for batch in loader] for loader in loaders]
 
-    with pytest.warns(UserWarning, match="permute_batch=True"):
-        _, plain = by_rank()
-    with warnings.catch_warnings(action="error"):
-        loaders, permuted = by_rank(permute_batch=True)
+    _, plain = by_rank()
+    loaders, permuted = by_rank(permute_batch=True)
     steps = [[sorted(step) for step in zip(*ranks, strict=True)] for ranks in (plain, permuted)]
     assert steps[0] == steps[1]
     assert all(30 < sum(value >= 5000 for value in rank) < 70 for rank in permuted)

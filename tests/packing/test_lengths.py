@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from made import documents_of
 
+from h5store.packing.fit import Rules
 from h5store.packing.lengths import length_histogram, length_report
-from h5store.packing.rules import Rules
 from h5store.views.packed import pack
 from h5store.views.view import View
 

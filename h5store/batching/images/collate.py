@@ -1,16 +1,119 @@
-"""Join the pixels of samples into a batch, and give a batch without any a blank image."""
+"""Images in a batch: their slots in the text, their pixels, and a blank one where there is none."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from h5store.batching.backend import Backend, Batch, Item
 from h5store.batching.collate import Collator, round_up
-from h5store.batching.images.slots import Pixels, sequence_prefixes
 from h5store.batching.request import Padding
 from h5store.errors import UsageError
+from h5store.hashing import Indices
 
+Pixels = dict[str, Any]  # what an image processor gives for the images of one sample
+SlotCounter = Callable[[Pixels], list[int]]  # the slots of each image, or of each tile
 PIXEL_KEYS = ("pixel_values", "pixel_attention_mask", "image_sizes", "image_grid_thw")
+
+
+def per_tile(slots: int, pixels: Pixels) -> list[int]:
+    return [slots] * len(pixels["pixel_values"])
+
+
+def per_grid(merge_size: int, pixels: Pixels) -> list[int]:
+    return [int(grid.prod()) // merge_size**2 for grid in pixels["image_grid_thw"]]
+
+
+def counter_of(processor: Any) -> SlotCounter | None:
+    """Return how slots are counted, where a processor or an image processor says so."""
+    image_processor = getattr(processor, "image_processor", processor)
+    kind = type(image_processor).__name__
+    if kind.startswith("Qwen2VL"):
+        return partial(per_grid, image_processor.merge_size)
+    if kind.startswith(("Idefics3", "SmolVLM")) and hasattr(processor, "image_seq_len"):
+        return partial(per_tile, processor.image_seq_len)
+    return None
+
+
+def mismatch(slots: NDArray[np.bool_], pixels: Pixels, counter: SlotCounter | None) -> str | None:
+    """Say how the slots of a sequence and its pixels disagree, if they do."""
+    places = np.flatnonzero(slots)
+    has = f"its text has {len(places):,} image slots"
+    if not pixels:
+        return f"{has}, but it has no image" if len(places) else None
+    if counter is None:
+        if "image_grid_thw" in pixels or "image_sizes" in pixels:  # only the model knows
+            return None
+        tiles = len(pixels["pixel_values"])
+        if not len(places) or len(places) % tiles:
+            return f"{has}, which {tiles} tiles of one size cannot fill"
+        return None
+    counts = np.array(counter(pixels))
+    if counts.sum() != len(places):
+        return f"{has}, but its pixels fill {counts.sum():,}"
+    ends = counts.cumsum()
+    if (places[ends - 1] - places[ends - counts] != counts - 1).any():
+        return f"{has}, but not in the runs of {counts.tolist()} that its pixels fill"
+    return None
+
+
+@dataclass(frozen=True)
+class ImageKeys:
+    """The keys that tell a model where the images of a batch lie."""
+
+    token_id: int
+    token_types: str | None = None  # the name of a key that is 1 at image slots, and else 0
+    # For M-RoPE, as in Qwen2-VL: a slot covers this many patches along each side of an image.
+    merge_size: int | None = None
+
+    def of(self, batch: Batch, backend: Backend) -> dict[str, Any]:
+        """Return the keys to add to a batch or to replace in it, for each side of a pair."""
+        keys = {}
+        for prefix in sequence_prefixes(batch):
+            slots = backend.numpy(batch[f"{prefix}input_ids"]) == self.token_id
+            if self.token_types:
+                keys[prefix + self.token_types] = backend.array(slots.astype(np.int64))
+            # A model that gets no positions works them out for itself.
+            if self.merge_size and f"{prefix}position_ids" in batch:
+                positions = backend.numpy(batch[f"{prefix}position_ids"])
+                if positions.ndim == 3:  # the batch has been here before
+                    positions = positions[0]
+                grids = np.zeros((0, 3), np.int64)
+                if "image_grid_thw" in batch:
+                    patches = backend.numpy(batch["image_grid_thw"])
+                    grids = patches // [1, self.merge_size, self.merge_size]
+                keys[f"{prefix}position_ids"] = backend.array(mrope(positions, slots, grids))
+        return keys
+
+
+def sequence_prefixes(batch: Item) -> list[str]:
+    """Return the prefix of each token sequence in a batch or a sample. A pair has two."""
+    return [prefix for prefix in ("", "chosen_", "rejected_") if f"{prefix}input_ids" in batch]
+
+
+def mrope(positions: Indices, slots: NDArray[np.bool_], grids: Indices) -> Indices:
+    """Return positions as [4, rows, width]: those of the text, then time, height and width.
+
+    The model finds documents by the first, and rotates by the others. An image's slots count
+    along its grid, and the text after it goes on from the largest of those counts.
+    """
+    text = positions.ravel()
+    rotary = np.tile(text, (3, 1))
+    document_ends = np.append(np.flatnonzero(text == 0), text.size)
+    places = np.flatnonzero(slots)
+    used = 0
+    for grid in grids.tolist():
+        offsets = np.indices(grid).reshape(3, -1)
+        count = offsets.shape[1]
+        start = places[used]
+        end = document_ends[np.searchsorted(document_ends, start, "right")]
+        rotary[:, start : start + count] = rotary[0, start] + offsets
+        rotary[:, start + count : end] -= count - max(grid)
+        used += count
+    return np.vstack([text, rotary]).reshape(4, *positions.shape)
 
 
 class Blank(NamedTuple):

@@ -15,16 +15,14 @@ from h5store.batching.collate import Collator, finish
 from h5store.batching.images.collate import (
     PIXEL_KEYS,
     Blank,
-    add_blank_slots,
-    join_pixels,
-    pixels_of,
-)
-from h5store.batching.images.slots import (
     ImageKeys,
     Pixels,
     SlotCounter,
+    add_blank_slots,
     counter_of,
+    join_pixels,
     mismatch,
+    pixels_of,
     sequence_prefixes,
 )
 from h5store.batching.images.transforms import Rng, Spec, Transform, parse

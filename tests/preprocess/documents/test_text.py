@@ -9,7 +9,7 @@ from tokenizers import Regex, normalizers, pre_tokenizers
 from transformers import ByT5Tokenizer, PreTrainedTokenizerFast
 
 import h5store
-from h5store.packing.best_fit import best_fit
+from h5store.packing.plans import best_fit
 from h5store.preprocess.tokenize import encoding, fast_bpe
 
 BERT, ROBERTA = "google-bert/bert-base-uncased", "FacebookAI/roberta-base"

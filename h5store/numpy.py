@@ -1,4 +1,7 @@
-"""The training loader without torch. Its workers are threads, since JAX does not survive a fork."""
+"""Datasets and loaders that give numpy batches, for JAX, MLX and others. They need no torch.
+
+The workers are threads, since JAX does not survive a fork.
+"""
 
 import sys
 from collections.abc import Callable, Iterable, Iterator
@@ -6,14 +9,31 @@ from typing import Any
 
 from h5store.batching.backend import NUMPY, Item
 from h5store.errors import UsageError
+from h5store.loading.dataset import BaseDataset
 from h5store.loading.loader import ResumableLoader, sampler_for
+from h5store.loading.mixture import BaseMixture
 from h5store.loading.reader import BatchReader, checked_padding
 from h5store.loading.sampler import Sampler
-from h5store.loading.sources import MapDataset
-from h5store.loading.spec import check_backend
+from h5store.loading.spec import MapDataset, check_backend
+from h5store.loading.split import Split
 from h5store.order.sharding import SampleBlock
 from h5store.storage.background import map_ahead
 from h5store.validation import integer
+
+__all__ = ["Dataset", "Loader", "Mixture", "Split"]
+
+
+class Dataset(BaseDataset):
+    __doc__ = BaseDataset.__doc__
+
+    backend = NUMPY
+
+
+class Mixture(BaseMixture):
+    __doc__ = BaseMixture.__doc__
+
+    backend = NUMPY
+    _dataset_type = Dataset
 
 
 class _JaxSampler(Sampler):

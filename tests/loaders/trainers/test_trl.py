@@ -173,7 +173,9 @@ def test_a_margin_column_reaches_the_reward_loss(tmp_path):
 
 def test_an_old_trl_is_refused(data, tmp_path, monkeypatch):
     versions = {"transformers": "5.21.0", "trl": "1.5.1"}
-    monkeypatch.setattr("h5store.loaders.versions.metadata", SimpleNamespace(version=versions.get))
+    monkeypatch.setattr(
+        "h5store.loaders.trainers.arguments.metadata", SimpleNamespace(version=versions.get)
+    )
     with pytest.raises(h5store.UsageError, match=r"need trl 1\.14\.2 or later, and 1\.5\.1"):
         ours("DPO", data["DPO"], tmp_path)
 

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from xxhash import xxh3_64_hexdigest
 
+from h5store.batching.backend import Batch
 from h5store.batching.collate import Collator
 from h5store.core.runs import Partition
 from h5store.core.samples import Fields, Samples, Tokens
@@ -21,6 +22,7 @@ from h5store.inspection import tracing
 from h5store.loaders.dataset import HDF5Dataset, Mixture
 from h5store.loaders.evaluation import OnceLoader, OnceSampler
 from h5store.loading.mixture import slots_by_source
+from h5store.loading.spec import Batched
 from h5store.opening import open_store
 from h5store.order.shuffle import shuffled
 from h5store.packing.fit import rules_of
@@ -29,6 +31,8 @@ from h5store.views.view import View
 
 DEFAULT_SEQ_LEN = 2048  # where the source has no row length of its own
 _BLOCK = 256
+
+Options = dict[str, Any]  # a loader's keywords
 
 
 class Choice(NamedTuple):
@@ -45,7 +49,7 @@ class _InMemory(Source):
 
     def __init__(self, tokens: Tokens, schema: Schema) -> None:
         self._samples = Samples((tokens,), {}, [], {})
-        self.path, self.fingerprint = "<calibration rows>", xxh3_64_hexdigest(tokens.ids)
+        self.path, self.fingerprint = "<calibration rows>", xxh3_64_hexdigest(tokens.ids.data)
         self.schema, self.layout, self.width = schema, layout_of(schema), None
         self.shards, self.tokens = Partition.of([len(tokens.lengths)]), len(tokens.ids)
 
@@ -58,7 +62,7 @@ class CalibrationLoader(OnceLoader):
 
     def __init__(
         self,
-        dataset: object,
+        dataset: Batched | list[Batch],
         texts: Callable[[], list[str | None]],
         batch_size: int,
         order: Indices | None = None,
@@ -74,22 +78,22 @@ class CalibrationLoader(OnceLoader):
 
 
 def of_rows(
-    rows: Tokens, texts: list[str | None], schema: Schema, options: dict[str, Any]
+    rows: Tokens, texts: list[str | None], schema: Schema, options: Options
 ) -> CalibrationLoader:
     return CalibrationLoader(HDF5Dataset(_InMemory(rows, schema)), texts.copy, **options)
 
 
-def empty(options: dict[str, Any]) -> CalibrationLoader:
+def empty(options: Options) -> CalibrationLoader:
     return CalibrationLoader([], list, **options)
 
 
-def of_dataset(dataset: HDF5Dataset, choice: Choice, options: dict[str, Any]) -> CalibrationLoader:
+def of_dataset(dataset: HDF5Dataset, choice: Choice, options: Options) -> CalibrationLoader:
     chosen = _choose(dataset, choice, _is_whole_concat(dataset))
     options = {"trim_padding": _has_tokens(chosen)} | options
     return CalibrationLoader(chosen, partial(_texts, chosen), **options)
 
 
-def of_mixture(mixture: Mixture, choice: Choice, options: dict[str, Any]) -> CalibrationLoader:
+def of_mixture(mixture: Mixture, choice: Choice, options: Options) -> CalibrationLoader:
     """Each source gives its share of the rows, and none gives a row twice."""
     for name, source in mixture.sources.items():
         if not isinstance(source, HDF5Dataset):
@@ -205,14 +209,11 @@ def _candidates(dataset: HDF5Dataset, choice: Choice, width: int | None) -> Iter
         yield from indices.tolist()
 
 
-def _cut(sample: dict[str, Any], width: int, collator: Collator) -> dict[str, Any]:
+def _cut(sample: Batch, width: int, collator: Collator) -> Batch:
     cut = dict(sample)
     for name, values in sample.items():
-        if (
-            isinstance(values, torch.Tensor)
-            and values.ndim
-            and collator.kinds.get(name, "token") == "token"
-        ):
+        follows_tokens = collator.kinds.get(name, "token") == "token"
+        if follows_tokens and isinstance(values, torch.Tensor) and values.ndim:
             cut[name] = values[:width]
     return cut
 

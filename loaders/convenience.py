@@ -4,13 +4,13 @@ import os
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import islice
-from typing import Any
+from typing import Any, cast
 
 from h5store.errors import Error, UsageError
 from h5store.format import manifest
 from h5store.loaders import calibration
 from h5store.loaders.backend import TORCH
-from h5store.loaders.calibration import DEFAULT_SEQ_LEN, CalibrationLoader, Choice
+from h5store.loaders.calibration import DEFAULT_SEQ_LEN, CalibrationLoader, Choice, Options
 from h5store.loaders.dataset import HDF5Dataset, Mixture
 from h5store.loaders.device import Device
 from h5store.loaders.loader import RestartableDataLoader
@@ -20,7 +20,7 @@ from h5store.packing.truncation import EMPTY
 from h5store.preprocess import Settings, prepare
 from h5store.preprocess.api import SummaryWarning, settings_and_loaded
 from h5store.preprocess.calibration import choose
-from h5store.preprocess.documents.record_setup import recognise_inputs, record_files
+from h5store.preprocess.documents.from_records import recognise_inputs, record_files
 from h5store.preprocess.inputs.finding import find_inputs, names_files
 from h5store.preprocess.inputs.hugging_face import is_dataset
 from h5store.preprocess.keys import folded
@@ -39,8 +39,8 @@ _SPLITS = ("calibration", "train")
 
 
 def text_loader(
-    source: Any,
-    tokenizer: Any,
+    source: object,
+    tokenizer: object,
     seq_len: int = 512,
     batch_size: int | None = 8,
     shuffle: bool = True,
@@ -105,8 +105,8 @@ def _warn_of_losses(summary: Mapping[str, Any], path: str) -> None:
 
 
 def calibration_loader(
-    source: Any,
-    tokenizer: Any = None,
+    source: object,
+    tokenizer: object = None,
     *,
     num_samples: int = 512,
     seq_len: int | None = None,
@@ -144,7 +144,7 @@ def calibration_loader(
         given["split"] = split
     options |= {"batch_size": batch_size, "device": device}
     if _names_stores(source):
-        source = HDF5Dataset(source)
+        source = HDF5Dataset(cast(Sequence[Location], source))
     if isinstance(source, Batched):
         if given:
             raise UsageError(f"The source is prepared already, so leave {next(iter(given))} out.")
@@ -162,7 +162,7 @@ def calibration_loader(
 
 
 def _from_prepared(
-    dataset: Batched, tokenizer: Any, choice: Choice, options: dict[str, Any]
+    dataset: Batched, tokenizer: object, choice: Choice, options: Options
 ) -> CalibrationLoader:
     check_backend(dataset, TORCH)
     if tokenizer is not None:
@@ -176,12 +176,12 @@ def _from_prepared(
 
 
 def _from_records(
-    source: Any, tokenizer: Any, choice: Choice, given: dict[str, Any], options: dict[str, Any]
+    source: object, tokenizer: object, choice: Choice, given: dict[str, object], options: Options
 ) -> CalibrationLoader:
     seq_len = DEFAULT_SEQ_LEN if choice.seq_len is None else choice.seq_len
     settings, loaded = _settings(tokenizer, given | {"seq_len": seq_len})
     settings = _Calibrating.model_validate(settings.model_dump())
-    records = _as_records(source, given.get("text_column", "text"))
+    records = _as_records(source, settings.text_column or "text")
     is_empty = isinstance(records, list) and not records
     inputs = [] if is_empty else find_inputs(records, settings)
     if not inputs or not choice.num_samples:
@@ -194,17 +194,17 @@ class _Calibrating(Settings):
     default_splits = _SPLITS
 
 
-def _settings(tokenizer: Any, values: dict[str, Any]) -> tuple[Settings, Loaded]:
-    settings, loaded, _ = settings_and_loaded(values | {"tokenizer": tokenizer or ""})
+def _settings(tokenizer: object, values: Mapping[str, object]) -> tuple[Settings, Loaded]:
+    settings, loaded, _ = settings_and_loaded({**values, "tokenizer": tokenizer or ""})
     return settings, loaded
 
 
-def _take_settings(options: dict[str, Any]) -> dict[str, Any]:
+def _take_settings(options: Options) -> dict[str, object]:
     """Remove the fields of `Settings` from a loader's keywords, and return them."""
     return {name: options.pop(name) for name in list(options) if name in Settings.model_fields}
 
 
-def _check_tokenizer(dataset: Batched, tokenizer: Any) -> None:
+def _check_tokenizer(dataset: Batched, tokenizer: object) -> None:
     settings, loaded = _settings(tokenizer, {"seq_len": DEFAULT_SEQ_LEN})
     if loaded is None:
         loaded = tokenizers.load(settings.tokenizer, False)
@@ -218,24 +218,24 @@ def _check_tokenizer(dataset: Batched, tokenizer: Any) -> None:
             raise UsageError(f"{path} holds the ids of {stored.name}, not those of {BYTES}.")
 
 
-def _names_stores(source: Any) -> bool:
+def _names_stores(source: object) -> bool:
     listed = source if isinstance(source, list | tuple) and source else [source]
     return all(isinstance(one, Source) or _is_store(one) for one in listed)
 
 
-def _choose_split(source: Any, split: str | None) -> tuple[Any, str | None]:
+def _choose_split(source: object, split: str | None) -> tuple[object, str | None]:
     """Take the split out of a dict or a folder of stores. Otherwise it is left to the reader."""
     if isinstance(source, Mapping) and not is_dataset(source):
         return source[_split_name(list(source), split)], None
-    names = _stores_in(source) if isinstance(source, str | os.PathLike) else []
-    if names:
-        return os.path.join(source, _split_name(names, split)), None
+    if isinstance(source, str | os.PathLike) and _stores_in(source):
+        return os.path.join(source, _split_name(_stores_in(source), split)), None
     return source, split
 
 
-def _is_store(path: Any) -> bool:
-    named = isinstance(path, str | os.PathLike)
-    return named and os.path.isfile(os.path.join(os.path.expanduser(path), manifest.NAME))
+def _is_store(path: object) -> bool:
+    if not isinstance(path, str | os.PathLike):
+        return False
+    return os.path.isfile(os.path.join(os.path.expanduser(path), manifest.NAME))
 
 
 def _stores_in(folder: Location) -> list[str]:
@@ -243,7 +243,7 @@ def _stores_in(folder: Location) -> list[str]:
     return [name for name in names if _is_store(os.path.join(folder, name))]
 
 
-def _as_records(source: Any, column: str) -> Any:
+def _as_records(source: object, column: str) -> object:
     """Turn texts into records. Strings that all name data files stay as they are."""
     if isinstance(source, str | bytes | Mapping) or not isinstance(source, Iterable):
         return source

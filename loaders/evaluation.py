@@ -63,7 +63,7 @@ class OnceSampler(RankSampler):
 
     def __init__(
         self,
-        dataset: object,
+        dataset: Any,
         batch_size: int | None,
         global_batch_size: int | None,
         rank: int | None,
@@ -123,7 +123,7 @@ class OnceLoader(TorchLoader):
         yield from self._load(self.batch_sampler.blocks())
 
 
-class _Fillable(Dataset[Any]):
+class _Fillable(Dataset[object]):
     """Another library's dataset, able to give filler."""
 
     def __init__(self, dataset: Any) -> None:
@@ -133,17 +133,17 @@ class _Fillable(Dataset[Any]):
     def __len__(self) -> int:
         return self._size
 
-    def __getitem__(self, index: int) -> Any:
+    def __getitem__(self, index: int) -> object:
         return self.dataset[self._first + index]
 
-    def __getitems__(self, indices: list[int]) -> list[Any]:
+    def __getitems__(self, indices: list[int]) -> list[object]:
         samples = samples_at(self.dataset, [self._first + index for index in indices])
         for slot in range(len(indices) - getattr(indices, "filler", 0), len(indices)):
             samples[slot] = _filler(samples[slot])
         return samples
 
 
-def _filler(sample: Any) -> Any:
+def _filler(sample: object) -> object:
     if isinstance(sample, Mapping):
         copies = {name: _copied(value) for name, value in sample.items()}
         # Labels that are text or bytes cannot hold -100.
@@ -157,7 +157,7 @@ def _filler(sample: Any) -> Any:
     )
 
 
-def _copied(value: Any) -> Any:
+def _copied(value: object) -> Any:
     if isinstance(value, torch.Tensor):
         return value.clone()
     if isinstance(value, list):

@@ -14,8 +14,8 @@ from numpy.typing import DTypeLike
 from h5store.errors import StoreError, UsageError
 from h5store.format import manifest
 from h5store.interop.token_files.finding import open_token_files
+from h5store.preprocess.documents.from_records import bytes_to_read, recognise_inputs, record_files
 from h5store.preprocess.documents.from_stores import find_stores, stored_documents
-from h5store.preprocess.documents.record_setup import bytes_to_read, recognise_inputs, record_files
 from h5store.preprocess.documents.source import DocumentSource
 from h5store.preprocess.dry_run import preview
 from h5store.preprocess.inputs.finding import find_inputs
@@ -45,7 +45,7 @@ class SummaryWarning(UserWarning):
 
 
 def prepare(
-    inputs: Any = None,
+    inputs: object = None,
     out: Location | None = None,
     *,
     config: Location | Mapping[str, object] | Settings | None = None,
@@ -55,10 +55,10 @@ def prepare(
     executor: Executor | None = None,
     scheduler: str | None = None,
     part: str | tuple[int, int] | None = None,
-    storage_options: Mapping[str, Any] | None = None,
+    storage_options: Mapping[str, object] | None = None,
     trust_remote_code: bool = False,
     dry_run: bool = False,
-    **settings: Any,
+    **settings: object,
 ) -> Any:
     """Tokenize `inputs` into a store at `out`, and return it. With `splits`, return one by name.
 
@@ -225,9 +225,10 @@ def import_tokens(
     one document. Every id is checked against `tokenizer`, which the store then keeps. The other
     keywords are those that `prepare` takes for a store, such as `workers`, `part` and `compress`.
     """
-    given: list[Any] = list(paths) if isinstance(paths, list | tuple) else [paths]
-    if not given or not all(isinstance(path, str | os.PathLike) for path in given):
+    listed = paths if isinstance(paths, list | tuple) else [paths]
+    given = [os.fspath(path) for path in listed if isinstance(path, str | os.PathLike)]
+    if not given or len(given) < len(listed):
         raise UsageError(f"Token files are named by a path or a list of paths, not {paths!r:.60}.")
     named = None if tokenizer is None else NamedTokenizer(tokenizer)
-    stores = open_token_files([os.fspath(path) for path in given], named, dtype, eos_id)
+    stores = open_token_files(given, named, dtype, eos_id)
     return prepare(stores, out, **options)

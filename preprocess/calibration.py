@@ -14,8 +14,12 @@ from h5store.errors import DataError, RecordError, UsageError
 from h5store.hashing import derive, key
 from h5store.order.shuffle import shuffled
 from h5store.packing.fit import Fit
-from h5store.preprocess.documents.from_records import Gathered, RecordFiles, RecordReader
-from h5store.preprocess.documents.record_setup import record_files
+from h5store.preprocess.documents.from_records import (
+    Gathered,
+    RecordFiles,
+    RecordReader,
+    record_files,
+)
 from h5store.preprocess.documents.source import Task
 from h5store.preprocess.documents.tokenizing import Outcome, rules_for
 from h5store.preprocess.inputs.input import Input, Numbered, Record, Rows

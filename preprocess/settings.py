@@ -35,60 +35,41 @@ def _column(what: str) -> Any:
 class Settings(ReadOptions):
     """Each field is a keyword of `prepare`, a key of its YAML file and a flag of the command."""
 
-    tokenizer: str = Field(
-        default="", description="A transformers tokenizer's name or folder, or 'bytes'."
-    )
-    seq_len: int | None = Field(
-        default=None,
-        ge=2,
-        le=1 << 26,
-        description="Export rows of this length. Default: documents.",
-    )
-    packing: Literal["concat", "best-fit", "none"] | None = Field(
-        default=None, description="How documents fill rows. Default: concat for text, else none."
-    )
-    overlong: Literal["split", "truncate", "drop"] | None = Field(
-        default=None,
-        description="What becomes of a document longer than a row. Default: text is split, texts "
-        "to classify are cut, and any other stops the run.",
-    )
-    compact: bool = Field(
-        default=False, description="Leave the plain labels and attention_mask out of the shards."
-    )
-    keep_columns: Listed | None = Field(
-        default=None, description="Columns to keep beside each document: id,meta.score."
-    )
-    compress: bool = Field(default=False, description="Compress the tokens of a document store.")
-    shuffle: int | None = Field(
-        default=None, ge=0, description="Shuffle the documents of each task, with this seed."
-    )
-    where: str | None = Field(
-        default=None, description="Keep those documents of a store for which this is true."
-    )
-    splits: dict[str, float] | None = Field(
-        default=None, description="One store a split, by content: train=0.99,val=0.01."
-    )
-    on_error: Literal["fail", "skip"] = Field(
-        default="fail", description="Stop at a bad record, or list it in the store and go on."
-    )
-    workers: int | None = Field(default=None, ge=1, description="Tasks at once. Default: cores.")
-    fast_tokenizer: bool = Field(
-        default=True, description="Use fastokens wherever it gives transformers' ids."
-    )
-    eos_token: str | None = Field(
-        default=None, min_length=1, description="The token that ends a text. Default: the model's."
-    )
-    single_bos_eos: bool = Field(
-        default=True, description="Add no second BOS or EOS to a text that spells them already."
-    )
-    special_as_text: bool | None = Field(
-        default=None,
-        description="Keep a special token's text as text. Default: yes, unless it seems meant.",
-    )
+    tokenizer: str = ""
+    """A transformers tokenizer's name or folder, or 'bytes'."""
+    seq_len: int | None = Field(default=None, ge=2, le=1 << 26)
+    """Export rows of this length. Default: documents."""
+    packing: Literal["concat", "best-fit", "none"] | None = None
+    """How documents fill rows. Default: concat for text, else none."""
+    overlong: Literal["split", "truncate", "drop"] | None = None
+    """For a document longer than a row. Default: split text, cut one to classify, else stop."""
+    compact: bool = False
+    """Leave the plain labels and attention_mask out of the shards."""
+    keep_columns: Listed | None = None
+    """Columns to keep beside each document: id,meta.score."""
+    compress: bool = False
+    """Compress the tokens of a document store."""
+    shuffle: int | None = Field(default=None, ge=0)
+    """Shuffle the documents of each task, with this seed."""
+    where: str | None = None
+    """Keep those documents of a store for which this is true."""
+    splits: dict[str, float] | None = None
+    """One store a split, by content: train=0.99,val=0.01."""
+    on_error: Literal["fail", "skip"] = "fail"
+    """Stop at a bad record, or list it in the store and go on."""
+    workers: int | None = Field(default=None, ge=1)
+    """Tasks at once. Default: cores."""
+    fast_tokenizer: bool = True
+    """Use fastokens wherever it gives transformers' ids."""
+    eos_token: str | None = Field(default=None, min_length=1)
+    """The token that ends a text. Default: the model's."""
+    single_bos_eos: bool = True
+    """Add no second BOS or EOS to a text that spells them already."""
+    special_as_text: bool | None = None
+    """Keep a special token's text as text. Default: yes, unless it seems meant."""
 
-    task: Task | None = Field(
-        default=None, description="What the records are. Default: by columns."
-    )
+    task: Task | None = None
+    """What the records are. Default: by columns."""
     text_column: str | None = _column("the text")
     pair_column: str | None = _column("the second text of a pair to classify")
     label_column: str | None = _column("the class, the verdict, or the labels of tokenized records")
@@ -98,58 +79,41 @@ class Settings(ReadOptions):
     messages_column: str | None = _column("the conversation")
     chosen_column: str | None = _column("the preferred reply")
     rejected_column: str | None = _column("the other reply")
-    ignore_keys: Listed | None = Field(
-        default=None, description="Columns, or keys of turns and parts, to leave out: weight,notes."
-    )
-    key_meanings: dict[str, str] | None = Field(
-        default=None, description="What unknown keys mean: keep=train,passage=context,notes=ignore."
-    )
-    class_names: tuple[str, ...] | None = Field(
-        default=None, description="Classes in order: neg,pos. Default: found in the data."
-    )
-    target_seq_len: int | None = Field(
-        default=None, ge=2, le=1 << 26, description="Tokens in a seq2seq target. Default: seq_len."
-    )
+    ignore_keys: Listed | None = None
+    """Columns, or keys of turns and parts, to leave out: weight,notes."""
+    key_meanings: dict[str, str] | None = None
+    """What unknown keys mean: keep=train,passage=context,notes=ignore."""
+    class_names: tuple[str, ...] | None = None
+    """Classes in order: neg,pos. Default: found in the data."""
+    target_seq_len: int | None = Field(default=None, ge=2, le=1 << 26)
+    """Tokens in a seq2seq target. Default: seq_len."""
 
-    as_chat: bool | None = Field(
-        default=None,
-        description="Put plain prompts and replies through the chat template. Default: if any.",
-    )
-    chat_template: str | None = Field(
-        default=None, description="A Jinja file, or 'plain'. Default: the tokenizer's template."
-    )
-    template_variables: dict[str, Any] | None = Field(
-        default=None, description="For the chat template: enable_thinking=false,today=2030-01-02."
-    )
-    assistant_header: str | None = Field(
-        default=None, description="The text before a reply. Default: found in the template."
-    )
-    end_of_turn: str | None = Field(
-        default=None, description="The text that ends a reply. Default: found in the template."
-    )
-    train_on: Literal["assistant", "last", "all"] | None = Field(
-        default=None,
-        description="The targets of a chat: every reply (default), the last, or all of its text.",
-    )
-    per_turn: bool = Field(default=False, description="One sample for each assistant turn.")
+    as_chat: bool | None = None
+    """Put plain prompts and replies through the chat template. Default: if any."""
+    chat_template: str | None = None
+    """A Jinja file, or 'plain'. Default: the tokenizer's template."""
+    template_variables: dict[str, Any] | None = None
+    """For the chat template: enable_thinking=false,today=2030-01-02."""
+    assistant_header: str | None = None
+    """The text before a reply. Default: found in the template."""
+    end_of_turn: str | None = None
+    """The text that ends a reply. Default: found in the template."""
+    train_on: Literal["assistant", "last", "all"] | None = None
+    """The targets of a chat: every reply (default), the last, or all of its text."""
+    per_turn: bool = False
+    """One sample for each assistant turn."""
 
     image_column: str | None = _column("an image, or a list of them")
-    image_dir: str | None = Field(
-        default=None, description="The folder that image paths start from. Default: the input's."
-    )
-    image_mode: Literal["embedded", "paths"] | None = Field(
-        default=None, description="Keep the images in the shards (default), or only their paths."
-    )
-    processor: str | None = Field(
-        default=None,
-        description="The model's processor, for image slots. Default: the tokenizer's.",
-    )
-    image_tokens: int | None = Field(
-        default=None, ge=1, le=1 << 20, description="Slots for each image, in place of a processor."
-    )
-    image_token: str | None = Field(
-        default=None, min_length=1, description="The token in a slot. Default: the model's."
-    )
+    image_dir: str | None = None
+    """The folder that image paths start from. Default: the input's."""
+    image_mode: Literal["embedded", "paths"] | None = None
+    """Keep the images in the shards (default), or only their paths."""
+    processor: str | None = None
+    """The model's processor, for image slots. Default: the tokenizer's."""
+    image_tokens: int | None = Field(default=None, ge=1, le=1 << 20)
+    """Slots for each image, in place of a processor."""
+    image_token: str | None = Field(default=None, min_length=1)
+    """The token in a slot. Default: the model's."""
 
     @property
     def key_rules(self) -> KeyRules:
@@ -211,7 +175,7 @@ class Settings(ReadOptions):
 
     @field_validator("template_variables")
     @classmethod
-    def _plain_data(cls, given: dict[str, Any] | None) -> object:
+    def _plain_data(cls, given: object) -> object:
         return json.loads(json.dumps(given, default=str))  # YAML reads 2030-01-02 as a date
 
     @field_validator("splits")
@@ -235,7 +199,7 @@ def _json_or_text(text: str) -> object:
         return text.strip()
 
 
-def settings_from(values: Mapping[str, Any]) -> Settings:
+def settings_from(values: Mapping[str, object]) -> Settings:
     try:
         settings = Settings.model_validate(dict(values))
     except ValidationError as error:

@@ -17,6 +17,7 @@ from h5store.inspection.description import describe
 from h5store.preprocess import Settings, prepare
 from h5store.preprocess.api import SummaryWarning
 from h5store.preprocess.inputs.input import ReadOptions
+from h5store.preprocess.records.record_fn import RecordFn
 from h5store.preprocess.run.executors import collect_seldom
 
 
@@ -109,7 +110,7 @@ def _add_settings_as_flags() -> None:
 _add_settings_as_flags()
 
 
-def _function(named: str) -> Any:
+def _function(named: str) -> RecordFn:
     where, _, name = named.rpartition(":")
     if not where:
         raise UsageError(f"--record-fn is FILE.py:NAME or MODULE:NAME, not {named!r}.")
@@ -121,6 +122,6 @@ def _function(named: str) -> Any:
             spec.loader.exec_module(module)
         else:
             module = importlib.import_module(where)
-        return getattr(module, name)
+        return typing.cast(RecordFn, getattr(module, name))
     except Exception as error:
         raise UsageError(f"Cannot load --record-fn {named}: {error!r}.") from None

@@ -291,7 +291,8 @@ def stored_documents(settings: Settings, stores: Sequence[Source]) -> StoredDocu
     needed = [*kept, *(condition.names if condition else ())]
     columns = {name: _column_info(name, stores, names) for name in needed}
     if condition:  # an expression that compares the wrong types fails before any task starts
-        condition.evaluate(lambda name: _no_values(columns[name]), lambda: np.zeros(0, np.int64))
+        nulls = {name: Column.nulls(info, 0) for name, info in columns.items()}
+        condition.test(nulls, np.zeros(0, np.int64))
     identity = deciding_settings(settings) | {
         "tokenizer": schema.tokenizer and schema.tokenizer.fingerprint,
         "input_store": digest(list(map(_content_digest, stores))),
@@ -380,11 +381,6 @@ def _column_info(name: str, stores: Sequence[Source], names: list[str]) -> Colum
         except DataError as error:
             raise DataError(f"{store.path} differs from the stores before it. {error}") from None
     return info
-
-
-def _no_values(info: ColumnInfo) -> tuple[ColumnInfo, Column]:
-    column = Column.nulls(info, 0)
-    return info, column.encoded() if info.kind == "string" else column
 
 
 def find_stores(

@@ -21,8 +21,13 @@ from h5store.preprocess.inputs.input import (
     StorageOptions,
     is_conversation,
 )
-from h5store.preprocess.inputs.remote import remote_sizes, shown_name
-from h5store.preprocess.inputs.streams import COMPRESSED, opened, read_errors
+from h5store.preprocess.inputs.streams import (
+    COMPRESSED,
+    opened,
+    read_errors,
+    remote_sizes,
+    shown_name,
+)
 from h5store.urls import is_url, redact
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")

@@ -1,6 +1,7 @@
 """What an input and its records are, how it is to be read, and the notes on what that left out."""
 
 import codecs
+from collections import Counter
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import cycle
@@ -8,7 +9,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator
 
-from h5store.errors import RecordError, UsageError
+from h5store.errors import DataError, RecordError, UsageError
 
 _MAX_NAMES = 10  # a folder may hold a million images
 MB = 1 << 20
@@ -73,47 +74,33 @@ Listed = Annotated[tuple[str, ...], BeforeValidator(_split_at_commas)]  # or one
 class ReadOptions(BaseModel):
     """How inputs are found and read."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid")
+    model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True)
     default_splits: ClassVar[tuple[str, ...]] = ("train",)  # the first that a data set has
 
-    format: FormatName | None = Field(
-        default=None, description="Format of the input files. Default: by suffix and content."
-    )
-    include: Listed | None = Field(
-        default=None,
-        description="Read just these files of a folder, glob or archive: '*.py,README*'.",
-    )
-    encoding: str | None = Field(
-        default=None, description="Encoding of files with no byte-order mark. Default: UTF-8."
-    )
-    delimiter: str | None = Field(
-        default=None, description="The character between CSV cells, or 'tab'. Default: detected."
-    )
-    quoting: Literal["csv", "none"] | None = Field(
-        default=None, description="Whether quotes enclose a table's cells, or are plain text."
-    )
-    column_names: Listed | None = Field(
-        default=None, description="The columns of a table that has no header row: label,text."
-    )
-    json_field: str | None = Field(
-        default=None,
-        min_length=1,
-        description="The key of a JSON file's list of records, or '.' if the file is one record.",
-    )
-    text_unit: Literal["file", "paragraph", "line"] = Field(
-        default="file", description="What makes one document in a plain text file."
-    )
-    limit: int | None = Field(default=None, ge=1, description="Read only the first N records.")
-    dataset_config: str | None = Field(
-        default=None, description="Configuration of a Hugging Face data set."
-    )
-    split: str | None = Field(
-        default=None,
-        description="Split of a Hugging Face data set, or a slice of one. Default: train.",
-    )
-    streaming: bool = Field(
-        default=False, description="Stream a Hugging Face data set without downloading it first."
-    )
+    format: FormatName | None = None
+    """Format of the input files. Default: by suffix and content."""
+    include: Listed | None = None
+    """Read just these files of a folder, glob or archive: '*.py,README*'."""
+    encoding: str | None = None
+    """Encoding of files with no byte-order mark. Default: UTF-8."""
+    delimiter: str | None = None
+    """The character between CSV cells, or 'tab'. Default: detected."""
+    quoting: Literal["csv", "none"] | None = None
+    """Whether quotes enclose a table's cells, or are plain text."""
+    column_names: Listed | None = None
+    """The columns of a table that has no header row: label,text."""
+    json_field: str | None = Field(default=None, min_length=1)
+    """The key of a JSON file's list of records, or '.' if the file is one record."""
+    text_unit: Literal["file", "paragraph", "line"] = "file"
+    """What makes one document in a plain text file."""
+    limit: int | None = Field(default=None, ge=1)
+    """Read only the first N records."""
+    dataset_config: str | None = None
+    """Configuration of a Hugging Face data set."""
+    split: str | None = None
+    """Split of a Hugging Face data set, or a slice of one. Default: train."""
+    streaming: bool = False
+    """Stream a Hugging Face data set without downloading it first."""
 
     def flagged_columns(self) -> set[str]:
         """Return the top-level columns that flags such as --text-column name, in lower case."""
@@ -146,6 +133,14 @@ class ReadOptions(BaseModel):
         if given is not None and (len(given) != 1 or given in '"\r\n'):
             raise ValueError(f"{given!r} cannot be a delimiter; give one character, or 'tab'")
         return given
+
+
+def refuse_repeated_names(place: str, columns: list[str], advice: str = "") -> None:
+    for name, count in Counter(columns).items():
+        if count > 1:
+            raise DataError(
+                f"{place}: {count} columns are named {name!r}. Give each a name of its own.{advice}"
+            )
 
 
 def few(names: Sequence[str]) -> str:
@@ -283,7 +278,7 @@ def too_deep() -> RecordError:
     return RecordError(f"nested more than {MAX_DEPTH} levels deep", "nested too deeply")
 
 
-def as_record(value: object) -> dict[str, Any] | RecordError:
+def as_record(value: object) -> Record | RecordError:
     """Return a parsed value as a record, or say why it is none."""
     if type(value) is dict and _NESTING.isdisjoint(map(type, value.values())):  # most records
         return value

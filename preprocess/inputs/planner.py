@@ -29,7 +29,7 @@ from h5store.preprocess.inputs.input import (
 )
 from h5store.preprocess.inputs.reading import Reading, read_file, records
 from h5store.preprocess.inputs.selection import ARCHIVE
-from h5store.preprocess.inputs.streams import COMPRESSED, byte_range, opened
+from h5store.preprocess.inputs.streams import COMPRESSED, opened, section_chunks
 
 _MAX_TASK = 512 * MB
 _MAX_READ_AHEAD = 32 * MB
@@ -61,8 +61,7 @@ class FilePiece:
         with opened(self.file) as raw:
             chunks: Iterator[bytes] = iter(partial(raw.read, MB), b"")
             if self.section:
-                state.update(self.section.schema)
-                chunks = byte_range(self.file, raw, self.section.start, self.section.end)
+                chunks = section_chunks(self.file, raw, self.section)
             for chunk in chunks:
                 state.update(chunk)
         return state.hexdigest()
@@ -84,13 +83,12 @@ class FilePiece:
         section = self.section
         if section is None or section.start == section.origin:
             return 0
+        before = replace(section, start=section.origin, end=section.start)
         if section.row_groups:
-            groups = range(section.row_groups.start)
-            before = replace(section, start=section.origin, end=section.start, row_groups=groups)
-            return sum(1 for _ in self._read(before, Notices()))
+            before = replace(before, row_groups=range(section.row_groups.start))
+            return Reading(self._read(before, Notices()), Notices()).count_lines()
         with opened(self.file) as raw:
-            chunks = byte_range(self.file, raw, section.origin, section.start)
-            return sum(chunk.count(b"\n") for chunk in chunks)
+            return sum(chunk.count(b"\n") for chunk in section_chunks(self.file, raw, before))
 
 
 @dataclass

@@ -7,12 +7,12 @@ import tarfile
 import tempfile
 import zipfile
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
-from typing import Any, BinaryIO, NamedTuple
+from typing import IO, BinaryIO, NamedTuple, Self, cast
 
 from h5store.errors import DataError, RecordError, UsageError
 from h5store.preprocess.inputs import selection
@@ -91,10 +91,6 @@ def look_ahead(inputs: Sequence[Input], count: int) -> list[tuple[int, int, Reco
     return list(islice(good, count))
 
 
-def peek(inputs: Sequence[Input], count: int) -> list[Record]:
-    return [record for _, _, record in look_ahead(inputs, count)]
-
-
 def read_once(inputs: Sequence[Input]) -> bool:
     """Say whether an input is a generator, so that no first pass can be made."""
     return any(input.rows and input.rows.once for input in inputs)
@@ -112,42 +108,43 @@ def report(inputs: Sequence[Input], from_reading: Iterable[Notice] = ()) -> list
 class _Member(NamedTuple):
     path: str
     size: int
-    open: Callable[[], AbstractContextManager[Any]]
+    content: AbstractContextManager[BinaryIO]  # which is opened when it is entered
     link: str | None = None  # the path that it leads to, from the top of the archive
 
 
 @contextmanager
-def _seekable_copy(stream: Any) -> Iterator[Any]:
+def _seekable_copy(stream: IO[bytes]) -> Iterator[BinaryIO]:
     """Readers look at a file's start twice, and a compressed tar cannot go back."""
     with tempfile.SpooledTemporaryFile(32 * MB) as copy:
         shutil.copyfileobj(stream, copy, MB)
         copy.seek(0)
-        yield copy
+        yield cast(BinaryIO, copy)
 
 
 def _link(path: str, folder: str, target: str) -> _Member:
-    return _Member(path, 0, io.BytesIO, posixpath.normpath(posixpath.join(folder, target)))
+    return _Member(path, 0, io.BytesIO(), posixpath.normpath(posixpath.join(folder, target)))
 
 
 def _zip_members(raw: BinaryIO) -> Iterator[_Member]:
+    @contextmanager
+    def open_member(info: zipfile.ZipInfo) -> Iterator[BinaryIO]:
+        with io.BufferedReader(cast(io.RawIOBase, archive.open(info)), HEAD) as stream:
+            yield stream
+
     with zipfile.ZipFile(raw) as archive:
-
-        def open_member(info: zipfile.ZipInfo) -> Any:
-            return io.BufferedReader(archive.open(info), HEAD)
-
         for info in sorted(archive.infolist(), key=lambda info: info.filename):
             path = info.filename.removeprefix("./")
             if info.external_attr >> 28 == 0o12:
-                yield _link(path, posixpath.dirname(path), open_member(info).read(HEAD).decode())
+                yield _link(path, posixpath.dirname(path), archive.open(info).read(HEAD).decode())
             elif not info.is_dir():
-                yield _Member(path, info.file_size, partial(open_member, info))
+                yield _Member(path, info.file_size, open_member(info))
 
 
 class _StrictHeader(tarfile.TarInfo):
     """tarfile takes a cut or damaged header for the end of the archive."""
 
     @classmethod
-    def frombuf(cls, buf: Any, encoding: str, errors: str) -> Any:
+    def frombuf(cls, buf: bytes | bytearray, encoding: str, errors: str) -> Self:
         try:
             return super().frombuf(buf, encoding, errors)
         except tarfile.HeaderError:
@@ -161,12 +158,12 @@ def _tar_members(stream: BinaryIO) -> Iterator[_Member]:
         for info in archive:
             path = info.name.removeprefix("./")
             if info.isfile():
-                yield _Member(path, info.size, partial(_seekable_copy, archive.extractfile(info)))
+                content = cast(IO[bytes], archive.extractfile(info))
+                yield _Member(path, info.size, _seekable_copy(content))
             elif not info.isdir():  # a hard link starts from the top, and a device leads nowhere
                 yield _link(path, posixpath.dirname(path) if info.issym() else "", info.linkname)
         # Reading on checks the compression's checksum, and finds a second archive added by `cat`.
-        rest: Any = archive.fileobj
-        for chunk in iter(partial(rest.read, HEAD), b""):
+        for chunk in iter(partial(archive.fileobj.read, HEAD), b""):
             if chunk.strip(b"\0"):
                 raise tarfile.ReadError("more data follows the end of the archive")
 
@@ -214,14 +211,14 @@ def _members_and_links(archive: Input, raw: BinaryIO) -> Iterator[_Member]:
         for _ in range(_MOST_LINKS):
             target = links.get(target, target)
         if selection.reason_to_leave_out(path, archive.options):
-            yield _Member(path, 0, io.BytesIO)  # only to be named
+            yield _Member(path, 0, io.BytesIO())  # only to be named
         else:
             waiting[target].append(path)
     for member in _members(archive, raw) if waiting else ():
         if member.path in waiting and member.link is None:
-            with member.open() as stream:
+            with member.content as stream:
                 for path in waiting.pop(member.path):
-                    yield _Member(path, member.size, partial(nullcontext, stream))
+                    yield _Member(path, member.size, nullcontext(stream))
     if waiting:
         raise DataError(
             f"{archive.name}/{next(iter(waiting.values()))[0]} is a link to no file inside the "
@@ -245,7 +242,7 @@ def read_archive(archive: Input, raw: BinaryIO) -> Reader:
             archive.notices.note(name, *left_out)
             continue
         file = Input(name, member.size, "", archive.options, notices=archive.notices)
-        with read_errors(name), member.open() as stream:
+        with read_errors(name), member.content as stream:
             file = _with_format(file, stream)
             contents.add(file)
             lines = yield from _read_member(file, stream, lines)

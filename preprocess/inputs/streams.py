@@ -10,12 +10,14 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from http.client import responses
 from itertools import chain
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple, TypeVar
+from urllib.parse import urlsplit
 
-from h5store.errors import DataError, Error, RecordError
-from h5store.preprocess.inputs.input import MB, Input
-from h5store.preprocess.inputs.remote import RemoteFile
+from h5store.errors import DataError, Error, RecordError, UsageError
+from h5store.preprocess.inputs.input import MB, FileSystem, Input, Section
+from h5store.storage import retries
 from h5store.urls import redact
 
 HEAD = 1 << 16  # the bytes that guesses are made from
@@ -34,6 +36,8 @@ _BYTE_ORDER_MARKS = {
     codecs.BOM_UTF16_BE: "utf-16-be",
 }
 _BINARY_CONTROLS = bytes(byte for byte in range(32) if byte not in b"\a\b\t\n\v\f\r\x1a\x1b")
+T = TypeVar("T")
+_Infos = dict[str, dict[str, Any]]  # what fsspec says of each file, by its path
 
 
 class _Codec(NamedTuple):
@@ -83,6 +87,13 @@ def too_large(name: str) -> DataError:
     )
 
 
+def out_of_memory(name: str) -> DataError:
+    return DataError(
+        f"{name}: a record is too large for the memory that this process may use. Split it into "
+        "several, or allow more memory."
+    )
+
+
 @contextmanager
 def read_errors(name: str, advice: str = "Check that it is whole and readable.") -> Iterator[None]:
     """Turn what a file system, codec or parser raises, which has no common base, into ours."""
@@ -91,10 +102,7 @@ def read_errors(name: str, advice: str = "Check that it is whole and readable.")
     except Error:
         raise
     except MemoryError:
-        raise DataError(
-            f"{name}: a record is too large for the memory that this process may use. "
-            "Split it into several, or allow more memory."
-        ) from None
+        raise out_of_memory(name) from None
     except Exception as error:
         cause = redact(f"{type(error).__name__}: {error}")
         raise DataError(f"{name} cannot be read ({cause}). {advice}") from None
@@ -108,13 +116,15 @@ def opened(file: Input) -> Iterator[BinaryIO]:
         if file.filesystem is None:
             stream = io.BufferedReader(io.FileIO(file.path), HEAD)
         else:
-            stream = io.BufferedReader(RemoteFile(file), 4 * MB)
+            stream = io.BufferedReader(_RemoteFile(file), 4 * MB)
         with stream:
             yield stream
 
 
-def byte_range(file: Input, raw: BinaryIO, start: int, end: int) -> Iterator[bytes]:
-    raw.seek(start)
+def section_chunks(file: Input, raw: BinaryIO, section: Section) -> Iterator[bytes]:
+    """Yield a section's bytes, after any schema that it takes to read them."""
+    yield section.schema
+    start, end = raw.seek(section.start), section.end
     while start < end:
         chunk = raw.read(min(MB, end - start))
         if not chunk:
@@ -211,3 +221,106 @@ def utf8(file: Input, raw: BinaryIO, is_table: bool = False) -> BinaryIO:
 def start_of(file: Input, raw: BinaryIO) -> bytes:
     """Return the first bytes of a file's text, as UTF-8."""
     return utf8(file, raw).read(_SAMPLE)
+
+
+def _retried(name: str, request: Callable[[], T], has_answered: bool) -> T:
+    try:
+        return retries.retried(request, has_answered)
+    except Exception as error:  # each storage library has its own classes
+        status = retries.status_of(error)
+        if status is None or isinstance(error, FileNotFoundError):
+            raise
+        if retries.is_final(error):
+            advice = "Check the address and your access to it, or download the file first."
+        else:
+            advice = "Run the command again later: it keeps its finished tasks."
+    answer = f"{status} {responses.get(status, '')}".strip()
+    raise DataError(f"{name}: the server answered HTTP {answer}. {advice}")
+
+
+class _RemoteFile(io.RawIOBase):
+    """A remote file as ranged requests, so that a short reply cannot pass for its end."""
+
+    def __init__(self, file: Input) -> None:
+        self._file = file
+        self._position = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        self._position = offset + (0, self._position, self._file.size)[whence]
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        start = self._position
+        end = min(start + len(buffer), self._file.size)
+        if end <= start:
+            return 0
+        data = _retried(self._file.name, lambda: self._fetch(start, end), has_answered=True)
+        buffer[: len(data)] = data
+        self._position = end
+        return len(data)
+
+    def _fetch(self, start: int, end: int) -> bytes:
+        file = self._file
+        data: bytes = file.filesystem.cat_file(file.path, start=start, end=end)
+        if len(data) == file.size:  # some web servers ignore ranges
+            data = data[start:end]
+        if len(data) != end - start:
+            raise OSError(f"asked for {end - start} bytes and got {len(data)}")
+        return data
+
+
+def shown_name(filesystem: FileSystem, path: str) -> str:
+    return redact(filesystem.unstrip_protocol(path))
+
+
+def remote_sizes(filesystem: FileSystem, path: str) -> dict[str, int] | None:
+    """Return the size of each file that a path, folder or glob names, or None for no match."""
+    name = shown_name(filesystem, path)
+    if "http" in filesystem.protocol:
+        files = _web_file(filesystem, path, name)
+    else:
+        files = _retried(name, lambda: _objects(filesystem, path), has_answered=False)
+    if files is None:
+        return None
+    if any(info["size"] is None for info in files.values()):
+        raise UsageError(f"{name}: the server gives no size. Download the file first.")
+    return {path: info["size"] for path, info in files.items() if not path.endswith("/")}
+
+
+def _objects(filesystem: FileSystem, path: str) -> _Infos | None:
+    try:
+        matches = {path: filesystem.info(path)}
+    except FileNotFoundError:
+        matches = filesystem.glob(path, detail=True) if re.search(r"[*?\[]", path) else {}
+    files: _Infos = {}
+    for match, info in matches.items():
+        if info["type"] == "directory":
+            files.update(filesystem.find(match, detail=True))
+        else:
+            files[match] = info
+    return files if matches else None
+
+
+def _web_file(filesystem: FileSystem, url: str, name: str) -> _Infos | None:
+    # The links on an index page may be only some of a folder's files, so they are not followed.
+    cannot_list = UsageError(
+        f"{name} names a folder or a pattern, and a web server cannot list its files. "
+        "Give each file's URL, or download the folder first."
+    )
+    path = urlsplit(url).path
+    try:
+        info = _retried(name, lambda: filesystem.info(url), has_answered=False)
+    except FileNotFoundError:
+        if re.search(r"[*\[]|/$", path):
+            raise cannot_list from None
+        return None
+    is_folder = urlsplit(info.get("url") or url).path[-1:] in ("/", "")
+    if is_folder and info.get("mimetype") == "text/html":
+        raise cannot_list
+    return {url: info}

@@ -160,7 +160,7 @@ def _spelled(value: object) -> str:
 
 def flags_of(value: object) -> list[bool] | None:
     """Return a list of flags, or None if the value is not one."""
-    value = value.tolist() if hasattr(value, "tolist") else from_json_text(value)
+    value = _opened(value)
     if isinstance(value, str) and _PRINTED_FLAGS.fullmatch(value):
         value = [flag.rstrip(".") for flag in re.findall(_PRINTED_FLAG, value)]
     if not isinstance(value, list | tuple) or not value or flag_of(value[0]) is None:

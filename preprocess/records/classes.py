@@ -8,6 +8,7 @@ from functools import cached_property
 
 from h5store.errors import DataError, RecordError, UsageError
 from h5store.preprocess.inputs.input import Input
+from h5store.preprocess.keys import folded
 
 _MOST = 100_000
 
@@ -56,7 +57,7 @@ def declared_by(inputs: Sequence[Input], column: str) -> Classes | None:
         tuple(names): input.name
         for input in inputs
         for name, names in input.class_names.items()
-        if name.strip().lower() == column.strip().lower()
+        if folded(name) == folded(column)
     }
     if len(input_of) > 1:
         raise DataError(f"{' and '.join(input_of.values())} name their classes differently.")

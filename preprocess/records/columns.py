@@ -212,11 +212,9 @@ class Columns:
                 values[role] = _usable(role, value)
         for role, options in plan.others:
             for place in options:
-                value = (
-                    cells.value_at(record[place.key], place.path)
-                    if place.path
-                    else record[place.key]
-                )
+                value = record[place.key]
+                if place.path:
+                    value = cells.value_at(value, place.path)
                 if cells.is_null(value):
                     continue
                 value = _usable(role, value)
@@ -244,9 +242,8 @@ class Columns:
         if not plan.spare:
             return []
         spare = []
-        if not (
-            self.builder.may_chat and cells.is_conversational(values)
-        ):  # no template will show them
+        is_chat = self.builder.may_chat and cells.is_conversational(values)
+        if not is_chat:  # no template will show them
             for role in values.keys() & _FOR_THE_TEMPLATE:
                 spare.append((self.by_role.get(role, self.names[role][0]), values.pop(role)))
             spare = [(name, value) for name, value in sorted(spare) if name not in self.kept]

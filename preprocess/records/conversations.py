@@ -2,14 +2,12 @@
 
 import contextlib
 import re
-from typing import Any
 
 from h5store.errors import RecordError
 from h5store.preprocess import chat
 from h5store.preprocess.chat.turns import Message
 from h5store.preprocess.keys import KeyRules
 from h5store.preprocess.records import images, prompts
-from h5store.preprocess.records.bos_eos import without_bos_eos
 from h5store.preprocess.records.cells import Values, from_json_text, holds_turns, string
 from h5store.preprocess.records.examples import (
     Context,
@@ -19,7 +17,7 @@ from h5store.preprocess.records.examples import (
     unexpected_image,
     with_images,
 )
-from h5store.preprocess.tokenize.encoding import Text
+from h5store.preprocess.tokenize.encoding import Text, without_bos_eos
 
 NO_TEMPLATE = (
     "The records are conversations, and the tokenizer has no chat template. "
@@ -137,7 +135,7 @@ def _turn(role: str, content: str) -> Message:
     return {"role": role, "content": content}
 
 
-def _normalized(turns: Any, context: Context) -> list[Message]:
+def _normalized(turns: object, context: Context) -> list[Message]:
     if not turns:
         return []
     return chat.normalize(turns if isinstance(turns, list) else [turns], rules=context.rules)

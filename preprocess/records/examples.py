@@ -1,7 +1,7 @@
 """What a record becomes before it is tokenized, and what it takes to get there."""
 
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from h5store.errors import RecordError
 from h5store.hashing import Indices
@@ -70,7 +70,7 @@ def size_of(example: Example) -> int:
     """Return about how much memory an example holds, and check that its text is Unicode."""
     size = sum(map(len, example.images)) // 32 if example.images else 0
     for sequence in example.texts:
-        text: Any = sequence.text
+        text = sequence.text
         if not isinstance(text, str):
             text = text.ids
         elif not text.isascii():

@@ -15,10 +15,11 @@ from h5store.errors import RecordError, UsageError, first_line
 from h5store.preprocess.chat.turns import Message
 from h5store.preprocess.settings import Settings
 from h5store.preprocess.tokenize.encoding import Text
-from h5store.preprocess.tokenize.tokenizer import copy_of
+from h5store.preprocess.tokenize.tokenizer import Loaded, Pretrained, copy_of
 from h5store.urls import is_url, redact
 
 Size = tuple[int, int]  # width and height
+Processor = Any  # transformers', whose attributes differ from model to model
 
 _MAX_BYTES = 256 << 20
 _MAX_PIXELS = 89_000_000  # past this, Pillow suspects a decompression bomb
@@ -155,7 +156,9 @@ class Images:
     token_id: int
     probed: tuple[Slots, ...]
     added: bool  # the tokenizer did not have the token
-    processor: Any = field(default=None, repr=False)  # only if the slots depend on an image's size
+    processor: Processor = field(
+        default=None, repr=False
+    )  # only if the slots depend on an image's size
     _by_size: dict[Size, Slots] = field(default_factory=dict, repr=False)
 
     def tagged(self, turns: list[Message], as_parts: bool) -> list[Message]:
@@ -242,7 +245,7 @@ def has_parts(turns: list[Message]) -> bool:
     return False
 
 
-def _ask_processor(processor: Any, token: str, size: Size) -> tuple[Slots, int]:
+def _ask_processor(processor: Processor, token: str, size: Size) -> tuple[Slots, int]:
     """Return what the processor makes of one tag, and the id that fills the slots."""
     from PIL import Image
 
@@ -256,7 +259,7 @@ def _ask_processor(processor: Any, token: str, size: Size) -> tuple[Slots, int]:
     raise ValueError("its image slots cannot be written as text")
 
 
-def _slot_id(processor: Any, ids: list[int]) -> int:
+def _slot_id(processor: Processor, ids: list[int]) -> int:
     """Return which of an image's ids the model replaces with pixels."""
     named = getattr(processor, "image_token_id", None)
     # Gemma 3's processor names the token before the slots, and its tokenizer the right one.
@@ -267,7 +270,7 @@ def _slot_id(processor: Any, ids: list[int]) -> int:
     return Counter(ids).most_common(1)[0][0]
 
 
-def _load_processor(settings: Settings) -> Any:
+def _load_processor(settings: Settings) -> Processor:
     from transformers import AutoProcessor
 
     name = settings.processor or settings.tokenizer
@@ -282,8 +285,9 @@ def _load_processor(settings: Settings) -> Any:
     return processor
 
 
-def with_token(loaded: Any, token: str) -> Any:
+def with_token(loaded: Loaded, token: str) -> Pretrained:
     """Return the tokenizer, or a copy that has the image token as well."""
+    assert loaded is not None
     if token in loaded.get_added_vocab():
         return loaded
     larger = copy_of(loaded)
@@ -292,8 +296,8 @@ def with_token(loaded: Any, token: str) -> Any:
 
 
 def set_up(
-    settings: Settings, loaded: Any, folder: str, processor: Any = None
-) -> tuple[Images, Any]:
+    settings: Settings, loaded: Loaded, folder: str, processor: Processor = None
+) -> tuple[Images, str | dict[str, str] | None]:
     """Return how images are handled, and the processor's chat template if there is one.
 
     `processor` is one that the caller has loaded already.
@@ -311,7 +315,7 @@ def set_up(
         token = settings.image_token or str(getattr(loaded, "image_token", None) or TAG)
         larger = with_token(loaded, token)
         slots = Slots(token * settings.image_tokens, settings.image_tokens)
-        token_id = larger.convert_tokens_to_ids(token)
+        token_id = larger.get_added_vocab()[token]
         return Images(reader, token, token_id, (slots,), added=larger is not loaded), None
     if processor is None:
         processor = _load_processor(settings)

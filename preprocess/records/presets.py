@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from h5store.preprocess.records import cells, pairs
+from h5store.preprocess.records import builders, cells
 from h5store.preprocess.records.cells import Values, flag_of, holds_turns, value_at
 
 Names = dict[str, tuple[str, ...]]  # by role, the columns that may hold it
@@ -182,8 +182,8 @@ PRESETS = (
         {"prompt": ("contents",), "replies": ("completions",)},
         _CHAT,
         _AS_CHAT,
-        {"replies": pairs.scored_replies},
-        rearrange=pairs.from_scored_replies,
+        {"replies": builders.scored_replies},
+        rearrange=builders.from_scored_replies,
     ),
     Preset(  # Bedrock
         "preference",
@@ -191,8 +191,8 @@ PRESETS = (
         {"replies": ("messages",)},
         _CHAT,
         _AS_CHAT,
-        {"replies": pairs.candidate_replies},
-        rearrange=pairs.from_candidates,
+        {"replies": builders.candidate_replies},
+        rearrange=builders.from_candidates,
     ),
     Preset(
         "completion",

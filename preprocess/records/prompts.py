@@ -2,8 +2,8 @@
 
 import json
 import re
+from collections.abc import Sequence
 from string import ascii_uppercase
-from typing import Any
 
 from h5store.errors import RecordError
 from h5store.preprocess.keys import is_empty, words
@@ -80,7 +80,7 @@ def history(values: Values) -> list[list[str]]:
     return pairs
 
 
-def _is_exchange(pair: Any) -> bool:
+def _is_exchange(pair: object) -> bool:
     return isinstance(pair, list) and [*map(type, pair)] == [str, str]
 
 
@@ -121,7 +121,7 @@ def options_text(values: Values) -> str:
     return "\n".join(lines)
 
 
-def _labelled(columns: dict[str, Any]) -> list[tuple[str, str]]:
+def _labelled(columns: dict[str, object]) -> list[tuple[str, str]]:
     if len(columns) > 1:  # a column for each option: `A`, `option_b`, `choice3`
         endings = [(words(name) or ("",))[-1] for name in columns]
         if all(len(ending) == 1 for ending in endings):
@@ -142,14 +142,14 @@ def _labelled(columns: dict[str, Any]) -> list[tuple[str, str]]:
     return _paired(ascii_uppercase, options)
 
 
-def _paired(labels: Any, options: Any) -> list[tuple[str, str]]:
+def _paired(labels: Sequence[object], options: Sequence[object]) -> list[tuple[str, str]]:
     if len(options) > len(labels):
         raise RecordError(f"it has {len(options)} options, too many to label", "bad options")
     pairs = zip(labels, options, strict=False)
     return [(str(label), _as_text(option)) for label, option in pairs if not is_empty(option)]
 
 
-def _as_text(value: Any) -> str:
+def _as_text(value: object) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
 
 

@@ -13,9 +13,9 @@ import xxhash
 from h5store.errors import DataError, RecordError, UsageError
 from h5store.hashing import digest
 from h5store.preprocess.inputs.input import Input, Numbered, Record
-from h5store.preprocess.inputs.reading import look_ahead, peek, records
+from h5store.preprocess.inputs.reading import look_ahead, records
 
-RecordFn = Callable[..., Any]
+RecordFn = Callable[..., object]
 Result = Record | list[Record] | RecordError  # a record, what the function made of it, or its fault
 Reshaped = tuple[int, Result]  # after its line
 
@@ -93,7 +93,7 @@ class RecordInputs:
 
     @staticmethod
     def of(inputs: Sequence[Input], record_fn: RecordFn | None = None) -> "RecordInputs":
-        peeked = RecordInputs(inputs, record_fn, peek(inputs, _PEEK))
+        peeked = RecordInputs(inputs, record_fn, [one for _, _, one in look_ahead(inputs, _PEEK)])
         if not peeked.first:
             for input in inputs:
                 for line, error in islice(records(input), 1):

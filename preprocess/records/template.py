@@ -6,7 +6,7 @@ import re
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jinja2
 
@@ -16,7 +16,6 @@ from h5store.preprocess import chat
 from h5store.preprocess.chat.markers import REASONING_TAG
 from h5store.preprocess.chat.sandbox import variable_names
 from h5store.preprocess.inputs.input import Record
-from h5store.preprocess.records.bos_eos import without_bos_eos
 from h5store.preprocess.records.cells import Values
 from h5store.preprocess.records.columns import Columns
 from h5store.preprocess.records.conversations import NO_TEMPLATE, transcript_turns
@@ -24,8 +23,8 @@ from h5store.preprocess.records.images import TAG, Images
 from h5store.preprocess.records.prompts import is_laid_out
 from h5store.preprocess.settings import Settings, flag
 from h5store.preprocess.tokenize import tokenizer as tokenizers
-from h5store.preprocess.tokenize.encoding import Text, any_of
-from h5store.preprocess.tokenize.tokenizer import Tokenizer
+from h5store.preprocess.tokenize.encoding import Text, any_of, without_bos_eos
+from h5store.preprocess.tokenize.tokenizer import Loaded, Tokenizer
 
 _FOR_CHATS = ("chat_template", "template_variables", "assistant_header", "end_of_turn", "per_turn")
 _TEXT_ROLES = ("text", "pair", "prompt", "instruction", "completion", "chosen", "rejected")
@@ -46,7 +45,7 @@ def choose_template(
     settings: Settings,
     columns: Columns,
     first: list[Record],
-    loaded: Any,
+    loaded: Loaded,
     images: Images | None,
     processor_template: Source | None,
 ) -> ChosenTemplate:
@@ -55,7 +54,7 @@ def choose_template(
         _refuse_chat_settings(settings, columns)
         return ChosenTemplate()
     replacement = _given_text(settings.chat_template, loaded) or processor_template
-    source = replacement or loaded.chat_template
+    source = replacement or getattr(loaded, "chat_template", None)
     if not source:
         raise UsageError(NO_TEMPLATE)
     for name in settings.template_variables or ():
@@ -178,7 +177,7 @@ def _refuse_chat_settings(settings: Settings, columns: Columns) -> None:
             raise UsageError(f"{flag(name)} is for conversations, not {columns.title}.{advice}")
 
 
-def _given_text(given: str | None, loaded: Any) -> str | None:
+def _given_text(given: str | None, loaded: Loaded) -> str | None:
     """Return the Jinja text that --chat-template names or is."""
     if given == "plain" or (given is None and loaded is None):
         return chat.PLAIN_TEMPLATE

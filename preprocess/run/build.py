@@ -1,22 +1,26 @@
-"""Do what is left of a job, given what its folder holds: a finished store, or another's work."""
+"""Compare a job with what its folder holds, do what is left, and publish the manifests."""
 
 import contextlib
+import json
 import logging
 import os
-from collections.abc import Sequence
-from itertools import chain
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import accumulate, chain
 
-from h5store.errors import Error, StoreError, UsageError
+import xxhash
+
+from h5store.core.runs import Partition
+from h5store.errors import DataError, Error, StoreError, UsageError
 from h5store.format import manifest
 from h5store.format.manifest import Manifest
 from h5store.hashing import digest
-from h5store.preprocess.documents.source import changes
+from h5store.packing.losses import Stats
+from h5store.preprocess.documents.source import changes, recorded_settings
 from h5store.preprocess.inputs.input import Input, few
 from h5store.preprocess.inputs.reading import read_once
 from h5store.preprocess.run import receipts, scheduler
 from h5store.preprocess.run.executors import Pool
-from h5store.preprocess.run.finalize import clean_up, finish
-from h5store.preprocess.run.receipts import Claim, Run
+from h5store.preprocess.run.receipts import Claim, Receipt, Run
 from h5store.preprocess.run.scheduler import Part
 from h5store.storage import publish
 from h5store.storage.folder import WORK, Folder
@@ -41,7 +45,7 @@ def build(run: Run, part: Part, pool: Pool) -> Manifests:
             done = scheduler.all_receipts(run, count)
         if len(done) < count:
             return _finished_by_another(run, before, lost)
-        manifests = finish(run, done)
+        manifests = _finish(run, done)
         _remove_others(run, before)
     except StoreError:  # an equal job that ends first deletes this one's work
         manifests = _finished_by_another(run, before, lost)
@@ -78,7 +82,7 @@ def _finished_by_another(run: Run, before: Manifests, lost: list[str]) -> Manife
 
 def _tidied(run: Run, stores: Manifests) -> Manifests:
     if run.holds_claim(or_nobody=True):  # else an overwrite is under way
-        clean_up(run)
+        _clean_up(run)
     return stores
 
 
@@ -205,3 +209,146 @@ def _changed_files(run: Run, stores: Manifests) -> list[str]:
         if old.summary["dependencies"] != digest([piece.dependencies for piece in pieces]):
             return [f"{source.depends_on} has changed"]
     return []
+
+
+def _finish(run: Run, done: list[Receipt]) -> Manifests:
+    """Publish the manifest of each split, from the receipts of all tasks."""
+    source, results = run.source, _Results(run, done)
+    stats = {split: results.stats(split) for split in source.splits}
+    for split in source.splits:
+        if not stats[split].counts["rows"]:
+            raise _nothing_kept(run, split, stats[split], next(results.rejected(split), None))
+    results.check_types()
+    tokenizer_files = source.tokenizer_files()
+    hashes = {name: xxhash.xxh3_64_hexdigest(data) for name, data in tokenizer_files.items()}
+    account = source.account(results.pieces, ", ".join(sorted({one.engine for one in done})))
+    # The types that each task found, in all splits, so that the splits agree.
+    columns = [info for one in done for output in one.outputs.values() for info in output.columns]
+    manifests = {}
+    for split in source.splits:
+        folder = run.folder / split
+        for name, data in tokenizer_files.items():
+            folder.write(name, data)
+        warnings = stats[split].warnings(source.fit, flags=True) | account.warnings
+        summary = account.about | stats[split].summary() | {"warnings": list(warnings.values())}
+        if warnings:
+            summary["warning_codes"] = list(warnings)
+        if account.notes:
+            summary["file_notes"] = account.notes
+        manifests[split] = Manifest.of(
+            source.schema,
+            results.shards(split),
+            compact=source.settings.compact,
+            compress=source.settings.compress,
+            columns=columns,
+            settings=recorded_settings(source.settings),
+            summary=summary,
+            inputs=results.inputs,
+            files=hashes | _write_rejected(folder, results.rejected(split)),
+        )
+    for split, whole in manifests.items():
+        if not run.holds_claim():
+            raise publish.taken_over(run.folder)
+        manifests[split] = publish.publish(run.folder / split, whole, run.overwrite)
+    return manifests
+
+
+class _Results:
+    """The receipts of all tasks, read together."""
+
+    def __init__(self, run: Run, done: list[Receipt]) -> None:
+        self._folder = run.folder
+        self.pieces = [piece for receipt in done for piece in receipt.pieces]
+        self.inputs = run.source.origin_files(self.pieces)
+        self._input_lines = Partition.of(file.lines for file in self.inputs)
+        lines = (sum(piece.lines for piece in receipt.pieces) for receipt in done)
+        # Each receipt, with the lines of all inputs before its task.
+        self._done = list(zip(done, accumulate(lines, initial=0), strict=False))
+
+    def stats(self, split: str) -> Stats:
+        total = Stats()
+        for receipt, _ in self._done:
+            total.add(receipt.outputs[split].stats)
+        return total
+
+    def shards(self, split: str) -> tuple[manifest.Shard, ...]:
+        return tuple(
+            shard.model_copy(update={"first_line": first_line})
+            for receipt, first_line in self._done
+            for shard in receipt.outputs[split].shards
+        )
+
+    def check_types(self) -> None:
+        """Refuse a kept column to which two tasks gave different types."""
+        seen: dict[str, tuple[str, str]] = {}
+        for receipt, first_line in self._done:
+            for name, (kind, line) in receipt.new_types.items():
+                place = "{}, line {}".format(*self._origin(first_line + line))
+                earlier_kind, earlier_place = seen.setdefault(name, (kind, place))
+                if kind != earlier_kind:
+                    raise DataError(
+                        f"{place}: the column {name!r} holds {kind} here, and {earlier_kind} in "
+                        f"{earlier_place}. Give it one type, or leave it out of --keep-columns."
+                    )
+
+    def rejected(self, split: str) -> Iterator[dict[str, object]]:
+        for receipt, first_line in self._done:
+            hashed = receipt.outputs[split].rejected
+            if not hashed:
+                continue
+            name = receipts.rejected_name(hashed)
+            data = self._folder.read(name) or b""
+            if xxhash.xxh3_64_hexdigest(data) != hashed:
+                self._folder.remove(name)
+                raise StoreError(f"{self._folder.show(name)} is damaged. Run the command again.")
+            for line, reason, message in sorted(map(json.loads, data.splitlines())):
+                file, line = self._origin(first_line + line)
+                yield {"file": file, "line": line, "reason": reason, "message": message}
+
+    def _origin(self, line: int) -> tuple[str, int]:
+        """Return the file and line for a line among all inputs."""
+        number, offset = self._input_lines.locate(line - 1)
+        return self.inputs[number].path, offset + 1
+
+
+def _clean_up(run: Run) -> None:
+    """Delete the job's work. Its receipts go last: until then, a rerun knows to do this again."""
+    for split in dict.fromkeys([*run.source.splits, ""]):
+        folder = run.folder / split
+        if WORK in folder.sizes():
+            publish.tidy(folder)
+            with contextlib.suppress(StoreError):
+                folder.remove(WORK)
+
+
+def _write_rejected(folder: Folder, rejected: Iterable[dict[str, object]]) -> dict[str, str]:
+    hasher = xxhash.xxh3_64()
+    with folder.draft("rejected.jsonl") as file:
+        for record in rejected:
+            data = json.dumps(record).encode() + b"\n"
+            hasher.update(data)
+            file.write(data)
+        if not file.tell():
+            return {}
+        name = f"rejected-{hasher.hexdigest()}.jsonl"
+        folder.publish(file, name)
+    return {name: hasher.hexdigest()}
+
+
+def _nothing_kept(run: Run, split: str, stats: Stats, first: dict[str, object] | None) -> DataError:
+    """Explain, and take back the job's files, so that other settings can be tried at once."""
+    what = f"No document fell in the split {split!r}" if split else "No document was kept"
+    reasons = ", ".join(f"{count:,} {why}" for why, count in stats.dropped.items() if count)
+    text = f"{what}, so no store was written" + (f" (dropped: {reasons})." if reasons else ".")
+    if first:
+        text += f" The first: {first['file']}, line {first['line']}: {first['message']}."
+    if stats.counts["without_any_target"]:
+        text += " Check its labels and masks: -100 and 0 mark the tokens that are no targets."
+    elif run.source.settings.seq_len and any(stats.tokens_dropped.values()):
+        text += f" --seq-len is {run.source.settings.seq_len}; raise it."
+    elif split:
+        text += " Raise its ratio."
+    _clean_up(run)
+    for name in filter(None, run.source.splits):
+        run.folder.remove_if_empty(name)
+    return DataError(text)

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from pydantic import BaseModel
 
@@ -24,7 +24,7 @@ M = TypeVar("M", bound=BaseModel)
 class Claim(BaseModel):
     """Which job the folder belongs to."""
 
-    identity: dict[str, Any]
+    identity: dict[str, object]
     inputs: list[str]
 
     @property

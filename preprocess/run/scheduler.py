@@ -13,12 +13,13 @@ from typing import IO, NamedTuple, NoReturn
 import xxhash
 from tqdm.auto import tqdm
 
-from h5store.errors import DataError, Error, RecordError
+from h5store.errors import Error, RecordError
 from h5store.hashing import digest
 from h5store.preprocess.documents.from_records import changed_while_read
 from h5store.preprocess.documents.sinks import shard_sink
 from h5store.preprocess.documents.source import Covered, DocumentSource, Task
 from h5store.preprocess.inputs.input import Input
+from h5store.preprocess.inputs.streams import out_of_memory
 from h5store.preprocess.run import receipts
 from h5store.preprocess.run.executors import Pool
 from h5store.preprocess.run.receipts import Output, Receipt, Run
@@ -226,10 +227,7 @@ def _result(future: Future[Result], name: str) -> Result:
     except Error:
         raise
     except MemoryError:
-        raise DataError(
-            f"{name}: a record is too large for the memory that this process may use. Split it "
-            "into several, or allow more memory."
-        ) from None
+        raise out_of_memory(name) from None
     except Exception as error:
         if isinstance(error, BrokenExecutor) or type(error).__name__ == "KilledWorker":  # Dask's
             raise Error(

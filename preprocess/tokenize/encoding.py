@@ -1,7 +1,9 @@
 """From texts and their target spans to tokens and flags, in bounded memory."""
 
+import contextlib
 import os
 import re
+import threading
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby, islice, pairwise
 from typing import Any, NamedTuple, TypeVar, cast
@@ -11,9 +13,19 @@ import orjson
 
 from h5store.core.samples import TARGET, Tokens
 from h5store.errors import RecordError
-from h5store.preprocess.tokenize.engine_choice import engine_for
-from h5store.preprocess.tokenize.engines import Engine, Spans, replace_sequences
+from h5store.preprocess.tokenize.engines import (
+    BytesEngine,
+    BytesWithEosEngine,
+    Engine,
+    FastMismatch,
+    Spans,
+    TokenizersEngine,
+    replace_sequences,
+)
+from h5store.preprocess.tokenize.fast_bpe import FastBpeEngine
 from h5store.preprocess.tokenize.tokenizer import Tokenizer
+from h5store.preprocess.tokenize.word_cache import WordCacheEngine
+from h5store.tokenizer import BYTES
 
 _CHUNK = 1 << 20  # characters; `tokenizers` takes over 100 bytes of memory for each
 _CONTEXT = 1000
@@ -22,6 +34,8 @@ _SAMPLES, _SAMPLE = 4, 500  # checked in each block: so many texts, so many char
 # It keeps a special token's text from matching, and passes a template's JSON and quoting as it is.
 _GUARD = "^zq8254qz^"
 _T = TypeVar("_T")
+_built: dict[tuple[str, bool, bool], Engine] = {}
+_building = threading.Lock()
 
 
 class Text(NamedTuple):
@@ -34,7 +48,7 @@ class Text(NamedTuple):
 
 class Encoded(NamedTuple):
     tokens: Tokens
-    failures: dict[int, RecordError]
+    failures: dict[int, RecordError]  # by number
 
 
 class Encoder:
@@ -149,6 +163,52 @@ class Encoder:
                 cuts = [token.start() + 1 for token in self._pattern.finditer(plain)]
             yield from ((plain[a:b], as_text) for a, b in pairwise([0, *cuts, len(plain)]))
         yield usual, engine
+
+
+def without_bos_eos(text: Text, tokenizer: Tokenizer, adds_eos: bool) -> Text:
+    special = tokenizer.around_text
+    bos = tokenizer.spelled(special.before)
+    eos = tokenizer.spelled(special.after + special.eos if adds_eos else special.after)
+    whole: str = text.text
+    start, stop = 0, len(whole)
+    while bos and whole[start:].lstrip().startswith(bos):
+        start = whole.index(bos, start) + len(bos)
+    while eos and whole[start:stop].rstrip().endswith(eos):
+        stop = whole.rindex(eos, start, stop)
+    if text.spans is None:
+        return text._replace(text=whole[start:stop])
+    spans = [(max(first, start) - start, min(last, stop) - start) for first, last in text.spans]
+    return text._replace(text=whole[start:stop], spans=[(a, b) for a, b in spans if a < b])
+
+
+def engine_for(tokenizer: Tokenizer, fast: bool, as_text: bool, rendered: bool = False) -> Engine:
+    """`rendered` text comes from a chat template."""
+    if tokenizer.info.fingerprint == BYTES:
+        return (BytesWithEosEngine if rendered else BytesEngine)(tokenizer, as_text)
+    with _building:
+        for old in [key for key in _built if key[0] != tokenizer.rules]:
+            del _built[old]
+        key = tokenizer.rules, fast, as_text
+        if key not in _built:
+            _built[key] = _build(tokenizer, fast, as_text)
+        return _built[key]
+
+
+def _build(tokenizer: Tokenizer, fast: bool, as_text: bool) -> Engine:
+    if not tokenizer.source:
+        return Engine(tokenizer, as_text)
+    rules = orjson.loads(tokenizer.source)
+    reference = _built.get((tokenizer.rules, False, as_text))
+    if not isinstance(reference, TokenizersEngine):
+        reference = TokenizersEngine(tokenizer, as_text, rules)
+        _built[tokenizer.rules, False, as_text] = reference
+    if not fast:
+        return reference
+    candidates = [FastBpeEngine] if rules["model"]["type"] == "BPE" else []
+    for candidate in (*candidates, WordCacheEngine):
+        with contextlib.suppress(FastMismatch):
+            return candidate(reference, rules)
+    return reference
 
 
 def any_of(texts: Iterable[str]) -> re.Pattern[str]:

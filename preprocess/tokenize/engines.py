@@ -14,6 +14,7 @@ from h5store.preprocess.tokenize.tokenizer import Tokenizer
 from h5store.tokenizer import BYTES, BYTES_EOS, BYTES_EOS_TEXT
 
 Spans = Sequence[tuple[int, int]]
+TokenizerJson = dict[str, Any]  # a parsed tokenizer.json, or an object within it
 
 
 class FastMismatch(Exception):
@@ -104,7 +105,7 @@ class TokenizersEngine(Engine):
 
     name = "tokenizers"
 
-    def __init__(self, tokenizer: Tokenizer, as_text: bool, rules: dict[str, Any]) -> None:
+    def __init__(self, tokenizer: Tokenizer, as_text: bool, rules: TokenizerJson) -> None:
         super().__init__(tokenizer, as_text)
         self.backend = _backend(tokenizer, rules)
         self.backend.encode_special_tokens = as_text
@@ -150,7 +151,12 @@ def replace_sequences(tokens: Tokens, numbers: list[int], others: Tokens) -> Tok
     return Tokens.join([tokens, others]).take(order)
 
 
-def _backend(tokenizer: Tokenizer, rules: dict[str, Any]) -> Any:
+def normalizers_of(rules: TokenizerJson) -> list[TokenizerJson]:
+    normalizer = rules["normalizer"]
+    return normalizer.get("normalizers", [normalizer]) if normalizer else []
+
+
+def _backend(tokenizer: Tokenizer, rules: TokenizerJson) -> Any:
     import tokenizers
 
     if rules["model"]["type"] != "Unigram":
@@ -163,7 +169,7 @@ def _backend(tokenizer: Tokenizer, rules: dict[str, Any]) -> Any:
     return backend
 
 
-def _exact_unigram(model: dict[str, Any]) -> Any:
+def _exact_unigram(model: TokenizerJson) -> Any:
     """`tokenizers` reads the last digit of some scores wrongly from JSON, which breaks ties."""
     from tokenizers.models import Unigram
 

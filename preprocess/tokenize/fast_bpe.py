@@ -1,10 +1,12 @@
 """BPE by `fastokens`: byte-level (GPT-2, Llama 3, Qwen) and byte-fallback (Llama 2, Gemma)."""
 
+import json
+import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import chain, islice
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import orjson
@@ -12,19 +14,30 @@ import orjson
 from h5store.core.runs import Runs
 from h5store.core.samples import TARGET, Tokens
 from h5store.errors import RecordError
-from h5store.preprocess.tokenize.engines import FastEngine, FastMismatch, Spans, TokenizersEngine
-from h5store.preprocess.tokenize.token_sizes import SPACE, SPACE_TO_SYMBOL, token_sizes
+from h5store.hashing import Indices
+from h5store.preprocess.tokenize.engines import (
+    FastEngine,
+    FastMismatch,
+    Spans,
+    TokenizerJson,
+    TokenizersEngine,
+    normalizers_of,
+)
 from h5store.tokenizer import PROBE
 
 # For `(?i:'s)`, the regular expressions of `tokenizers` take the long s as an s. fastokens' do not.
 _LONG_S = "\u017f"
 _TOKENS_PROBED, _OVERLAPS_PROBED = 300, 20_000
+SPACE = "\u2581"  # how SentencePiece writes a space
+SPACE_TO_SYMBOL: TokenizerJson = {"type": "Replace", "pattern": {"String": " "}, "content": SPACE}
+_NFC = {"type": "NFC"}
+_BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
 
 
 class FastBpeEngine(FastEngine):
     name = "fastokens"
 
-    def __init__(self, reference: TokenizersEngine, rules: dict[str, Any]) -> None:
+    def __init__(self, reference: TokenizersEngine, rules: TokenizerJson) -> None:
         """Raise FastMismatch if fastokens cannot give this tokenizer's ids."""
         super().__init__(reference)
         added = [token for token in rules["added_tokens"] if token["content"]]
@@ -41,7 +54,7 @@ class FastBpeEngine(FastEngine):
             self._fast = fastokens.Tokenizer.from_json_str(source)
         except (ImportError, ValueError, TypeError) as error:  # no wheel, or not a plain BPE
             raise FastMismatch from error
-        self._sizes = token_sizes(rules, self.tokenizer.info.vocab_size)
+        self._sizes = _token_sizes(rules, self.tokenizer.info.vocab_size)
         self.check([*PROBE, *_added_token_probes(added)])
 
     def encode(self, texts: list[str], target: bool = False) -> Tokens:
@@ -88,7 +101,7 @@ class FastBpeEngine(FastEngine):
         return self._mark_one_by_one(texts, spans, tokens, others)
 
 
-def _without_metaspace(rules: dict[str, Any]) -> dict[str, Any]:
+def _without_metaspace(rules: TokenizerJson) -> TokenizerJson:
     """Say what Metaspace does in terms that fastokens knows, but for a space before the text."""
     metaspace = rules["pre_tokenizer"]
     prepends_always = metaspace["prepend_scheme"] == "always"
@@ -105,7 +118,7 @@ def _without_metaspace(rules: dict[str, Any]) -> dict[str, Any]:
     if prepends_always:  # unless the text starts with a space already
         steps.append({"type": "Prepend", "prepend": SPACE})
         steps.append({"type": "Replace", "pattern": {"Regex": rf"\A{SPACE * 2}"}, "content": SPACE})
-    split: dict[str, Any] | None = None
+    split: TokenizerJson | None = None
     if metaspace.get("split", True):
         split = {"type": "Split", "pattern": {"String": SPACE}}
         split |= {"behavior": "MergedWithNext", "invert": False}
@@ -115,7 +128,7 @@ def _without_metaspace(rules: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _added_token_probes(added: list[dict[str, Any]]) -> Iterator[str]:
+def _added_token_probes(added: list[TokenizerJson]) -> Iterator[str]:
     """Yield texts in which added tokens meet white space, words and each other.
 
     `tokenizers` looks for those that are not normalized first, and then for the others in the
@@ -166,3 +179,54 @@ def _byte_offsets(text: str, offsets: Iterator[int]) -> list[int]:
         in_bytes.append(size)
         done = offset
     return in_bytes
+
+
+class TokenSizes(NamedTuple):
+    by_id: Indices
+    needs_nfc: bool = False
+    writes_spaces: bool = False  # as SPACE, so that one in the text cannot be told from them
+
+    def spell_out(self, text: str, size: int) -> bool:
+        """Say whether a text is, byte for byte, its tokens, whose sizes add up to `size`."""
+        if self.writes_spaces and SPACE in text:
+            return False
+        if self.needs_nfc and not unicodedata.is_normalized("NFC", text):
+            return False
+        return len(text.encode()) == size
+
+
+def _token_sizes(rules: TokenizerJson, vocab_size: int) -> TokenSizes | None:
+    """Return None where the rules change text in ways that a sum of sizes would not show."""
+    normalizers, steps = normalizers_of(rules), json.dumps(rules["pre_tokenizer"])
+    vocabulary = rules["model"]["vocab"]
+    by_id = np.zeros(vocab_size, np.int64)
+    if '"ByteLevel"' in steps:
+        adds_spaces = re.search('"add_prefix_space": true|Metaspace', steps)
+        if normalizers not in ([], [_NFC]) or adds_spaces:
+            return None
+        by_id[list(vocabulary.values())] = list(map(len, vocabulary))
+        sizes = TokenSizes(by_id, needs_nfc=bool(normalizers))
+    elif rules["model"].get("byte_fallback") and _only_writes_spaces(rules, normalizers):
+        by_id[list(vocabulary.values())] = list(map(_piece_size, vocabulary))
+        sizes = TokenSizes(by_id, writes_spaces=True)
+    else:
+        return None
+    for token in rules["added_tokens"]:
+        if sizes.writes_spaces:
+            by_id[token["id"]] = _piece_size(token["content"])
+        else:
+            by_id[token["id"]] = len(token["content"].encode())
+    return sizes
+
+
+def _only_writes_spaces(rules: TokenizerJson, normalizers: list[TokenizerJson]) -> bool:
+    """A space that is added shows in the sum of the sizes, unless something is lost as well."""
+    step = rules["pre_tokenizer"] or {}
+    keeps_all = not step or step["type"] == "Metaspace" or step.get("pattern") == {"String": " "}
+    strips = any(token["lstrip"] or token["rstrip"] for token in rules["added_tokens"])
+    has_every_byte = all(f"<0x{byte:02X}>" in rules["model"]["vocab"] for byte in range(256))
+    return keeps_all and has_every_byte and not strips and normalizers in ([], [SPACE_TO_SYMBOL])
+
+
+def _piece_size(piece: str) -> int:
+    return 1 if _BYTE_TOKEN.fullmatch(piece) else len(piece.replace(SPACE, " ").encode())

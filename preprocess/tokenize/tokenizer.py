@@ -24,9 +24,10 @@ from h5store.tokenizer import (
 from h5store.tokenizer import load as load
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
+    from transformers import PreTrainedTokenizer, PreTrainedTokenizerFast
 
-Loaded: TypeAlias = "PreTrainedTokenizerBase | None"  # None is the built-in one, of bytes
+Pretrained: TypeAlias = "PreTrainedTokenizer | PreTrainedTokenizerFast"
+Loaded: TypeAlias = "Pretrained | None"  # None is the built-in one, of bytes
 
 
 @dataclass(frozen=True)
@@ -67,17 +68,17 @@ class Tokenizer:
         """Return the text of special tokens."""
         return "".join(text for one in ids for text, i in self.controls.items() if i == one)
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"loaded_unigram": None}
 
 
-def with_eos(loaded: Any, token: str | None) -> Any:
+def with_eos(loaded: Loaded, token: str | None) -> Loaded:
     """Return the tokenizer, or a copy of it whose EOS is `token`."""
     own = BYTES_EOS_TEXT if loaded is None else loaded.eos_token
     if token is None or token == own:
         return loaded
     added = [] if loaded is None else list(loaded.get_added_vocab())
-    if token not in added:
+    if loaded is None or token not in added:
         # Any other would become a special token when the tokenizer is saved, and change its ids.
         choices = ", ".join(added[:20] or [own])
         raise UsageError(
@@ -88,7 +89,7 @@ def with_eos(loaded: Any, token: str | None) -> Any:
     return changed
 
 
-def copy_of(loaded: Any) -> Any:
+def copy_of(loaded: Pretrained) -> Pretrained:
     """Copy a tokenizer. The copy shares its model, since copying that rounds a Unigram's scores."""
     copied = copy.deepcopy(loaded)
     if hasattr(loaded, "backend_tokenizer"):
@@ -96,7 +97,7 @@ def copy_of(loaded: Any) -> Any:
     return copied
 
 
-def describe(loaded: Any, name: str) -> Tokenizer:
+def describe(loaded: Loaded, name: str) -> Tokenizer:
     if loaded is None:
         info, around = tokenizer_info(None, name, ""), SpecialTokens(eos=(BYTES_EOS,))
         return Tokenizer(info, BYTES, {BYTES_EOS_TEXT: BYTES_EOS}, around, around)
@@ -133,7 +134,7 @@ def _gaps(whole: list[int], parts: Sequence[list[int]]) -> list[range] | None:
     return [*gaps, range(start, len(whole))]
 
 
-def _tokens_around(loaded: Any, role: str) -> SpecialTokens:
+def _tokens_around(loaded: Pretrained, role: str) -> SpecialTokens:
     whole = list(loaded(**{role: PROBE[0]}, verbose=False)["input_ids"])
     gaps = _gaps(whole, [bare_ids(loaded, PROBE[0], role)])
     if not gaps:
@@ -143,7 +144,7 @@ def _tokens_around(loaded: Any, role: str) -> SpecialTokens:
     return SpecialTokens(before, after, () if eos is None or eos in after else (eos,))
 
 
-def _tokens_around_pair(loaded: Any) -> PairSpecialTokens | None:
+def _tokens_around_pair(loaded: Pretrained) -> PairSpecialTokens | None:
     texts = "one two three", "four five"
     encoded = loaded(*texts)
     whole = list(encoded["input_ids"])
@@ -157,7 +158,7 @@ def _tokens_around_pair(loaded: Any) -> PairSpecialTokens | None:
     return PairSpecialTokens(parts, (first, of_texts[0], middle, of_texts[1], last))
 
 
-def template_inputs(loaded: Any) -> tuple[dict[str, str], list[str]]:
+def template_inputs(loaded: Loaded) -> tuple[dict[str, str], list[str]]:
     """Return the special tokens by name, and the text of all added tokens."""
     if loaded is None:
         return {"eos_token": BYTES_EOS_TEXT}, []

@@ -5,12 +5,17 @@ import string
 import unicodedata
 from array import array
 from itertools import chain
-from typing import Any
 
 import numpy as np
 
 from h5store.core.samples import Tokens
-from h5store.preprocess.tokenize.engines import FastEngine, FastMismatch, TokenizersEngine
+from h5store.preprocess.tokenize.engines import (
+    FastEngine,
+    FastMismatch,
+    TokenizerJson,
+    TokenizersEngine,
+    normalizers_of,
+)
 from h5store.tokenizer import PROBE
 
 _SEPARATORS = " \t\n\r"
@@ -30,14 +35,14 @@ _MAX_BYTES, _BYTES_AN_ENTRY = 64 << 20, 130
 class WordCacheEngine(FastEngine):
     name = "tokenizers"
 
-    def __init__(self, reference: TokenizersEngine, rules: dict[str, Any]) -> None:
+    def __init__(self, reference: TokenizersEngine, rules: TokenizerJson) -> None:
         """Raise FastMismatch if a word's ids may depend on its neighbours."""
         super().__init__(reference)
         if not _words_are_independent(rules):
             raise FastMismatch
-        self._by_grapheme = "Precompiled" in {step["type"] for step in _normalizers(rules)}
+        self._by_grapheme = "Precompiled" in {step["type"] for step in normalizers_of(rules)}
         self._cuts_at_punctuation = rules["pre_tokenizer"]["type"] == "BertPreTokenizer" and all(
-            step["type"] == "BertNormalizer" for step in _normalizers(rules)
+            step["type"] == "BertNormalizer" for step in normalizers_of(rules)
         )
         self._added_tokens = _added_token_pattern(rules)
         self._ids: dict[bytes, bytes] = {}  # uint32s, which bytes.join puts together fastest
@@ -86,7 +91,7 @@ class WordCacheEngine(FastEngine):
         self._size += _BYTES_AN_ENTRY * len(learned) + 5 * sum(map(len, learned))
 
 
-def _added_token_pattern(rules: dict[str, Any]) -> re.Pattern[bytes]:
+def _added_token_pattern(rules: TokenizerJson) -> re.Pattern[bytes]:
     """Match every ASCII word in which the reference may find an added token."""
     tokens = rules["added_tokens"]
     if any(token["normalized"] or token["single_word"] for token in tokens):
@@ -94,12 +99,7 @@ def _added_token_pattern(rules: dict[str, Any]) -> re.Pattern[bytes]:
     return re.compile(b"|".join(re.escape(token["content"].encode()) for token in tokens) or b"$^")
 
 
-def _normalizers(rules: dict[str, Any]) -> list[dict[str, Any]]:
-    normalizer = rules["normalizer"]
-    return normalizer.get("normalizers", [normalizer]) if normalizer else []
-
-
-def _words_are_independent(rules: dict[str, Any]) -> bool:
+def _words_are_independent(rules: TokenizerJson) -> bool:
     if not rules["pre_tokenizer"] or rules["model"].get("dropout"):
         return False
     first, *later = rules["pre_tokenizer"].get("pretokenizers") or [rules["pre_tokenizer"]]
@@ -108,7 +108,7 @@ def _words_are_independent(rules: dict[str, Any]) -> bool:
     for step in later:
         if step["type"] not in _LATER_STEPS and step.get("prepend_scheme") != "always":
             return False
-    for step in _normalizers(rules):
+    for step in normalizers_of(rules):
         if step["type"] not in _NORMALIZERS and step != _SQUEEZE_SPACES:
             return False
     # A normalizer may turn other characters of an added token into spaces.

@@ -9,6 +9,7 @@ from h5store.preprocess import Settings
 BYTES = ("--tokenizer", "bytes", "--seq-len", 16)
 
 
+@pytest.mark.slow
 def test_the_command_prepares_with_a_real_tokenizer_and_sums_up(tmp_path):
     texts = ["First text.", "", "Second text, a little longer."]
     arguments = (jsonl(tmp_path / "in.jsonl", texts), "--out", tmp_path / "s", "--seq-len", 4)
@@ -27,6 +28,7 @@ def test_every_setting_is_a_flag():
     ] == []
 
 
+@pytest.mark.slow
 def test_flags_win_over_the_config_and_a_function_comes_from_a_file(tmp_path):
     jsonl(tmp_path / "in.jsonl", [{"q": "1?", "a": "one"}])
     (tmp_path / "shape.py").write_text("def qa(r): return {'prompt': r['q'], 'completion': r['a']}")

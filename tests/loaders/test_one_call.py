@@ -196,6 +196,7 @@ def test_what_cannot_be_loaded_is_an_error(given, options, message):
         calibration_loader(given, **{"tokenizer": "bytes"} | options)
 
 
+@pytest.mark.slow
 def test_text_loader_gives_every_token_in_padded_rows_and_resumes(tmp_path, corpus):
     tokenizer = pretrained(GPT2)
     loader = text_loader(corpus, tokenizer, seq_len=8, cache_dir=tmp_path / "cache")
@@ -240,6 +241,7 @@ def _rank(rank, source, cache, barrier, results):
     results.put((rank, rows([loader.peek()]), shard.stat().st_ino))
 
 
+@pytest.mark.slow
 def test_one_rank_prepares_and_the_others_wait(tmp_path):
     source = jsonl(tmp_path / "big.jsonl", TEXTS * 100)
     fork = multiprocessing.get_context("fork")

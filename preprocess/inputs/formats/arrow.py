@@ -2,17 +2,23 @@
 
 import json
 import re
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from itertools import chain
 from typing import TYPE_CHECKING, Any, BinaryIO
 from urllib.parse import unquote
 
-from h5store.errors import DataError, first_line
+from h5store.errors import first_line
 from h5store.preprocess.inputs.formats import text
-from h5store.preprocess.inputs.input import MB, BadCell, Input, Reader, Record, Section
-from h5store.preprocess.inputs.streams import byte_range, decompressed, stream_of
+from h5store.preprocess.inputs.input import (
+    MB,
+    BadCell,
+    Input,
+    Reader,
+    Record,
+    Section,
+    refuse_repeated_names,
+)
+from h5store.preprocess.inputs.streams import decompressed, section_chunks, stream_of
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -84,14 +90,6 @@ def _cells(name: str, column: "pa.Array") -> list[object]:
     return _cells(name, column.slice(0, half)) + _cells(name, column.slice(half))
 
 
-def check_names(file_name: str, columns: list[str]) -> None:
-    for name, count in Counter(columns).items():
-        if count > 1:
-            raise DataError(
-                f"{file_name}: {count} columns are named {name!r}. Give each a name of its own."
-            )
-
-
 def rows_at_once(rows: int, size: int) -> int:
     """Return how many rows make about a megabyte, given the size of all of them."""
     return max(1, min(_MOST_ROWS, rows * MB // (size or 1)))
@@ -145,7 +143,7 @@ def _open_parquet(file: Input, raw: BinaryIO) -> "ParquetFile":
         pre_buffer=False,
         page_checksum_verification=True,
     )
-    check_names(file.name, parquet.schema_arrow.names)
+    refuse_repeated_names(file.name, parquet.schema_arrow.names)
     return parquet
 
 
@@ -163,7 +161,7 @@ def _open_arrow(file: Input, raw: BinaryIO) -> tuple["pa.Schema", Iterable["pa.R
         batches = map(reader.get_batch, range(reader.num_record_batches))
     else:
         reader = batches = pyarrow.ipc.open_stream(stream)
-    check_names(file.name, reader.schema.names)
+    refuse_repeated_names(file.name, reader.schema.names)
     return reader.schema, batches
 
 
@@ -218,15 +216,13 @@ def _range_indexes(parquet: "ParquetFile") -> dict[str, range]:
 
 
 def read_arrow(file: Input, raw: BinaryIO) -> Reader:
-    _, batches = _open_arrow(file, raw)
-    return _numbered(batches)
+    return _numbered(_open_arrow(file, raw)[1])
 
 
 def read_arrow_section(file: Input, raw: BinaryIO, section: Section) -> Reader:
     import pyarrow.ipc
 
-    chunks = chain([section.schema], byte_range(file, raw, section.start, section.end))
-    return _numbered(pyarrow.ipc.open_stream(stream_of(chunks)))
+    return _numbered(pyarrow.ipc.open_stream(stream_of(section_chunks(file, raw, section))))
 
 
 def _sections(

@@ -11,7 +11,7 @@ from typing import BinaryIO, NamedTuple
 from h5store.errors import DataError, RecordError
 from h5store.preprocess.inputs import streams
 from h5store.preprocess.inputs.formats import text
-from h5store.preprocess.inputs.input import Input, Reader
+from h5store.preprocess.inputs.input import Input, Reader, refuse_repeated_names
 from h5store.preprocess.inputs.streams import not_utf8, utf8
 
 _SAMPLE_LINES = 200
@@ -162,12 +162,8 @@ def _column_names(file: Input, first: _Row) -> tuple[list[str], bool]:
     if first.error:
         raise DataError(f"{file.name}, line {first.line}: {first.error}.")
     names = [cell or f"column {index}" for index, cell in enumerate(cells, 1)]
-    for name, count in Counter(names).items():
-        if count > 1:
-            raise DataError(
-                f"{file.name}, line {first.line}: {count} columns are named {name!r}. Give each a "
-                "name of its own. If the table has no header row, pass --column-names."
-            )
+    advice = " If the table has no header row, pass --column-names."
+    refuse_repeated_names(f"{file.name}, line {first.line}", names, advice)
     return names, True
 
 

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from functools import partial
 from itertools import chain, islice
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 from h5store.errors import DataError, RecordError
 from h5store.preprocess.inputs import streams
@@ -246,7 +246,7 @@ def _wrapper_key(file: Input, whole: object) -> str | None:
     return keys[0]
 
 
-def _named_records(file: Input, line: int, whole: object, path: str) -> list[Any]:
+def _named_records(file: Input, line: int, whole: object, path: str) -> list[object]:
     """Return the list that --json-field names, by its key or a dotted path."""
     value = whole
     for key in [path] if isinstance(whole, dict) and path in whole else path.split("."):
@@ -337,5 +337,4 @@ def split(file: Input, raw: BinaryIO, target: int) -> list[Section] | None:
 
 
 def read_section(file: Input, raw: BinaryIO, section: Section) -> Reader:
-    chunks = streams.byte_range(file, raw, section.start, section.end)
-    return _read_lines(file, streams.stream_of(chunks))
+    return _read_lines(file, streams.stream_of(streams.section_chunks(file, raw, section)))

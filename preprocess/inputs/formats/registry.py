@@ -3,10 +3,13 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, BinaryIO
+from typing import TYPE_CHECKING, BinaryIO
 
 from h5store.preprocess.inputs.formats import arrow, csv, json, text
 from h5store.preprocess.inputs.input import Input, Reader, Section
+
+if TYPE_CHECKING:
+    import pyarrow as pa
 
 
 @dataclass(frozen=True)
@@ -23,7 +26,7 @@ class Format:
     split: Callable[[Input, BinaryIO, int], list[Section] | None] | None = None
     read_section: Callable[[Input, BinaryIO, Section], Reader] | None = None
 
-    schema: Callable[[Input, BinaryIO], Any] | None = None  # Arrow's
+    schema: "Callable[[Input, BinaryIO], pa.Schema] | None" = None
 
 
 _JSON = Format(

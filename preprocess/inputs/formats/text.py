@@ -126,5 +126,4 @@ def split_at_lines(file: Input, raw: BinaryIO, target: int) -> list[Section] | N
 
 
 def read_section(file: Input, raw: BinaryIO, section: Section) -> Reader:
-    stream = streams.stream_of(streams.byte_range(file, raw, section.start, section.end))
-    return _read_lines(file, stream)
+    return _read_lines(file, streams.stream_of(streams.section_chunks(file, raw, section)))

@@ -30,6 +30,7 @@ def with_eos(tokenizer, text):
     return ids if eos in (None, ids[-1]) else [*ids, eos]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "engine"),
     [
@@ -148,6 +149,7 @@ def test_the_saved_tokenizer_loads_and_a_store_lends_it(tmp_path):
     assert len(h5store.open([first, second])) == 2 * len(first)
 
 
+@pytest.mark.slow
 @given(
     sizes=st.lists(st.integers(0, 40), min_size=1, max_size=25).filter(
         lambda s: 0 < min(s[:1]) < 4

@@ -13,7 +13,7 @@ from PIL import Image
 from h5store.errors import UsageError
 from h5store.preprocess.inputs.finding import find_inputs
 from h5store.preprocess.inputs.input import ReadOptions
-from h5store.preprocess.inputs.reading import peek, records
+from h5store.preprocess.inputs.reading import look_ahead, records
 
 ROWS = [{"text": f"row {number}"} for number in range(10)]
 LINES = "".join(json.dumps(row) + "\n" for row in ROWS)
@@ -25,6 +25,10 @@ def offline(tmp_path, monkeypatch):
     monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+
+
+def peek(inputs, count):
+    return [record for _, _, record in look_ahead(inputs, count)]
 
 
 def write(*paths):

@@ -14,6 +14,7 @@ def limit_memory():
     resource.setrlimit(resource.RLIMIT_AS, (1_500_000 << 10,) * 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("megabytes", [100, 3000])
 def test_a_record_too_large_for_the_memory_limit_is_explained(tmp_path, monkeypatch, megabytes):
     monkeypatch.setenv("OPENBLAS_NUM_THREADS", "1")  # each thread takes address space

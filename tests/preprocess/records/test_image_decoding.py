@@ -58,6 +58,7 @@ def test_a_drawing_on_transparency_lies_on_white(mode):
         assert np.asarray(loaded(source)[1])[0, :, 0].tolist() == [0] * 4 + [255] * 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "processor",
     [

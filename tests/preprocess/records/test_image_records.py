@@ -43,6 +43,7 @@ def stated(folder, records, **settings):
     return store_of(folder, records, **options | chats | settings)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [GPT2, "FacebookAI/roberta-base", "google-t5/t5-small"])
 def test_slots_equal_the_llava_processors_and_are_no_targets(tmp_path, name):
     tokenizer = copy.deepcopy(pretrained(name))
@@ -66,6 +67,7 @@ def test_slots_equal_the_llava_processors_and_are_no_targets(tmp_path, name):
     store.verify()
 
 
+@pytest.mark.slow
 def test_slots_that_depend_on_the_image_equal_smolvlms(tmp_path):
     processor = AutoProcessor.from_pretrained(SMOLVLM)
     processor.image_processor.size = {"longest_edge": 1024}
@@ -84,6 +86,7 @@ def test_slots_that_depend_on_the_image_equal_smolvlms(tmp_path):
     assert len(ids(store, 0)) != len(ids(store, 1))
 
 
+@pytest.mark.slow
 def test_a_stated_count_adds_the_token_to_the_stores_tokenizer_alone(tmp_path):
     picture(tmp_path / "a.png")
     store = stated(tmp_path / "s", [llava("a.png", "Draw.", "Here <image> it is.")])
@@ -94,6 +97,7 @@ def test_a_stated_count_adds_the_token_to_the_stores_tokenizer_alone(tmp_path):
     assert len(pretrained(GPT2)) == 50_257
 
 
+@pytest.mark.slow
 def test_captions_and_questions_get_their_tags(tmp_path):
     picture(tmp_path / "a.png")
     caption = stated(tmp_path / "c", [{"image": "a.png", "caption": "Noise."}])

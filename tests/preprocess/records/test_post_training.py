@@ -115,6 +115,7 @@ def test_they_are_document_stores_and_use_the_chat_template(tmp_path, task):
     assert Dataset(store).pack(16)[0]["input_ids"].shape == (16,)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seq_len", [None, 64])
 @pytest.mark.parametrize("as_chat", [True, False])
 def test_both_sides_of_a_pair_have_the_slots_of_its_image(tmp_path, seq_len, as_chat):

@@ -33,6 +33,7 @@ def test_two_threads(source, expected, tmp_path):
     assert contents(tmp_path) == contents(expected)
 
 
+@pytest.mark.slow
 def test_two_processes_from_a_script_with_no_main_guard(source, expected, tmp_path):
     (tmp_path / "script.py").write_text(
         "import os\n"
@@ -120,6 +121,7 @@ def cluster(tmp_path):
         yield address, workers
 
 
+@pytest.mark.slow
 def test_a_dask_cluster_that_loses_a_worker(source, expected, tmp_path, cluster):
     address, workers = cluster
     pids, mark = [worker.pid for worker in workers], str(tmp_path / "killed")

@@ -87,6 +87,7 @@ def at_every_change(out, start, first, second, check):
     assert outcome > 10
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["new", "overwrite", "splits", "documents"])
 def test_sigkill_at_any_point_then_a_rerun_gives_the_clean_store(source, out, tmp_path, kind):
     settings = FAST | {"on_error": "skip", "splits": "a=0.5,b=0.5" if kind == "splits" else None}
@@ -116,6 +117,7 @@ def test_sigkill_at_any_point_then_a_rerun_gives_the_clean_store(source, out, tm
         assert contents(out) == clean, point
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("start", "first", "second"),
     [
@@ -153,6 +155,7 @@ def test_without_locks_a_job_may_be_overtaken_at_any_point(
     at_every_change(out, tmp_path / "start", lambda: run(first), lambda: run(second), check)
 
 
+@pytest.mark.slow
 def test_a_part_may_be_overtaken_by_its_twin_at_any_point(source, out, tmp_path):
     settings = FAST | {"on_error": "skip"}
     for part in ("0/3", "1/3"):
@@ -239,6 +242,7 @@ def stall(record):
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["ctrl-c", "worker killed", "command killed"])
 def test_a_stopped_command_leaves_no_process_and_no_store(tmp_path, out, fault):
     corpus(tmp_path / "corpus.jsonl", 3.5)

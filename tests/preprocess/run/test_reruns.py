@@ -188,6 +188,7 @@ def test_a_file_name_that_is_not_utf8_is_kept(tmp_path, out):
         assert prepare(source, out, **FAST).origin(0)[0][1] == 1
 
 
+@pytest.mark.slow
 def test_one_changed_merge_is_another_tokenizer_and_another_folder_is_not(small, out, tmp_path):
     pretrained(GPT2).save_pretrained(first := tmp_path / "first")
     prepare(small, out, **FAST | {"tokenizer": first})
@@ -313,6 +314,7 @@ def test_an_overwrite_mends_a_document_store_and_turns_it_into_rows(small, out, 
     assert contents(out) == clean(small)
 
 
+@pytest.mark.slow
 def test_a_rerun_notices_an_image_file_that_has_changed(tmp_path):
     source = jsonl(tmp_path / "in.jsonl", [{"image": "a.png", "caption": "A dot."}])
     options = {"tokenizer": pretrained(GPT2), "image_tokens": 2, "workers": 1}

@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 KERNEL := $(wildcard h5store/kernel/*.[ch])
 
-.PHONY: demo fuzz test test-oldest lint types bench
+.PHONY: demo fuzz test test-oldest lint types bench reference
 
 demo: $(VENV)/.base
 	$(BIN)/h5store demo
@@ -22,6 +22,9 @@ fuzz: $(VENV)/.dev
 
 bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks
+
+reference: $(VENV)/.dev
+	$(BIN)/python docs/reference.py
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

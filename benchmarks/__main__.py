@@ -8,7 +8,7 @@ import sys
 import time
 import traceback
 
-from benchmarks import peers, report
+from benchmarks import peers, publish, report
 from benchmarks.measuring import Failure, Run
 
 SECTIONS = (
@@ -27,11 +27,14 @@ def main():
     add("--reuse", action="store_true", help="measure only h5store; keep the peers' last figures")
     add("--rebuild", action="store_true", help="make the stores again, as a whole run does")
     add("--report", action="store_true", help="measure nothing; write the report again")
+    add("--publish", action="store_true", help="put the figures in docs/ and benchmarks/results.md")
     options = parser.parse_args()
     if unknown := set(options.sections) - set(SECTIONS):
         parser.error(f"no section {', '.join(unknown)}; choose from {', '.join(SECTIONS)}")
     if options.repeats is not None and options.repeats < 1:
         parser.error("--repeats must be 1 or more")
+    if options.publish and options.quick:
+        parser.error("--quick measures nothing, so it cannot be published")
 
     run = Run(options.quick, options.repeats or (1 if options.quick else 3), options.reuse)
     chosen = [] if options.report else options.sections or SECTIONS
@@ -53,6 +56,8 @@ def main():
             rows = [report.row(section, "", None, error=str(failure))]
         report.save(run, section, rows, setting | {"seconds": round(time.perf_counter() - start)})
     failed = report.write(run, SECTIONS, shown=chosen or SECTIONS)
+    if options.publish:
+        publish.copy_figures(run.folder)
     shutil.rmtree(run.folder / "scratch", ignore_errors=True)
     sys.exit(int(failed))
 

@@ -134,20 +134,25 @@ def write(run, sections, shown):
     return any("error" in row for row in rows)
 
 
-def _markdown(run, results, rows):
-    def table(lines):
-        lines = [lines[0], ["---"] * len(lines[0]), *lines[1:]]
-        return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+def table(lines):
+    lines = [lines[0], ["---"] * len(lines[0]), *lines[1:]]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
+
+def facts(results, keys):
+    """A Markdown list of when, where and with what the sections were measured."""
+    each = {key: dict.fromkeys(section[key] for section in results.values()) for key in keys}
+    return "\n".join(f"- {key.capitalize()}: {'; '.join(found)}" for key, found in each.items())
+
+
+def _markdown(run, results, rows):
     # Without a target, the last two columns would be empty.
     others = [_HEADER[:-2], *(_cells(row)[:-2] for row in rows if not row["target"])]
     targets = [_HEADER, *(_cells(row) for row in rows if row["target"])]
-    facts = [
-        f"- {key.capitalize()}: {'; '.join(dict.fromkeys(s[key] for s in results.values()))}"
-        for key in ("date", "commit", "machine", "versions", "peers", "text")
-    ]
-    parts = [*_warnings(run, results), "### Targets", table(targets), "### Other figures"]
-    return "\n\n".join([*parts, table(others), "### Measured on", "\n".join(facts)]) + "\n"
+    setting = facts(results, ("date", "commit", "machine", "versions", "peers", "text"))
+    parts = ["# Every figure, and its target", *_warnings(run, results)]
+    parts += ["## Targets", table(targets), "## Other figures", table(others)]
+    return "\n\n".join([*parts, "## Measured on", setting]) + "\n"
 
 
 def _warnings(run, results):

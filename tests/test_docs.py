@@ -2,6 +2,7 @@
 
 import os
 import re
+import runpy
 import subprocess
 import sys
 import textwrap
@@ -16,7 +17,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 from h5store.preprocess import prepare
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^( *)```(python|sh)\n(.*?)^\1```", re.MULTILINE | re.DOTALL)
 
 
@@ -35,10 +36,9 @@ def lay_out():
         for text in texts[:100]
     ]
     jsonl(Path("chat.jsonl"), [{"messages": chat} for chat in chats])
-    options = {"tokenizer": "bytes", "seq_len": 128}
-    prepare("corpus.jsonl", "data/web", **options)
-    prepare("code.jsonl", "data/code", **options)
-    prepare("chat.jsonl", "data/chat", packing="best-fit", **options)
+    for name, file in [("web", "corpus.jsonl"), ("code", "code.jsonl"), ("chat", "chat.jsonl")]:
+        prepare(file, f"data/{name}", tokenizer="bytes")
+    prepare("rated.jsonl", "data/rated", tokenizer="bytes", keep_columns=["score", "language"])
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -63,7 +63,7 @@ def test_the_code_of_a_page_runs(page, tmp_path, monkeypatch):
 
 def test_links_lead_to_files_and_headings():
     broken = []
-    for page in PAGES:
+    for page in [*PAGES, ROOT / "benchmarks" / "README.md"]:
         for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
             target = page.parent / path if path else page
             text = target.read_text() if anchor and target.is_file() else ""
@@ -72,3 +72,15 @@ def test_links_lead_to_files_and_headings():
             if not target.exists() or (anchor and anchor not in anchors):
                 broken.append(f"{page.name}: {path}#{anchor}")
     assert broken == []
+
+
+def test_the_source_names_only_pages_that_exist():
+    folders = ("h5store", "preprocess", "loaders", "examples", "benchmarks")
+    source = "".join(path.read_text() for name in folders for path in (ROOT / name).rglob("*.py"))
+    named = re.findall(r"docs/\w+\.md", source)
+    assert named and [page for page in named if not (ROOT / page).exists()] == []
+
+
+def test_the_reference_is_current():
+    reference = runpy.run_path(str(ROOT / "docs" / "reference.py"))
+    assert reference["PAGE"].read_text() == reference["page"](), "Run `make reference`."

@@ -25,7 +25,7 @@ def measure(run):
     def timed(name):
         out = run.scratch("out")
         if name == "h5store":
-            usage = stores.prepare(run, inputs, out, tokenizer=corpus.SMOLLM)
+            usage = stores.prepare(run, inputs, out, "--overlong", "drop", tokenizer=corpus.SMOLLM)
             return usage | _digest(_h5store_rows(out))
         system.warm(inputs)
         return run.call(name, datasets, inputs, tokenizer, out) | _digest(_datasets_rows(out))

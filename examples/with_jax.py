@@ -26,7 +26,7 @@ records = [{"text": text} for text in topics.values()]
 store = args.store or prepare(records, args.out / "store", tokenizer="bytes")
 
 # Every batch has one shape, so the step is compiled once.
-dataset = Dataset(store, style="shifted", seq_len=128)
+dataset = Dataset(store, style="shifted").pack(128)
 loader = Loader(dataset, batch_size=16, shuffle=True, seed=1, drop_last=True)
 
 vocabulary = dataset.store.info()["tokenizer"]["vocab_size"]

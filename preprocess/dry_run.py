@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from h5store.core.samples import TARGET, Samples
+from h5store.core.samples import Samples
 from h5store.core.schema import layout_of
-from h5store.display.sample import RecordTokens, TokenRun, marked_text, runs_of
+from h5store.display.sample import TokenRun, marked_text, runs_of, sample_tokens
 from h5store.display.text import harmless
 from h5store.packing.losses import Stats
 from h5store.preprocess.documents.source import Covered, DocumentSource, TaskReader
@@ -71,17 +71,10 @@ def preview(source: DocumentSource) -> str:
 def _show(source: DocumentSource, place: str, sample: Samples) -> str:
     tokens = sum(len(sequence.ids) for sequence in sample.sequences)
     lines = [harmless(f"{place} ({tokens:,} tokens)")]
-    for (prefix, targets), sequence in zip(
-        layout_of(source.schema).sequences, sample.sequences, strict=True
-    ):
-        mask = sequence.flags & TARGET > 0
-        if targets != "masked":
-            mask = np.full(len(mask), targets == "all")
-        runs = runs_of(
-            RecordTokens(prefix, sequence.ids, mask, np.zeros_like(mask), 0), source.decode
-        )
-        text = "".join(marked_text(_shortened(one), color=False) for one in runs)
-        lines.append(f"{prefix.rstrip('_')}: {text}" if prefix else text)
+    for sequence in sample_tokens(sample, layout_of(source.schema), None):
+        runs = runs_of(sequence._replace(starts=np.zeros_like(sequence.starts)), source.decode)
+        text = "".join(marked_text(_shortened(run), color=False) for run in runs)
+        lines.append(text if sequence.name == "input" else f"{sequence.name}: {text}")
     if "label" in sample.marks:
         lines.append(harmless(f"label: {source.schema.class_names[sample.marks['label'][0]]}"))
     if sample.images:

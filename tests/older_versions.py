@@ -63,7 +63,7 @@ transformers.PreTrainedTokenizerBase.apply_chat_template = apply_chat_template
 
 
 def pytest_ignore_collect(collection_path):
-    return True if collection_path.name == "test_chat_oracle.py" else None  # it imports TRL
+    return True if collection_path.name == "test_oracle.py" else None  # it imports TRL
 
 
 def pytest_collection_modifyitems(items):

@@ -5,11 +5,12 @@ import logging
 import os
 import sys
 import warnings
-from typing import Any
+from typing import Annotated, Any
 
 import typer
 from typer.core import TyperGroup
 
+from h5store.display.text import harmless
 from h5store.errors import Error, UsageError
 
 __all__ = ["main"]
@@ -20,12 +21,15 @@ _COMMANDS = {
     "info": ("inspection", "info", "Say what a store holds and how it was made."),
     "show": ("inspection", "show", "Print one sample as text, with its targets marked."),
     "verify": ("inspection", "verify", "Read a whole store, and name each damaged file."),
-    "report": ("report", "report", "Write an HTML page with counts, charts and samples."),
-    "trace": ("trace", "trace", "Say which samples were in a training step."),
+    "report": ("inspection", "report", "Write an HTML page with counts, charts and samples."),
+    "trace": ("inspection", "trace", "Say which samples were in a training step."),
     "import": ("convert", "import_", "Convert another program's files to a store."),
     "export": ("convert", "export", "Write a store in another program's format."),
     "demo": ("demo", "run", "Prepare, train, kill the training, resume it, and compare."),
 }
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace an earlier result.")]
+Scheduler = Annotated[str | None, typer.Option(metavar="ADDRESS", help="Run on a Dask cluster.")]
+Part = Annotated[str | None, typer.Option(metavar="I/N", help="A share of a job array, from 0/N.")]
 _PLAIN: dict[str, Any] = {
     "add_completion": False,
     "pretty_exceptions_enable": False,
@@ -68,15 +72,9 @@ for _name, (_, _, _summary) in _COMMANDS.items():
     _app.command(_name, help=_summary)(lambda: None)
 
 
-def _harmless(text: str) -> str:
-    from h5store.display.text import harmless
-
-    return harmless(text)
-
-
 class _Messages(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        print(_harmless(record.getMessage()), file=sys.stderr)
+        print(harmless(record.getMessage()), file=sys.stderr)
 
 
 def main() -> None:
@@ -84,12 +82,12 @@ def main() -> None:
     log = logging.getLogger("h5store")
     log.handlers, log.propagate = [_Messages()], False
     log.setLevel(logging.INFO)
-    warnings.formatwarning = lambda message, *_, **__: _harmless(f"warning: {message}\n")
+    warnings.formatwarning = lambda message, *_, **__: harmless(f"warning: {message}\n")
     if hasattr(sys.stdout, "reconfigure"):  # a terminal that is not UTF-8
         sys.stdout.reconfigure(errors="backslashreplace")
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     try:
         _app(prog_name="h5store")
     except (Error, OSError) as error:
-        print(_harmless(f"error: {error}"), file=sys.stderr)
+        print(harmless(f"error: {error}"), file=sys.stderr)
         sys.exit(2 if isinstance(error, UsageError) else 1)

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
+from h5store.cli import Overwrite, Part, Scheduler
 from h5store.cli.inspection import Features, Folders, SeqLen, Tokenizer, names
 from h5store.display.text import counted, harmless
 from h5store.errors import UsageError
@@ -18,23 +19,13 @@ from h5store.modelzoo import export_store, import_store
 from h5store.storage.folder import Folder
 from h5store.urls import is_url
 
+_PATHS = "Token files, folders of them, or Model Zoo folders."
+Format = StrEnum("Format", ["modelzoo", "megatron", "bin"])
 Out = Annotated[str, typer.Option(metavar="DIR", help="The folder to write.")]
-Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace an earlier result.")]
-
-
-class ExportFormat(StrEnum):
-    modelzoo = "modelzoo"
-    megatron = "megatron"
-    bin = "bin"
 
 
 def import_(
-    folders: Annotated[
-        list[str],
-        typer.Argument(
-            metavar="PATH...", help="Token files, folders of them, or Model Zoo folders."
-        ),
-    ],
+    folders: Annotated[list[str], typer.Argument(metavar="PATH...", help=_PATHS)],
     out: Out,
     seq_len: SeqLen = None,
     features: Features = None,
@@ -51,12 +42,8 @@ def import_(
     ] = None,
     compress: Annotated[bool, typer.Option("--compress", help="Compress the tokens.")] = False,
     workers: Annotated[int | None, typer.Option(help="Processes. Default: all cores.")] = None,
-    scheduler: Annotated[
-        str | None, typer.Option(metavar="ADDRESS", help="Run the tasks on a Dask cluster.")
-    ] = None,
-    part: Annotated[
-        str | None, typer.Option(metavar="I/N", help="Do one share of a job array, from 0/N.")
-    ] = None,
+    scheduler: Scheduler = None,
+    part: Part = None,
 ) -> None:
     """Convert Megatron's, datatrove's or flat token files, or Model Zoo shards, to a store."""
     for_tokens = _given(
@@ -69,9 +56,8 @@ def import_(
         part=part,
     )
     # Where a path holds nothing, the flags tell which error is of use.
-    if any(map(_names_token_files, folders)) or (
-        for_tokens and not any(map(_names_shards, folders))
-    ):
+    are_meant = for_tokens and not any(map(_names_shards, folders))
+    if any(map(_names_token_files, folders)) or are_meant:
         from h5store.preprocess import import_tokens
 
         _refuse(_given(features=features), "Model Zoo shards")
@@ -88,7 +74,7 @@ def import_(
 def export(
     folders: Folders,
     out: Out,
-    to: Annotated[ExportFormat, typer.Option(help="The format to write.")] = ExportFormat.modelzoo,
+    to: Annotated[Format, typer.Option(help="The format to write.")] = Format.modelzoo,
     seq_len: SeqLen = None,
     overwrite: Overwrite = False,
     tokenizer: Tokenizer = None,
@@ -97,7 +83,7 @@ def export(
     ] = False,
 ) -> None:
     """Write a store as Model Zoo shards, as Megatron's files, or as one flat file of ids."""
-    if to is ExportFormat.modelzoo:
+    if to is Format.modelzoo:
         _refuse(_given(drop_loss_mask=drop_loss_mask), "--to megatron and --to bin")
         store = export_store(
             folders, out, seq_len=seq_len, tokenizer=tokenizer, overwrite=overwrite
@@ -105,9 +91,7 @@ def export(
         print(describe(store.info()))
         return
     _refuse(_given(seq_len=seq_len, tokenizer=tokenizer), "--to modelzoo")
-    wrote = export_tokens(
-        folders, out, to.value, drop_loss_mask=drop_loss_mask, overwrite=overwrite
-    )
+    wrote = export_tokens(folders, out, str(to), drop_loss_mask=drop_loss_mask, overwrite=overwrite)
     counts = f"{counted(wrote['documents'], 'document')}, {counted(wrote['tokens'], 'token')}"
     print(harmless(f"Wrote {wrote['path']}: {counts} as {wrote['dtype']}."))
 

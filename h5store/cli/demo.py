@@ -91,9 +91,8 @@ def _train(store: str, checkpoint: str, workers: int, wait_after: int) -> None:
                 weights.sub_(weights.grad, alpha=2)
         model.zero_grad()
         if loader.step % _SAVE_EVERY == 0:
-            torch.save(
-                {"model": model.state_dict(), "loader": loader.state_dict()}, f"{checkpoint}~"
-            )
+            saved = {"model": model.state_dict(), "loader": loader.state_dict()}
+            torch.save(saved, f"{checkpoint}~")
             os.replace(f"{checkpoint}~", checkpoint)
         print(_digest(batch["input_ids"].numpy().tobytes()), f"{loss.item():.3f}", flush=True)
         if loader.step == wait_after:  # for the kill, so that it comes at the same step each time

@@ -12,6 +12,7 @@ from typing import Annotated, Any
 import typer
 from pydantic.fields import FieldInfo
 
+from h5store.cli import Overwrite, Part, Scheduler
 from h5store.errors import UsageError
 from h5store.inspection.description import describe
 from h5store.preprocess import Settings, prepare
@@ -20,34 +21,25 @@ from h5store.preprocess.inputs.input import ReadOptions
 from h5store.preprocess.records.record_fn import RecordFn
 from h5store.preprocess.run.executors import collect_seldom
 
+_INPUTS = "Files, folders, globs, URLs, data sets or stores."
+
 
 def command(
-    inputs: Annotated[
-        list[str] | None,
-        typer.Argument(
-            metavar="INPUT...", help="Files, folders, globs, URLs, data sets or stores."
-        ),
-    ] = None,
+    inputs: Annotated[list[str] | None, typer.Argument(metavar="INPUT...", help=_INPUTS)] = None,
     out: Annotated[str | None, typer.Option(metavar="DIR", help="Where the store goes.")] = None,
     *,
     config: Annotated[
         str | None, typer.Option(metavar="FILE", help="A YAML file of settings. Flags win.")
     ] = None,
-    overwrite: Annotated[
-        bool, typer.Option("--overwrite", help="Replace the store that is there.")
-    ] = False,
+    overwrite: Overwrite = False,
     record_fn: Annotated[
         str | None, typer.Option(metavar="FILE.py:NAME", help="A function that reshapes records.")
     ] = None,
     trust_remote_code: Annotated[
         bool, typer.Option("--trust-remote-code", help="Let the tokenizer run its own code.")
     ] = False,
-    scheduler: Annotated[
-        str | None, typer.Option(metavar="ADDRESS", help="Run the tasks on a Dask cluster.")
-    ] = None,
-    part: Annotated[
-        str | None, typer.Option(metavar="I/N", help="Do one share of a job array, from 0/N.")
-    ] = None,
+    scheduler: Scheduler = None,
+    part: Part = None,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Show the first samples, and write nothing.")
     ] = False,

@@ -1,7 +1,7 @@
 """Conversations in; rendered text and the character spans that are training targets out.
 
-`messages` reads any format into one. `spelling` writes that as a template wants it, `markers` finds
-where each turn lands, `losses` deals with what did not land, and `spans` finds the targets.
+`messages` reads any format into one. `dialect` writes that as a template wants it, `spans` finds
+where each turn lands and which characters are targets, and `template` deals with what did not land.
 """
 
 from h5store.preprocess.chat.extras import Extras, read_extras

@@ -4,8 +4,7 @@ from typing import NamedTuple
 
 from h5store.errors import RecordError
 from h5store.preprocess.chat.sandbox import plain
-from h5store.preprocess.chat.turns import Message
-from h5store.preprocess.chat.values import as_list, first_given, malformed, parse_json
+from h5store.preprocess.chat.turns import Message, as_list, first_given, malformed, parse_json
 
 # Arguments of apply_chat_template that shape the whole rendering, which is h5store's to decide.
 _RESERVED = ("messages", "add_generation_prompt", "continue_final_message", "chat_template")

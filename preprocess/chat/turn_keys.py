@@ -5,8 +5,7 @@ from collections.abc import Iterable, Iterator
 from functools import lru_cache
 
 from h5store.errors import RecordError
-from h5store.preprocess.chat.turns import Message
-from h5store.preprocess.chat.values import as_list, as_text, malformed, parse_json
+from h5store.preprocess.chat.turns import Message, as_list, as_text, malformed, parse_json
 from h5store.preprocess.keys import KeyRules, folded, is_empty, mark_advice, names_a_mark, words
 
 # The tools that define these read them on assistant turns only.

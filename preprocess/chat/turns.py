@@ -4,11 +4,13 @@ Two noncharacters enclose each masked stretch of text. Unlike offsets, they stay
 images, reasoning and special tokens are rewritten around them. They never reach the template.
 """
 
+import json
 import re
+from collections.abc import Mapping
 from itertools import accumulate
 from typing import Any, Literal, NamedTuple
 
-from h5store.preprocess.chat.values import malformed
+from h5store.errors import RecordError
 
 # A turn, part, call or tool. Its keys and values are the data's, and templates read any of them.
 Message = dict[str, Any]
@@ -26,6 +28,7 @@ REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 THOUGHT_KEYS = (*REASONING_KEYS, "tool_plan")  # the last is Cohere's, for that before a call
 _START, _END = "\ufdd0", "\ufdd1"
 _EDGE = re.compile(f"[{_START}{_END}]")
+to_json = json.JSONEncoder(ensure_ascii=False, default=str).encode
 
 
 class Piece(NamedTuple):
@@ -156,3 +159,37 @@ def unmasked(turn: Message) -> Message:
     """Return a turn as the template is to see it."""
     keys = [key for key in ("content", *THOUGHT_KEYS) if turn.get(key)] if HAS_MASKS in turn else ()
     return turn | {key: with_masks(turn[key], False) for key in keys} if keys else turn
+
+
+def parse_json(value: object, what: str) -> object:
+    """Parse JSON text. A value that is no string is already parsed."""
+    if not isinstance(value, str):
+        return value
+    try:
+        return json.loads(value)
+    except (ValueError, RecursionError) as error:
+        raise malformed(f"cannot read {what} as JSON ({error}): {value!r:.60}") from None
+
+
+def first_given(mapping: Mapping[str, object], *keys: str) -> object:
+    """Return the first value that is not null."""
+    for key in keys:
+        if mapping.get(key) is not None:
+            return mapping[key]
+    return None
+
+
+def as_list(value: object) -> list[object]:
+    if value is None:
+        return []
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def as_text(value: object) -> str:
+    if not isinstance(value, str):
+        raise malformed(f"expected text, not {value!r:.60}")
+    return value
+
+
+def malformed(message: str) -> RecordError:
+    return RecordError(message, "malformed conversation")

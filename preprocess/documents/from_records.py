@@ -3,7 +3,7 @@
 import os
 from bisect import bisect_right
 from collections import Counter, deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from itertools import chain
@@ -22,7 +22,6 @@ from h5store.preprocess import chat
 from h5store.preprocess.documents import kept_columns
 from h5store.preprocess.documents.kept_columns import ColumnKeeper, KeptColumn
 from h5store.preprocess.documents.source import (
-    AT_HOME,
     Account,
     Block,
     Covered,
@@ -39,12 +38,11 @@ from h5store.preprocess.documents.tokenizing import Outcome, rules_for, to_docum
 from h5store.preprocess.inputs.input import Input
 from h5store.preprocess.inputs.planner import Piece, hash_record, plan
 from h5store.preprocess.inputs.reading import read_once, report
+from h5store.preprocess.records import detect
 from h5store.preprocess.records import images as image_records
-from h5store.preprocess.records import template
 from h5store.preprocess.records.cells import every_key, from_json_text
 from h5store.preprocess.records.classes import Classes, collected, declared_by
 from h5store.preprocess.records.columns import Columns
-from h5store.preprocess.records.detect import recognise, with_template_variables
 from h5store.preprocess.records.examples import Context, Example, size_of
 from h5store.preprocess.records.images import Images
 from h5store.preprocess.records.record_fn import (
@@ -82,7 +80,6 @@ class RecordFiles(DocumentSource):
     classes: Classes
     record_fn: RecordFn | None
     kept: tuple[KeptColumn, ...]
-    saved_tokenizer: Callable[[], dict[str, bytes]] = field(metadata=AT_HOME)
 
     def tasks(self) -> Iterator[Task]:
         counts_lines = bool(asks_for(self.record_fn))
@@ -111,9 +108,6 @@ class RecordFiles(DocumentSource):
             )
             for input, covered in zip(self.inputs, by_input, strict=True)
         )
-
-    def tokenizer_files(self) -> dict[str, bytes]:
-        return self.saved_tokenizer()
 
     def account(self, pieces: Sequence[Covered], engine: str) -> Account:
         about: dict[str, object] = {
@@ -197,7 +191,7 @@ class RecordReader(TaskReader):
         self._starts = [0]  # the task's lines before each piece
         self._lines_before = cache(lambda number: self._pieces[number].lines_before())
         self._keeper = ColumnKeeper(source.kept, self.new_types) if source.kept else None
-        settings, tags = source.settings, template.working_tags(source.tokenizer, source.images)
+        settings, tags = source.settings, detect.working_tags(source.tokenizer, source.images)
         self._context = Context(
             Encoder(source.tokenizer, fast, settings.special_as_text, tags),
             source.template,
@@ -309,7 +303,7 @@ def changed_while_read(name: str) -> DataError:
 def recognise_inputs(settings: Settings, records: RecordInputs) -> Columns:
     """Return what the first records show, which takes no tokenizer."""
     _refuse_misspelt_meanings(settings, records)
-    return recognise(records.first, settings, records.name)
+    return detect.recognise(records.first, settings, records.name)
 
 
 def _refuse_misspelt_meanings(settings: Settings, records: RecordInputs) -> None:
@@ -351,14 +345,13 @@ def record_files(
         loaded = image_records.with_token(loaded, images.token)
     tokenizer = tokenizers.describe(loaded, settings.tokenizer)
     if processor_template or getattr(loaded, "chat_template", None) or settings.chat_template:
-        columns = template.with_chat_by_default(settings, columns, first, tokenizer)
-    template.refuse_meant_tokens(settings, columns, first, tokenizer, images, records.name)
+        columns = detect.with_chat_by_default(settings, columns, first, tokenizer)
+    detect.refuse_meant_tokens(settings, columns, first, tokenizer, images, records.name)
     fit = _fit(settings, columns, tokenizer)
     settings = with_fit(settings, fit)
-    chosen = template.choose_template(settings, columns, first, loaded, images, processor_template)
+    chosen = detect.choose_template(settings, columns, first, loaded, images, processor_template)
     if chosen.source:
-        variables = template.template_variables(chosen.source)
-        columns = with_template_variables(columns, variables, first, records.name)
+        columns = detect.with_template_variables(columns, chosen.source, first, records.name)
     classes = _find_classes(settings, columns, records)
     schema = fitted_schema(settings, _schema(settings, fit, tokenizer, classes, images), fit)
     kept = _kept_columns(settings, schema, columns, records)
@@ -392,7 +385,7 @@ def record_files(
         classes=classes,
         record_fn=record_fn,
         kept=kept,
-        saved_tokenizer=partial(saved_files, loaded, chosen.replacement),
+        tokenizer_files=partial(saved_files, loaded, chosen.replacement),
         decode=decode_bytes if loaded is None else cast(Decode, loaded.decode),
     )
 

@@ -110,9 +110,6 @@ class StoredDocuments(DocumentSource):
     def origin_files(self, pieces: Iterable[Covered]) -> tuple[InputFile, ...]:
         return tuple(file for store in self.stores for file in _origin_files(store))
 
-    def tokenizer_files(self) -> dict[str, bytes]:
-        return self.stores[0].tokenizer_files()
-
     def account(self, pieces: Sequence[Covered], engine: str) -> Account:
         notes = []
         if self.left_out:
@@ -307,6 +304,7 @@ def stored_documents(settings: Settings, stores: Sequence[Source]) -> StoredDocu
         size=sum(piece.size for piece in _pieces(stores)),
         names=[store.path for store in stores],
         decode=stores[0].decode if schema.tokenizer else None,
+        tokenizer_files=stores[0].tokenizer_files,
         stores=stores,
         columns=columns,
         kept=kept,

@@ -100,6 +100,7 @@ class DocumentSource(ABC):
     size: int  # the bytes that will be read, or 0 where that is not known
     names: Sequence[str] = field(metadata=AT_HOME)  # of its inputs or stores
     decode: Decode | None = field(metadata=AT_HOME)  # None if the tokenizer is not known
+    tokenizer_files: Callable[[], dict[str, bytes]] = field(metadata=AT_HOME)  # by name in a store
     inputs: Sequence[Input] = field(default=(), metadata=AT_HOME)  # files and records
     depends_on: str = ""  # what can change its shards while its inputs and settings stay the same
     needs_little_python: bool = True  # numpy or the tokenizer does the work, so threads will do
@@ -122,10 +123,6 @@ class DocumentSource(ABC):
     @abstractmethod
     def origin_files(self, pieces: Iterable[Covered]) -> tuple[InputFile, ...]:
         """Return the files that a manifest lists, and that the documents' lines count through."""
-
-    @abstractmethod
-    def tokenizer_files(self) -> dict[str, bytes]:
-        """Return the tokenizer of the documents, by the names of its files in a store."""
 
     @abstractmethod
     def account(self, pieces: Sequence[Covered], engine: str) -> Account: ...

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from h5store.errors import RecordError
 from h5store.preprocess import chat
 from h5store.preprocess.chat.turns import Message
-from h5store.preprocess.records import conversations, images, prompts
+from h5store.preprocess.records import conversations, images
 from h5store.preprocess.records.cells import (
     Values,
     flag_of,
@@ -42,8 +42,8 @@ def _completion(values: Values, context: Context) -> list[Example]:
         return _segments(values)
     if is_conversational(values):
         return _chat(values, context)
-    values = prompts.with_image_tags(values, context, rendered=False)
-    text = prompts.answered(prompts.prompt_text(values), string(values, "completion"))
+    values = conversations.with_image_tags(values, context, rendered=False)
+    text = conversations.answered(conversations.prompt_text(values), string(values, "completion"))
     if context.trains_prompts:
         text = text._replace(spans=[(0, len(text.text))])
     given = images.listed(values.get("image"), [])
@@ -84,13 +84,13 @@ def _classification(values: Values, context: Context) -> list[Example]:
     if "pair" in values:
         texts.append(string(values, "pair"))
     if "context" in values or "options" in values:
-        texts[0] = prompts.paragraphs(prompts.context_text(values), texts[0])
-        texts[-1] = prompts.paragraphs(texts[-1], prompts.options_text(values))
+        texts[0] = conversations.paragraphs(conversations.context_text(values), texts[0])
+        texts[-1] = conversations.paragraphs(texts[-1], conversations.options_text(values))
     return [Example(tuple(map(Text, texts)), texts, context.classes.number(values["label"]))]
 
 
 def _seq2seq(values: Values, context: Context) -> list[Example]:
-    texts = [prompts.question(values), string(values, "completion")]
+    texts = [conversations.question(values), string(values, "completion")]
     if not texts[1]:
         raise Dropped("the target is empty", "empty completion")
     return [Example(tuple(map(Text, texts)), texts)]
@@ -99,9 +99,9 @@ def _seq2seq(values: Values, context: Context) -> list[Example]:
 def _prompt(values: Values, context: Context) -> list[Example]:
     if is_conversational(values):
         return [conversations.prompt_example(values, context)]
-    values = prompts.with_image_tags(values, context, rendered=False)
-    text = prompts.prompt_text(values)
-    if not prompts.question(values).strip():
+    values = conversations.with_image_tags(values, context, rendered=False)
+    text = conversations.prompt_text(values)
+    if not conversations.question(values).strip():
         raise Dropped("the prompt is empty", "empty prompt")
     given = images.listed(values.get("image"), [])
     return [with_images(Example((Text(text, []),), text), given, context)]
@@ -123,15 +123,15 @@ def _unpaired(values: Values, context: Context) -> list[Example]:
 
 def _pair_examples(values: Values, context: Context) -> list[Example]:
     if is_conversational(values):
-        return [_chat_pair(prompts.with_image_tags(values, context, rendered=True), context)]
-    values = prompts.with_image_tags(values, context, rendered=False)
+        return [_chat_pair(conversations.with_image_tags(values, context, rendered=True), context)]
+    values = conversations.with_image_tags(values, context, rendered=False)
     answers = [string(values, side) for side in _SIDES]
-    prompt = prompts.prompt_text(values)
+    prompt = conversations.prompt_text(values)
     if not prompt:  # each side holds the prompt, up to where they part
         shared = os.path.commonprefix([answer[:-1] for answer in answers])
         prompt = shared[: max(shared.rfind(" "), shared.rfind("\n"), 0)]
         answers = [answer[len(prompt) :] for answer in answers]
-    texts = tuple(prompts.answered(prompt, answer) for answer in answers)
+    texts = tuple(conversations.answered(prompt, answer) for answer in answers)
     given = images.listed(values.get("image"), [])
     return [with_images(Example(texts, [prompt, *answers]), given, context)]
 

@@ -1,13 +1,16 @@
-"""Make one conversation of a record's columns, and put it through the chat template."""
+"""Make a plain prompt, or one conversation for the chat template, of a record's columns."""
 
 import contextlib
+import json
 import re
+from collections.abc import Sequence
+from string import ascii_uppercase
 
 from h5store.errors import RecordError
 from h5store.preprocess import chat
 from h5store.preprocess.chat.turns import Message
-from h5store.preprocess.keys import KeyRules
-from h5store.preprocess.records import images, prompts
+from h5store.preprocess.keys import KeyRules, is_empty, words
+from h5store.preprocess.records import images
 from h5store.preprocess.records.cells import Values, from_json_text, holds_turns, string
 from h5store.preprocess.records.examples import (
     Context,
@@ -19,6 +22,14 @@ from h5store.preprocess.records.examples import (
 )
 from h5store.preprocess.tokenize.encoding import Text, without_bos_eos
 
+_INSTRUCTION, _INPUT, _RESPONSE = "### Instruction:\n", "### Input:\n", "### Response:\n"
+_BESIDE_A_PROMPT = frozenset({"instruction", "input", "context", "options"})
+# How a prompt ends when someone has already laid it out for the reply.
+_REPLY_HEADER = re.compile(
+    r"(^|\n)\s*(#{2,} ?(Response|Assistant|Answer|Output):?|Assistant:)\s*$|(\sASSISTANT:|\[/INST\]"
+    r"|<\|im_start\|>assistant|<[|｜][aA]ssistant[|｜]>|<start_of_turn>model"
+    r"|assistant<\|end_header_id\|>)\s*(<think>\s*)?$"
+)
 NO_TEMPLATE = (
     "The records are conversations, and the tokenizer has no chat template. "
     "Pass --chat-template FILE, or --chat-template plain for `User:` and `Assistant:` lines."
@@ -26,6 +37,159 @@ NO_TEMPLATE = (
 # A speaker's name at the start of a paragraph, or else of a line, of a transcript.
 _NAME = r"(?:#{2,3} ?)?(Human|User|Assistant|System|HUMAN|USER|ASSISTANT|SYSTEM):[ ]?"
 _AT_PARAGRAPH, _AT_LINE = re.compile(rf"(?:^\s*|\n\n){_NAME}"), re.compile(rf"(?:^\s*|\n+){_NAME}")
+
+
+def is_laid_out(prompt: str) -> bool:
+    """Say whether a prompt already ends with the heading or the header of a reply."""
+    ending = prompt[-60:]
+    has_mark = ":" in ending or ">" in ending or "]" in ending or "#" in ending
+    return has_mark and _REPLY_HEADER.search(ending) is not None
+
+
+def prompt_text(values: Values) -> str:
+    """Return the text before a completion: a prompt as it is, an instruction under headings."""
+    text = _earlier_text(values) if "system" in values or "history" in values else ""
+    if "instruction" not in values:
+        return text + question(values) + ("\n" if "options" in values else "")
+    instruction, given = string(values, "instruction"), string(values, "input")
+    if is_laid_out(instruction):
+        if given.strip() in instruction:
+            given = ""
+        return text + paragraphs(context_text(values), given, options_text(values), instruction)
+    if not instruction.startswith(_INSTRUCTION.rstrip()):
+        text += _INSTRUCTION
+    text += f"{instruction}\n\n"
+    if "context" in values or "options" in values:
+        given = paragraphs(context_text(values), given, options_text(values))
+    if given.strip():
+        text += f"{_INPUT}{given}\n\n"
+    return text + _RESPONSE
+
+
+def _earlier_text(values: Values) -> str:
+    system = string(values, "system")
+    text = f"{system}\n\n" if system else ""
+    for asked, answer in history(values):
+        text += f"{_INSTRUCTION}{asked}\n\n{_RESPONSE}{answer}\n\n"
+    return text
+
+
+def question(values: Values) -> str:
+    """Return all that a record asks, with no headings."""
+    if _BESIDE_A_PROMPT.isdisjoint(values):
+        return string(values, "prompt")
+    asked = [string(values, role) for role in ("instruction", "prompt", "input")]
+    return paragraphs(context_text(values), *asked, options_text(values))
+
+
+def paragraphs(*texts: str) -> str:
+    return "\n\n".join(filter(None, texts))
+
+
+def history(values: Values) -> list[list[str]]:
+    pairs = values.get("history") or []
+    if not isinstance(pairs, list) or not all(map(_is_exchange, pairs)):
+        raise RecordError(
+            "the history must be a list of turns, or of [question, answer] pairs; to leave it "
+            "out, pass --ignore-keys history",
+            "bad history",
+        )
+    return pairs
+
+
+def _is_exchange(pair: object) -> bool:
+    return isinstance(pair, list) and [*map(type, pair)] == [str, str]
+
+
+def context_text(values: Values) -> str:
+    """Return the passages that the prompt does not hold already."""
+    if "context" not in values:
+        return ""
+    asked = [values.get(role) for role in ("instruction", "prompt", "input", "text")]
+    passages = []
+    for value in values["context"].values():
+        for passage in value if isinstance(value, list | tuple) else [value]:
+            if isinstance(passage, dict) and passage.keys() - {"title"} == {"text"}:
+                passage = "\n".join(
+                    _as_text(passage[k]) for k in ("title", "text") if passage.get(k)
+                )
+            text = _as_text(passage)
+            if not any(isinstance(one, str) and text.strip() in one for one in asked):
+                passages.append(text)
+    return paragraphs(*passages)
+
+
+def options_text(values: Values) -> str:
+    """Return one line for each answer to choose from, as in `B. pear`."""
+    if "options" not in values:
+        return ""
+    options = _labelled(values["options"])
+    answer = str(values.get("completion", "")).strip()
+    if answer.isdecimal() and not any(answer in option for option in options):
+        raise RecordError(
+            f"the answer {answer} is the number of an option, counted from 0 or from 1; write the "
+            "answer out with --record-fn",
+            "unclear answer",
+        )
+    lines = []
+    for label, text in options:
+        has_label = re.match(rf"\(?{re.escape(label)}[.):] ", text)
+        lines.append(text if has_label else f"{label}. {text}")
+    return "\n".join(lines)
+
+
+def _labelled(columns: dict[str, object]) -> list[tuple[str, str]]:
+    if len(columns) > 1:  # a column for each option: `A`, `option_b`, `choice3`
+        endings = [(words(name) or ("",))[-1] for name in columns]
+        if all(len(ending) == 1 for ending in endings):
+            return _paired([ending.upper() for ending in endings], list(columns.values()))
+        return _paired(ascii_uppercase, list(columns.values()))
+    [options] = map(from_json_text, columns.values())
+    if isinstance(options, dict) and isinstance(options.get("text"), list):
+        return _paired(options.get("label") or ascii_uppercase, options["text"])
+    if isinstance(options, dict):
+        return _paired(list(options), list(options.values()))
+    if not isinstance(options, list | tuple):
+        raise RecordError(
+            "the options are one text, not a list; give their column the meaning context",
+            "bad options",
+        )
+    if all(isinstance(one, dict) and one.keys() >= {"label", "text"} for one in options):
+        return _paired([one["label"] for one in options], [one["text"] for one in options])
+    return _paired(ascii_uppercase, options)
+
+
+def _paired(labels: Sequence[object], options: Sequence[object]) -> list[tuple[str, str]]:
+    if len(options) > len(labels):
+        raise RecordError(f"it has {len(options)} options, too many to label", "bad options")
+    pairs = zip(labels, options, strict=False)
+    return [(str(label), _as_text(option)) for label, option in pairs if not is_empty(option)]
+
+
+def _as_text(value: object) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+
+
+def answered(prompt: str, answer: str) -> Text:
+    """Join a prompt and its answer, which alone is the target."""
+    if not answer:
+        raise Dropped("the completion is empty", "empty completion")
+    return Text(prompt + answer, [(len(prompt), len(prompt) + len(answer))])
+
+
+def with_image_tags(values: Values, context: Context, rendered: bool) -> Values:
+    """Put a tag for each of a record's images before a plain prompt that has none."""
+    if not context.images:
+        return values
+    role = "instruction" if "instruction" in values else "prompt"
+    prompt = values.get(role)
+    if not isinstance(prompt, str):
+        return values
+    if images.TAG not in prompt and context.images.token not in prompt:
+        prompt = f"{images.TAG}\n" * len(images.listed(values.get("image"), [])) + prompt
+    if not rendered:
+        prompt = prompt.replace(images.TAG, context.images.token)
+    return values | {role: prompt}
 
 
 def transcript_turns(text: str) -> list[Message] | None:
@@ -53,14 +217,14 @@ def prompt_turns(values: Values, context: Context) -> list[Message]:
     earlier = values.get("history")
     if not holds_turns(earlier):
         earlier = []
-        for asked, answer in prompts.history(values):
+        for asked, answer in history(values):
             earlier += [_turn("user", asked), _turn("assistant", answer)]
         earlier = [turn for turn in earlier if turn["content"]]
     earlier = _normalized(earlier, context)
     if isinstance(prompt, list | dict):
         turns = _with_context(_normalized(prompt, context), values)
     else:
-        turns = _normalized(_asked_turns(prompts.question(values)), context)
+        turns = _normalized(_asked_turns(question(values)), context)
     if _starts_with(turns, earlier) or _starts_with(earlier[::-1], turns[::-1]):
         return max(turns, earlier, key=len)  # one column repeats a part of the other
     return earlier + turns
@@ -69,7 +233,7 @@ def prompt_turns(values: Values, context: Context) -> list[Message]:
 def _asked_turns(question: str) -> list[Message]:
     if not question:
         return []
-    if prompts.is_laid_out(question):
+    if is_laid_out(question):
         turns = transcript_turns(question)
         if turns and not turns[-1]["content"].strip():
             return turns[:-1]
@@ -86,7 +250,7 @@ def reply_turns(values: Values, role: str, context: Context) -> list[Message]:
     if isinstance(reply, list | dict):
         return _normalized(reply, context)
     text, prompt = string(values, role), values.get("prompt", values.get("instruction"))
-    if isinstance(prompt, str) and prompts.is_laid_out(prompt):
+    if isinstance(prompt, str) and is_laid_out(prompt):
         text = text.removeprefix(" ")  # the space after a transcript's `Assistant:`
     if context.single_bos_eos and context.encoder.holds_control(text):  # the template ends it
         text = without_bos_eos(Text(text), context.encoder.tokenizer, adds_eos=True).text
@@ -150,15 +314,15 @@ def _with_context(turns: list[Message], values: Values) -> list[Message]:
         raise RecordError("it has no user turn to put its context in", "malformed conversation")
     turns = list(turns)
     said = " ".join(str(turn["content"]) for turn in turns)
-    passages = prompts.context_text(values | {"prompt": said})
+    passages = context_text(values | {"prompt": said})
     turns[asked[0]] = _between(passages, turns[asked[0]], "")
-    turns[asked[-1]] = _between("", turns[asked[-1]], prompts.options_text(values))
+    turns[asked[-1]] = _between("", turns[asked[-1]], options_text(values))
     return turns
 
 
 def _between(before: str, turn: Message, after: str) -> Message:
     if isinstance(turn["content"], str):
-        return turn | {"content": prompts.paragraphs(before, turn["content"], after)}
+        return turn | {"content": paragraphs(before, turn["content"], after)}
     first = [{"type": "text", "text": f"{before}\n\n"}] if before else []
     last = [{"type": "text", "text": f"\n\n{after}"}] if after else []
     return turn | {"content": [*first, *turn["content"], *last]}
@@ -215,7 +379,7 @@ def record_turns(values: Values, context: Context) -> tuple[list[Message], int]:
         return whole_turns(values, context), 0
     if values["completion"] == "":
         raise Dropped("the completion is empty", "empty completion")
-    values = prompts.with_image_tags(values, context, rendered=True)
+    values = with_image_tags(values, context, rendered=True)
     reply = reply_turns(values, "completion", context)
     return joined_turns(prompt_turns(values, context), reply, values, context)
 
@@ -245,7 +409,7 @@ def prompt_example(values: Values, context: Context) -> Example:
     if "messages" in values:
         turns = whole_turns(values, context)
     else:
-        values = prompts.with_image_tags(values, context, rendered=True)
+        values = with_image_tags(values, context, rendered=True)
         turns = with_system(prompt_turns(values, context), values, context)
     while turns and turns[-1]["role"] == "assistant":
         turns = turns[:-1]

@@ -192,6 +192,7 @@ def test_paths_are_kept_relative_and_cannot_lead_out(tmp_path):
     assert [one["line"] for one in store.rejected()] == [3]
 
 
+@pytest.mark.slow
 def test_an_image_is_never_dropped_in_silence(tmp_path):
     picture(tmp_path / "a.png")
     records = [llava(None, "q", "a")] * 100 + [llava("a.png", "<image>", "a")]

@@ -7,6 +7,7 @@ from datetime import datetime
 from importlib.resources import files
 from pathlib import Path
 
+import pytest
 from transformers.utils import chat_template_utils
 
 from h5store.errors import RecordError
@@ -129,6 +130,7 @@ def compare(name, source, template, messages, tools, twin):
     return "other mask" if differences else "same mask"
 
 
+@pytest.mark.slow
 def test_text_and_masks_agree_with_trl(monkeypatch):
     monkeypatch.setattr(chat_template_utils, "datetime", Pinned)
     results = Counter()

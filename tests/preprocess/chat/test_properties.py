@@ -189,6 +189,7 @@ def test_each_habit_gives_the_marked_targets(habit):
     assert check_many(source, habit, 40, HABITS[habit]) > 0.7
 
 
+@pytest.mark.slow
 def test_every_shipped_template_gives_its_own_text_and_only_replies_as_targets():
     shares = []
     for name in SHIPPED:

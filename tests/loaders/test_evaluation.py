@@ -5,6 +5,7 @@ from torch.nn.functional import cross_entropy
 
 import h5store
 from h5store.loaders import HDF5Dataset, Mixture, evaluation_loader
+from h5store.loaders.evaluation import OnceSampler
 
 
 @pytest.fixture(scope="module")
@@ -33,6 +34,23 @@ def test_every_sample_comes_once_and_then_as_little_filler_as_evens_the_ranks(si
     ranks = by_rank([{"index": n} for n in range(size)], 4, world_size)
     assert in_order(ranks, "index") == [*range(size), *[-1] * (-size % world_size)]
     assert len({tuple(len(batch["index"]) for batch in rank) for rank in ranks}) == 1
+
+
+@pytest.mark.parametrize("size", [1, 7, 24, 35])
+@pytest.mark.parametrize("world_size", [1, 3, 8])
+def test_without_filler_only_the_samples_too_few_to_divide_go_to_every_rank(size, world_size):
+    ranks = [
+        OnceSampler(range(size), 4, None, rank, world_size, fills=False)
+        for rank in range(world_size)
+    ]
+    steps = list(zip(*(sampler.batches() for sampler in ranks), strict=True))
+    given = {True: [], False: []}
+    for step in steps:
+        (first, is_shared), lengths = step[0], {len(numbers) for numbers, _ in step}
+        assert len(lengths) == 1
+        given[is_shared] += [*first] if is_shared else [n for numbers, _ in step for n in numbers]
+    assert given[False] + given[True] == list(range(size))
+    assert len(given[True]) == size % world_size and len(ranks[0]) == len(steps)
 
 
 @pytest.mark.parametrize(("style", "key"), [("hf", "labels"), ("shifted", "shift_labels")])

@@ -38,3 +38,17 @@ def test_it_shows_what_a_filter_keeps_of_a_store(tmp_path, capsys):
     prepare(store, where="id > 3", dry_run=True)
     shown = capsys.readouterr().out
     assert "Q4? ⟦" in shown and "Q3?" not in shown and "4: left out by --where" in shown
+
+
+def test_it_tries_the_first_hundred_records_of_all_files_and_splits(tmp_path, capsys):
+    files = [jsonl(tmp_path / f"{name}.jsonl", [name * n for n in range(1, 300)]) for name in "bc"]
+    files.insert(0, jsonl(tmp_path / "a.jsonl", ["only"]))
+    prepare(files, tokenizer="bytes", splits="x=0.5,y=0.5", dry_run=True)
+    shown = capsys.readouterr().out
+    assert "100 records, which gave 100 documents" in shown
+    places = [line.rpartition("/")[2] for line in shown.splitlines() if line.endswith("tokens)")]
+    assert places == [
+        "a.jsonl, line 1 (5 tokens)",
+        "b.jsonl, line 1 (2 tokens)",
+        "b.jsonl, line 2 (3 tokens)",
+    ]

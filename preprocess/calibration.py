@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from h5store.core.runs import firsts_of
 from h5store.core.samples import Samples, Tokens
 from h5store.core.schema import LAYOUTS, Schema
 from h5store.errors import DataError, RecordError, UsageError
@@ -24,6 +25,7 @@ from h5store.preprocess.documents.source import Task
 from h5store.preprocess.documents.tokenizing import Outcome, rules_for
 from h5store.preprocess.inputs.input import Input, Numbered, Record, Rows
 from h5store.preprocess.inputs.reading import records
+from h5store.preprocess.keys import folded
 from h5store.preprocess.records.detect import recognise
 from h5store.preprocess.records.examples import Dropped, located
 from h5store.preprocess.records.record_fn import RecordInputs
@@ -68,7 +70,8 @@ def choose(
         wanted, most = count * width, count * width if seed is None else width
 
     def collect(records: Iterator[SampledRecord], fast: bool) -> _InMemory:
-        reader, sink = _SampleReader(source, records, fast), _InMemory(wanted, most)
+        sink = _InMemory(wanted, most)
+        reader = _SampleReader(source, records, sink, fast)
         reader.pour({"": sink}, reader.refuse_bad, until=sink.is_full)
         return sink
 
@@ -101,22 +104,32 @@ class _InMemory:
         self.texts: list[str | None] = []
 
     def add(self, documents: Samples) -> None:
-        for number in range(documents.size):
-            if not self.is_full():
-                self.tokens.append(documents.sequences[0].take(np.array([number])))
-                self.texts.append(documents.marks["text"][number])
-                self._missing -= min(len(self.tokens[-1].ids), self._most)
+        [tokens] = documents.sequences
+        counted = np.minimum(tokens.lengths, self._most)
+        needed = np.flatnonzero(firsts_of(counted) < self._missing)
+        self.tokens.append(tokens.take(needed))
+        self.texts += documents.marks["text"][needed].tolist()
+        self._missing -= int(counted.sum())
+
+    def fewest_documents(self) -> int:
+        """Return how many more it takes, at the least, to fill it."""
+        return -(-self._missing // self._most)
 
     def is_full(self) -> bool:
         return self._missing <= 0
 
 
 class _SampleReader(RecordReader):
-    """Reads sampled records one at a time, and takes the first text of each unless it is blank."""
+    """Reads no more records than a sink needs, and takes the first text of each unless blank."""
 
-    def __init__(self, source: RecordFiles, sampled: Iterator[SampledRecord], fast: bool) -> None:
+    def __init__(
+        self, source: RecordFiles, sampled: Iterator[SampledRecord], sink: _InMemory, fast: bool
+    ) -> None:
         super().__init__(source, Task(0, []), fast)
-        self._sampled, self._places, self.block_examples = sampled, list[str](), 1
+        self._sampled, self._sink, self._places = sampled, sink, list[str]()
+
+    def block_examples(self) -> int:
+        return self._sink.fewest_documents()
 
     def records(self) -> Iterator[Numbered]:
         for place, record in self._sampled:
@@ -160,7 +173,7 @@ def _source(
     name: str, first: list[Record], settings: Settings, loaded: Loaded, whole: bool
 ) -> RecordFiles:
     """Return a source that takes the first text of each record as plain text."""
-    keys = {str(key).strip().lower() for record in first for key in record}
+    keys = {folded(column) for record in first for column in record}
     if "input_ids" in keys and not settings.task:
         settings = settings.model_copy(update={"task": "tokens", "text_column": None})
     elif "text" in keys and not (settings.task or settings.text_column):

@@ -203,9 +203,13 @@ class RecordReader(TaskReader):
             settings.train_on == "all",
         )
         self.engine = self._context.encoder.engine.name
-        self.block_examples = _BLOCK_EXAMPLES
-        if source.schema.unit == "rows" and source.schema.packing == "none":
-            self.block_examples = max(1, _BLOCK_CELLS // sum(source.fit.widths))
+
+    def block_examples(self) -> int:
+        """Return how many examples fill the next block."""
+        schema = self._source.schema
+        if schema.unit == "rows" and schema.packing == "none":
+            return max(1, _BLOCK_CELLS // sum(self._source.fit.widths))
+        return _BLOCK_EXAMPLES
 
     def place(self, line: int) -> str:
         number = bisect_right(self._starts, line - 1) - 1
@@ -226,7 +230,7 @@ class RecordReader(TaskReader):
 
         Records that give no example are accounted for in the first split.
         """
-        source, columns, most = self._source, self._source.columns, self.block_examples
+        source, columns, most = self._source, self._source.columns, self.block_examples()
         waiting, first = {split: Gathered() for split in source.splits}, source.splits[0]
         split_of = SplitChooser(source.settings.splits) if source.settings.splits else None
         text_column = None if self._keeper else columns.text_column
@@ -261,6 +265,7 @@ class RecordReader(TaskReader):
             if gathered.characters >= _BLOCK_CHARACTERS or len(gathered.lines) >= most:
                 waiting[split] = Gathered()
                 yield self._block(split, gathered)
+                most = self.block_examples()
         for split, gathered in waiting.items():
             yield self._block(split, gathered)
 

@@ -387,8 +387,10 @@ def record_turns(values: Values, context: Context) -> tuple[list[Message], int]:
 def chat_examples(
     turns: list[Message], given: int, values: Values, context: Context
 ) -> list[Example]:
-    all_images = images.listed(values.get("image"), turns)
-    turns = with_image_parts(turns, context)
+    all_images: list[object] = []
+    if context.images or "image" in values or images.has_parts(turns):
+        all_images = images.listed(values.get("image"), turns)
+        turns = with_image_parts(turns, context)
     template, marked, extras = template_inputs(turns, given, values, context)
     if context.per_turn:
         samples = template.render_turns(marked, extras)

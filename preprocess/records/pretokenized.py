@@ -23,9 +23,7 @@ def tokenized(values: Values, vocab_size: int) -> Tokens:
     """Return a record's tokens as one sequence, less their padding."""
     ids = _integers(values, "ids")
     if _MASKS.isdisjoint(values):
-        tokens = _in_vocabulary(ids, vocab_size)
-        tokens.flags.fill(TARGET)
-        return tokens
+        return _in_vocabulary(ids, vocab_size, TARGET)
     real = _real(values, len(ids))
     mask = np.ones(len(ids), bool)
     for role in MASK_ROLES[1:]:
@@ -45,12 +43,12 @@ def tokenized(values: Values, vocab_size: int) -> Tokens:
     return tokens
 
 
-def _in_vocabulary(ids: Indices, vocab_size: int) -> Tokens:
+def _in_vocabulary(ids: Indices, vocab_size: int, flags: int = 0) -> Tokens:
     outside = ids.view(np.uint64) >= vocab_size  # as which a negative id is huge
     if np.count_nonzero(outside):
         message = f"the id {ids[outside][0]} is outside the tokenizer's {vocab_size:,} ids"
         raise RecordError(message, "id out of range")
-    return Tokens.of(ids, [len(ids)])
+    return Tokens.of(ids, [len(ids)], flags)
 
 
 def packed_documents(values: Values, vocab_size: int) -> list[tuple[Tokens, Indices | None]]:
@@ -59,7 +57,7 @@ def packed_documents(values: Values, vocab_size: int) -> list[tuple[Tokens, Indi
     With each come its tokens' places among the record's ids, or None if it holds them all.
     """
     tokens, width = tokenized(values, vocab_size), len(values["ids"])
-    starts = _later_starts(values, len(tokens.ids))
+    starts = _later_starts(values, len(tokens.ids)) if len(values) > 1 else []
     if not starts and len(tokens.ids) == width:
         return [(tokens, None)]
     places = np.flatnonzero(_real(values, width))
@@ -126,10 +124,11 @@ def _real(values: Values, width: int) -> NDArray[np.bool_]:
 def _integers(values: Values, role: str, length: int | None = None) -> Indices:
     """Return a role's list as an array, and keep that for the next call."""
     value = values[role]
+    if type(value) is list and length in (None, len(value)):
+        with contextlib.suppress(struct.error):  # numpy takes several times as long over a list
+            values[role] = listed = np.frombuffer(struct.pack(f"{len(value)}q", *value), np.int64)
+            return listed
     array: Any = None
-    if type(value) is list:
-        with contextlib.suppress(struct.error):  # numpy takes four times as long over a list
-            value = np.frombuffer(struct.pack(f"{len(value)}q", *value), np.int64)
     try:
         if isinstance(value, str):  # a CSV cell
             value = [int(cell) for cell in value.strip("[] ").replace(",", " ").split()]

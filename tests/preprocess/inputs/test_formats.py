@@ -246,3 +246,10 @@ def test_maps_and_json_cells_come_as_objects(read, tmp_path):
     }
     pq.write_table(pa.table(columns), tmp_path / "a.parquet")
     assert read("a.parquet") == [{"map": {"a": 1}, "json": {"default": None}}]
+
+
+def test_a_line_may_hold_many_brackets_but_not_nest_deeply(tmp_path):
+    path = tmp_path / "a.jsonl"
+    path.write_text(f'{{"a": {[[]] * 300}}}\n{{"a": {"[" * 300}{"]" * 300}}}\n')
+    [(_, wide), (_, deep)] = records(find_inputs(path, ReadOptions())[0])
+    assert wide == {"a": [[]] * 300} and deep.reason == "nested too deeply"

@@ -219,8 +219,8 @@ class RecordReader(TaskReader):
     def records(self) -> Iterator[Reshaped]:
         for number, covered in enumerate(self.covered):
             piece, before = self._pieces[number], self._starts[-1]
-            for line, result in self._source.results(self._task, number, covered):
-                yield before + line, result
+            results = self._source.results(self._task, number, covered)
+            yield from ((before + line, result) for line, result in results) if before else results
             self._starts.append(before + covered.lines)
             if piece.local and piece.digest() != covered.digest:
                 raise changed_while_read(piece.name)
@@ -243,7 +243,10 @@ class RecordReader(TaskReader):
                     notes, characters = columns.plain_notes(tuple(record)), len(text)
             if notes is not None:
                 # Ordinary text is most of all data, and needs none of the other checks.
-                examples, kept = [Example((Text(text),), text, 0, notes)], None
+                split = split_of(text) if split_of else first
+                gathered = waiting[split]
+                gathered.examples.append(Example((Text(text),), text, 0, notes))
+                gathered.lines.append(line)
             else:
                 try:
                     examples, kept = self._examples(line, record)
@@ -251,16 +254,13 @@ class RecordReader(TaskReader):
                 except RecordError as error:
                     yield Block(first, Stats(Counter(records=1)), [(line, error)])
                     continue
-            split = split_of(examples[0].content) if split_of and examples else first
-            gathered = waiting[split]
-            gathered.records += 1
-            if not examples:
-                gathered.filtered += 1
-            for example in examples:
-                gathered.examples.append(example)
-                gathered.lines.append(line)
-            if kept:
+                split = split_of(examples[0].content) if split_of and examples else first
+                gathered = waiting[split]
+                gathered.examples += examples
+                gathered.lines += [line] * len(examples)
                 gathered.kept += kept
+                gathered.filtered += not examples
+            gathered.records += 1
             gathered.characters += characters
             if gathered.characters >= _BLOCK_CHARACTERS or len(gathered.lines) >= most:
                 waiting[split] = Gathered()

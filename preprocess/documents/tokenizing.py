@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import groupby
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -97,7 +98,7 @@ def _encode(
 ) -> tuple[Tokens, dict[int, RecordError]]:
     """Return the ids with no special tokens, and the failures by number."""
     parts, done, failures = [], 0, {}
-    for _, run in groupby(texts, lambda text: text.rendered):
+    for _, run in groupby(texts, attrgetter("rendered")):
         tokens, failed = encoder.encode(list(run), target)
         failures.update({done + number: error for number, error in failed.items()})
         parts.append(tokens)

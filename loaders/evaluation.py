@@ -1,8 +1,9 @@
 """Loaders with no cursor, which give every sample once on each pass."""
 
 import contextlib
+import copy
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -121,6 +122,15 @@ class OnceLoader(TorchLoader):
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         yield from self._load(self.batch_sampler.blocks())
+
+    def without_filler(self) -> Self:
+        """Return a copy for losses that count every row, whether it has targets or not."""
+        unfilled, old = copy.copy(self), self.batch_sampler
+        sampler = OnceSampler(
+            old.dataset, old.batch_size, None, old.rank, old.world_size, fills=False
+        )
+        vars(unfilled).update(batch_sampler=sampler, sampler=sampler)  # it refuses assignment
+        return unfilled
 
 
 class _Fillable(Dataset[object]):

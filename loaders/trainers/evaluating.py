@@ -1,9 +1,11 @@
 """The Trainer's evaluation, such that neither filler nor the batch size changes its results."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from accelerate.data_loader import DataLoaderStateMixin
 from accelerate.state import GradientState
@@ -12,8 +14,10 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from transformers.trainer_utils import EvalLoopOutput
 
 from h5store.core.schema import IGNORE
+from h5store.hashing import Indices
 from h5store.loaders.evaluation import OnceLoader, evaluation_loader
 from h5store.loaders.trainers.fitting import FittingMixin, processes_per_batch, use_trainer_ranks
+from h5store.loaders.trainers.preference import Batch
 from h5store.loading.spec import Batched
 
 
@@ -48,6 +52,52 @@ class EvaluationPass(DataLoaderStateMixin):  # type: ignore[misc]
     def add_loss(self, loss: torch.Tensor, weight: int) -> None:
         mean = loss.detach().float()
         self.weighted_losses.append(torch.stack([mean * weight, mean.new_tensor(weight)]))
+
+
+class PreferencePass(EvaluationPass):
+    """A pass for TRL's preference trainers. It has no filler, so each sample counts once."""
+
+    def __init__(
+        self,
+        loader: OnceLoader,
+        on_start: Callable[[OnceLoader], None],
+        inputs_of: Callable[[Batch, OnceLoader, Indices], Batch],
+    ) -> None:
+        super().__init__(loader, on_start)
+        self._inputs_of = inputs_of
+        self._length = len(loader.without_filler())
+        self._samples = 0  # in the running batch, over all ranks
+        self._metrics: dict[str, list[tuple[float, int]]] = defaultdict(list)
+
+    def __len__(self) -> int:
+        return self._length
+
+    def batches(self) -> Iterator[Batch]:
+        unfilled = self.loader.without_filler()
+        sampler = unfilled.batch_sampler
+        planned = enumerate(sampler.batches(), 1)
+        for batch, (count, (numbers, on_every_rank)) in zip(unfilled, planned, strict=True):
+            inputs = self._inputs_of(batch, self.loader, numbers)
+            self._samples = len(numbers) if on_every_rank else len(numbers) * sampler.world_size
+            # Of a batch that every rank has, accelerate then gathers only the first rank's rows.
+            self.end_of_dataloader = on_every_rank or count == len(self)
+            self.remainder = len(inputs["input_ids"]) if on_every_rank else 0
+            yield inputs
+
+    def add_results(self, loss: torch.Tensor | None, metrics: dict[str, list[float]]) -> None:
+        """Take the running batch's loss, and the metrics that TRL has noted for it."""
+        if loss is not None:
+            self.add_loss(loss, self._samples)
+        for name, values in metrics.items():
+            self._metrics[name] += [(value, self._samples) for value in values]
+        metrics.clear()
+
+    def mean_metrics(self) -> dict[str, list[float]]:
+        means = {}
+        for name, weighted in self._metrics.items():
+            values, weights = zip(*weighted, strict=True)
+            means[name] = [float(np.average(values, weights=weights))]
+        return means
 
 
 class EvaluatingMixin(FittingMixin):

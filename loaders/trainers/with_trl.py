@@ -15,10 +15,9 @@ from h5store.loaders.models.choosing import change_dataset
 from h5store.loaders.trainers import preference
 from h5store.loaders.trainers.arguments import builds_on, each_of
 from h5store.loaders.trainers.columns import column_keys, pipelines_of
-from h5store.loaders.trainers.evaluating import EvaluatingMixin, EvaluationPass
+from h5store.loaders.trainers.evaluating import EvaluatingMixin, EvaluationPass, PreferencePass
 from h5store.loaders.trainers.fitting import use_trainer_ranks
 from h5store.loaders.trainers.preference import Batch, KLPartners
-from h5store.loaders.trainers.unfilled import PreferencePass, without_filler
 from h5store.loading.spec import Batched
 
 SFT, DPO, REWARD, KTO = "SFTTrainer", "DPOTrainer", "RewardTrainer", "KTOTrainer"
@@ -141,8 +140,8 @@ class TRLMixin(EvaluatingMixin):
 
         def batches() -> Iterator[tuple[Batch, Indices]]:
             self._fit_to_model(once)
-            unfilled, sampler = without_filler(once)
-            for batch, (numbers, _) in zip(unfilled, sampler.batches(), strict=True):
+            unfilled = once.without_filler()
+            for batch, (numbers, _) in zip(unfilled, unfilled.batch_sampler.batches(), strict=True):
                 yield self._prepare_inputs(self._inputs_of(batch, loader, numbers)), numbers
 
         def compute() -> preference.LogProbs:

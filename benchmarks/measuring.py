@@ -69,7 +69,7 @@ class Run:
             child = subprocess.Popen(
                 command,
                 cwd=peers.ROOT,
-                env=os.environ | _ENVIRONMENT,
+                env=os.environ | _ENVIRONMENT | {"H5STORE_CACHE": str(self.scratch("answers"))},
                 stdout=output,
                 stderr=output,
                 start_new_session=True,

@@ -14,7 +14,7 @@ from h5store.core.schema import ColumnInfo, Json, Layout, Schema
 from h5store.display.sample import ShownSample, show_sample
 from h5store.errors import StoreError, UsageError
 from h5store.format.manifest import REPAIR, InputFile, Manifest
-from h5store.hashing import Indices
+from h5store.hashing import Indices, digest
 from h5store.storage.cache import Cache
 from h5store.storage.folder import Folder, Location
 from h5store.urls import is_url
@@ -112,6 +112,7 @@ class Source(Store):
     ascending = True  # False where its samples go back and forth between the shards
     splits_documents = False  # some document lies in several of its samples
     added: tuple[str, ...] = ()  # the columns that this source, and not a store, has
+    compared: Sequence["Source"] = ()  # other stores on disk that its recipe names
     blank: Blank | None = None  # what this source blanks of its child
     # Set where the source is one of h5store's own stores:
     manifest: Manifest | None = None
@@ -160,6 +161,17 @@ class Source(Store):
     def signature(self) -> str:
         """Equal for sources that can surely be joined."""
         return self.schema.model_dump_json(include=set(Schema.model_fields))
+
+    @cached_property
+    def shard_keys(self) -> list[str]:
+        """For a store on disk: a name for all that each shard holds, and how that is read."""
+        kind = digest(self.signature, [column.model_dump() for column in self.columns.values()])
+        return [f"{kind}-{name}" for name in self.shard_hashes()]
+
+    def shard_hashes(self) -> Iterable[str]:
+        """For a store on disk: yield for each shard what differs whenever its bytes do."""
+        assert self.manifest
+        return self.manifest.hashes()
 
     @cached_property
     def lines(self) -> Partition:

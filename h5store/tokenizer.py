@@ -5,7 +5,7 @@ import os
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import orjson
 from xxhash import xxh3_64_hexdigest
@@ -171,25 +171,35 @@ def rules_as_json(loaded: Any) -> tuple[str, str]:
     return orjson.dumps(rules).decode(), merges
 
 
-def decoder(store: Source) -> Callable[[list[int]], str]:
-    """Return what turns ids into text, by the tokenizer that is saved in a store."""
+class Codec(NamedTuple):
+    encode: Callable[[list[str]], list[list[int]]]  # with no special tokens around them
+    decode: Callable[[list[int]], str]
+
+
+def codec(store: Source) -> Codec:
+    """Return what turns texts into ids and back, by the tokenizer that is saved in a store."""
     files = {name.partition("/")[2]: data for name, data in store.tokenizer_files().items()}
     if not files:
         if store.schema.tokenizer and store.schema.tokenizer.name == BYTES:
-            return decode_bytes
+            return Codec(lambda texts: [list(text.encode()) for text in texts], decode_bytes)
         raise UsageError(f"{store.path} holds no tokenizer, so its ids cannot be decoded.")
     try:
-        return _decoder_of(files)
+        return _codec_of(files)
     except Exception as error:  # neither library has a class of its own for this
         raise StoreError(f"Cannot load the tokenizer of {store.path}: {error}.") from error
 
 
-def _decoder_of(files: dict[str, bytes]) -> Callable[[list[int]], str]:
+def _codec_of(files: dict[str, bytes]) -> Codec:
     if "tokenizer.json" in files:
         from tokenizers import Tokenizer
 
         fast = Tokenizer.from_buffer(files["tokenizer.json"])
-        return lambda ids: str(fast.decode(ids, skip_special_tokens=False))
+        fast.no_truncation()
+        fast.no_padding()
+        return Codec(  # one at a time, since the library's threads do not survive a fork
+            lambda texts: [fast.encode(text, add_special_tokens=False).ids for text in texts],
+            lambda ids: str(fast.decode(ids, skip_special_tokens=False)),
+        )
 
     from transformers import AutoTokenizer
 
@@ -199,7 +209,7 @@ def _decoder_of(files: dict[str, bytes]) -> Callable[[list[int]], str]:
             Path(copy, name).write_bytes(data)
         _drop_file_names(Path(copy, "tokenizer_config.json"))
         slow = AutoTokenizer.from_pretrained(copy, trust_remote_code=False)
-    return lambda ids: str(slow.decode(ids))
+    return Codec(lambda texts: [bare_ids(slow, text) for text in texts], slow.decode)
 
 
 def _drop_file_names(config: Path) -> None:

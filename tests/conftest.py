@@ -32,6 +32,11 @@ if metadata.version("transformers").startswith("4."):
     pytest_plugins = ["older_versions"]
 
 
+@pytest.fixture(scope="session", autouse=True)
+def answers_stay_out_of_home(tmp_path_factory):
+    os.environ["H5STORE_CACHE"] = str(tmp_path_factory.mktemp("answers"))
+
+
 @pytest.fixture(scope="session")
 def shared():
     """Other projects' files, which cannot be shipped here."""

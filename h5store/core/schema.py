@@ -111,16 +111,21 @@ class Schema(Model, frozen=True):
             fields.append(field)
         return self.model_copy(update={"fields": tuple(fields), "unit": "rows"})
 
+    def tokenizer_difference(self, other: "Schema") -> str:
+        """Say how the tokenizers differ, or return "" if they are not known to."""
+        mine, theirs = self.tokenizer, other.tokenizer
+        if not (mine and theirs):
+            return ""
+        known = mine.fingerprint and theirs.fingerprint
+        if mine.fingerprint == theirs.fingerprint if known else mine.name == theirs.name:
+            return ""
+        names = (f"{t.name} ({t.fingerprint or 'by name'})" for t in (mine, theirs))
+        hint = " (to use one store's for another, pass that store as --tokenizer)"
+        return f"the tokenizers are {' and '.join(names)}{hint}"
+
     def differences(self, other: "Schema") -> list[str]:
         """Say why batches could not hold rows of both stores."""
-        differences = []
-        mine, theirs = self.tokenizer, other.tokenizer
-        if mine and theirs:
-            known = mine.fingerprint and theirs.fingerprint
-            if mine.fingerprint != theirs.fingerprint if known else mine.name != theirs.name:
-                names = (f"{t.name} ({t.fingerprint or 'by name'})" for t in (mine, theirs))
-                hint = " (to use one store's for another, pass that store as --tokenizer)"
-                differences.append(f"the tokenizers are {' and '.join(names)}{hint}")
+        differences = list(filter(None, [self.tokenizer_difference(other)]))
         if self.unit != other.unit:
             differences.append(
                 f"one holds {self.unit} and the other {other.unit} (pack the documents)"

@@ -47,11 +47,12 @@ _OPENING, _CLOSING, _LAZY_BYTES = b',\n "shards": [\n', b"\n]}\n", 1 << 16
 _BLOCK_LINES = 1024  # searched at a time
 _PATTERNS = {
     "id": re.compile(rb'"id":"([0-9a-f]{16})"'),
+    "hash": re.compile(rb'"hash":"([0-9a-f]{16})"'),
     "rows": re.compile(rb'"rows":([1-9][0-9]{0,11})[,}]'),
     "tokens": re.compile(rb'"tokens":([0-9]{1,18})[,}]'),
     "size": re.compile(rb'"size":([0-9]{1,18})[,}]'),
 }
-_SPANS = re.compile(rb'"side":\{(?:[^{}]*\{[^{}]*\})*\}')  # which have a size of their own
+_SPANS = re.compile(rb'"side":\{(?:[^{}]*\{[^{}]*\})*\}')  # which have a size and a hash too
 
 # The keys of a Manifest that the file of each format lacks.
 _NOT_WRITTEN = {
@@ -167,13 +168,17 @@ class Manifest(Schema, frozen=True):
         """Return one number of every shard."""
         return list(self._of_shards(name, int))
 
+    def hashes(self) -> Iterator[str]:
+        return self._of_shards("hash", bytes.decode)
+
     def _of_shards(self, key: str, convert: Callable[[bytes], T]) -> Iterator[T]:
         """A long list is searched as text, and parsed where that gives no one value a line."""
         if not isinstance(self.shards, LazyLines):
             yield from (getattr(shard, key) for shard in self.shards)
             return
         for lines, text in self.shards.blocks():
-            matches = _PATTERNS[key].findall(_SPANS.sub(b"", text) if key == "size" else text)
+            own = _SPANS.sub(b"", text) if key in ("size", "hash") else text
+            matches = _PATTERNS[key].findall(own)
             if len(matches) == len(lines):
                 yield from map(convert, matches)
             else:

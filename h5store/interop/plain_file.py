@@ -22,7 +22,7 @@ class PlainFile(File):
         super().__init__(Folder(parent or os.curdir), name)
         self.shown, self.id, self._reader = path, "", RangeReader()
         self.open()
-        self.size = self._stamp[0]
+        self.size = self.stamp[0]
 
     def ranges(self, offsets: list[int], sizes: list[int], dtype: DTypeLike) -> Array:
         """Return the values in some ranges of bytes, end to end."""
@@ -40,12 +40,12 @@ class PlainFile(File):
     def expect_unchanged(self, descriptor: Descriptor) -> None:
         """Call this after reading. A file that was only touched is still the same."""
         with self.folder.failing("read", self.name):
-            if _stamp(descriptor.number) != self._stamp:
+            if _stamp(descriptor.number) != self.stamp:
                 self._compare(descriptor)
 
     def close_if_replaced(self) -> None:
         """Look at the path, since an open file hides that it is gone or replaced."""
-        if _stamp(self.folder.path(self.name)) != self._stamp:
+        if _stamp(self.folder.path(self.name)) != self.stamp:
             self.close()
 
     def _open(self) -> Descriptor:
@@ -61,7 +61,7 @@ class PlainFile(File):
             hasher.update(os.pread(descriptor.number, _SAMPLE_BYTES, offset))
         if self.id not in ("", hasher.hexdigest()):
             raise StoreError(f"{self.shown} has changed since it was opened. Open it again.")
-        self.id, self._stamp = hasher.hexdigest(), stamp
+        self.id, self.stamp = hasher.hexdigest(), stamp
 
 
 def _stamp(file: int | str) -> tuple[int, int, int]:

@@ -6,19 +6,20 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from h5store.errors import Error, UsageError
+from h5store.errors import UsageError
 from h5store.hashing import Indices
 from h5store.loading.spec import Sources
 from h5store.order.cursor import EpochPlan
 from h5store.order.resume import stores_in
+from h5store.order.state import Snapshot
 from h5store.order.stream import Stream
-from h5store.views.recipes import rebuild
+from h5store.views.recipes import view_of
 from h5store.views.removed import comes_back, removed_from
+from h5store.views.seen import drawn_rows
 from h5store.views.sharing import file_hashes, held_lines
 from h5store.views.view import View
 
 _MANY_PASSES = 100
-_AT_ONCE = 1 << 17
 
 
 def check_order(sources: Sources, shuffle: bool, window: int, group_by_length: bool) -> None:
@@ -82,7 +83,8 @@ def warn_of_many_passes(sources: Sources, stream: Stream, epoch_size: int) -> No
             )
 
 
-def problems_of_new(saved: Stream, sequel: Stream, position: int, sources: Sources) -> list[str]:
+def problems_of_new(saved: Stream, run: Snapshot, sources: Sources) -> list[str]:
+    sequel, position = run.stream, run.timeline.at(run.step).start
     draws, problems = sequel.draws_at(position), []
     coming = {name for weights in sequel.schedule_from(position).values() for name in weights}
     planned = {name for stage in saved.stages for name in stage.weights}
@@ -97,43 +99,26 @@ def problems_of_new(saved: Stream, sequel: Stream, position: int, sources: Sourc
             continue
         problems += [
             f"source {name!r} is new, and shares documents with {old!r}, so they would repeat "
-            "(give the two disjoint views, as where() and split() make them, or build the Mixture "
-            "with allow_repeats=True)"
+            "(give the two disjoint views, as difference(loader.seen()) and split() make them, or "
+            "build the Mixture with allow_repeats=True)"
             for old, count in draws.items()
-            if count
-            and _overlap(sequel, old, None if old in coming else count, view, sources.views)
+            if count and _overlap(run, old, old in coming, view, sources.views)
         ]
     return problems
 
 
-def view_of(stream: Stream, name: str, views: Mapping[str, View]) -> View | None:
-    """Return a source's view. One that has left the run is made again, if its stores are here."""
-    if name in views:
-        return views[name]
-    stores = {leaf.fingerprint: leaf for view in views.values() for leaf in view.store.leaves}
-    try:
-        return rebuild(stream.sources[name].recipe, stores)
-    except Error:
-        return None
-
-
-def _overlap(
-    stream: Stream, name: str, draws: int | None, new: View, views: Mapping[str, View]
-) -> bool:
-    """Say whether a view has a record of another source, or of just that one's first `draws`."""
-    old = view_of(stream, name, views)
+def _overlap(run: Snapshot, name: str, goes_on: bool, new: View, views: Mapping[str, View]) -> bool:
+    """Say whether a view has a record that another source has given, or will if it `goes_on`."""
+    old = view_of(run.stream, name, views)
     if old is None:
-        return bool(stores_in(stream.sources[name].recipe) & stores_in(new.recipe))
+        return bool(stores_in(run.stream.sources[name].recipe) & stores_in(new.recipe))
     if not _files(old) & _files(new):
         return False
 
     def old_rows() -> Iterator[Indices]:
-        count = old.size if draws is None else min(draws, old.size)
-        for first in range(0, count, _AT_ONCE):
-            numbers = np.arange(first, min(first + _AT_ONCE, count))
-            yield old.rows(
-                numbers if count == old.size else stream.indices(name, numbers, {name: old})
-            )
+        if goes_on:
+            return (rows for _, rows in old.steps())
+        return drawn_rows(run, name, {**views, name: old})
 
     new_rows = (rows for _, rows in new.steps())
     if old.store.fingerprint == new.store.fingerprint:  # rows that differ share no token
@@ -142,7 +127,7 @@ def _overlap(
             read[rows] = True
         return any(read[rows].any() for rows in new_rows)
     theirs, ours = held_lines(old.store, old_rows()), held_lines(new.store, new_rows)
-    return any((theirs[file] & ours[file]).any() for file in theirs.keys() & ours.keys())
+    return any((theirs[file] + ours[file] > 1).any() for file in theirs.keys() & ours.keys())
 
 
 def _files(view: View) -> set[str]:

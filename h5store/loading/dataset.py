@@ -13,15 +13,19 @@ from h5store.batching.images import loading as images
 from h5store.batching.images.transforms import Spec
 from h5store.batching.pipeline import Pipeline, Transform
 from h5store.batching.styles import choose_style
+from h5store.core.schema import Json
 from h5store.hashing import Indices
 from h5store.loading.spec import Batched, DatasetSpec, shared_last_step
 from h5store.loading.split import Split
 from h5store.opening import open_store
 from h5store.order import selection
-from h5store.source import Store
+from h5store.source import Store, Stores
 from h5store.storage.folder import Location, StorageOptions
 from h5store.validation import checked_index, integer
-from h5store.views import packed
+from h5store.views import contents, packed
+from h5store.views.contamination import decontaminate
+from h5store.views.scan import require_tokens
+from h5store.views.seen import Seen
 from h5store.views.view import View
 from h5store.views.where import where
 from h5store.views.without import without
@@ -46,6 +50,8 @@ class BaseDataset(Batched):
     """
 
     _split_type = Split
+    # What `decontaminate` left out: each document's `origin`, its `item` and the `item_origin`.
+    contaminated: Sequence[Json] = ()
 
     def __init__(
         self,
@@ -173,6 +179,34 @@ class BaseDataset(Batched):
         """
         return self.with_view(where(self.pipeline.view, expression))
 
+    def unique(self) -> Self:
+        """Return the first of each set of documents with equal ids, masks, images and class."""
+        return self._selected(contents.unique(self.pipeline.view))
+
+    def difference(self, other: "BaseDataset | Seen | Stores") -> Self:
+        """Return the documents that equal none of a dataset's, a store's or `loader.seen()`."""
+        documents: contents.Documents
+        if isinstance(other, BaseDataset):
+            documents = other.pipeline.view
+            require_tokens(other.pipeline.view.store, "`difference`")
+        else:
+            documents = other if isinstance(other, Seen) else View(open_store(other))
+        return self._selected(contents.difference(self.pipeline.view, documents))
+
+    def decontaminate(self, items: object) -> Self:
+        """Return the documents that hold no item of a benchmark. `contaminated` lists the others.
+
+        `items` is a list of files that `prepare` can read, of records or of texts, and each
+        string is an item. A document holds one if runs of 8 tokens that they share cover more
+        than half of it. Shorter items, and text that many records share, match nothing.
+        """
+        from h5store.preprocess.inputs.benchmarks import read_items  # which loading seldom needs
+
+        view, report = decontaminate(self.pipeline.view, read_items(items))
+        clean = self.with_view(view)
+        clean.contaminated = [*self.contaminated, *report]
+        return clean
+
     def pack(
         self,
         seq_len: int,
@@ -203,8 +237,10 @@ class BaseDataset(Batched):
     def split(self, ratios: Mapping[str, float], seed: int = 0, *, by: str | None = None) -> Split:
         """Return disjoint random parts by name. Ratios that sum to 1 lose no sample.
 
-        Where a record lies in several samples, it would be in several parts. That is refused,
-        unless `by="sample"` accepts it.
+        With `by="content"`, or the name of a kept column, a document's part follows from a hash
+        of that and the seed. It keeps its part when the corpus grows, copies stay together, and
+        the ratios hold on average. Without it they are exact, and where a record lies in several
+        samples the split is refused, unless `by="sample"` accepts that.
         """
         return self._split_type(self, ratios, seed, by=by)
 

@@ -9,7 +9,7 @@ from h5store.errors import StateError, UsageError
 from h5store.hashing import digest
 from h5store.inspection import tracing
 from h5store.loading import checks
-from h5store.loading.checks import problems_of_new, view_of
+from h5store.loading.checks import problems_of_new
 from h5store.loading.spec import MapDataset, Sources, sources_of
 from h5store.order import state
 from h5store.order.cursor import Cursor, EpochPlan
@@ -20,7 +20,9 @@ from h5store.order.sharding import SampleBlock, Sharding
 from h5store.order.stream import Source, Stream, staged
 from h5store.order.timeline import LAST, BatchConfig
 from h5store.validation import integer
+from h5store.views.recipes import seen_by, view_of
 from h5store.views.removed import removed_from
+from h5store.views.seen import Seen
 from h5store.views.without import removals
 
 _LARGEST_BATCH = 1 << 26
@@ -90,7 +92,7 @@ class Steering:
             self._sampler.declared, saved, place, sources.allow_change, sources.by_size
         )
         if "" not in sources.sizes and not differences:
-            differences = problems_of_new(saved, stream, place.start, sources)
+            differences = problems_of_new(saved, state.Snapshot(stream, timeline, step), sources)
         if differences:
             problem = f"This state belongs to another run: {'; '.join(differences)}."
             if strict:
@@ -114,6 +116,13 @@ class Steering:
         size = None if accumulation is None else integer("accumulation", accumulation, 1)
         steps = timeline.update_steps(integer("step", step), size)
         return tracing.samples_of(stream, timeline, self._sampler.sources.views, steps, ranks)
+
+    def seen(self) -> Seen:
+        """Return the documents of which the run has given any token, on any rank, by the cursor.
+
+        Skipped steps do not count. `documents.difference(loader.seen())` are those to go on with.
+        """
+        return seen_by(self._sampler.snapshot(), self._sampler.sources.views)
 
     def progress(self, step: int | None = None) -> dict[str, dict[str, float]]:
         """Return what each source has given so far, or will have given before `step`.

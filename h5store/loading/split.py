@@ -17,6 +17,7 @@ from h5store.order.stream import Source
 from h5store.storage.folder import Location, replace_file
 from h5store.urls import is_url, redact
 from h5store.validation import checked_index, explain, integer, read_yaml
+from h5store.views import contents
 from h5store.views.sharing import shared_record
 
 _FORMAT, _VERSION = "h5store-split", 1
@@ -28,6 +29,7 @@ class _File(BaseModel, extra="forbid"):
     size: StrictInt
     fingerprint: str
     seed: StrictInt = 0
+    by: str = "sample"
     ratios: dict[str, float] = {}
     indices: dict[str, list[StrictInt]] = {}
 
@@ -63,19 +65,27 @@ class Split(Mapping[str, Any]):
         *,
         by: str | None = None,
     ) -> None:
-        if by not in (None, "sample"):
-            raise UsageError(f"by is 'sample' or None, not {by!r:.60}.")
         self._attach(dataset)
-        spec = spec_of(dataset)
+        spec, seed = spec_of(dataset), integer("seed", seed)
         shared = spec and by is None and shared_record(spec.pipelines[""].view)
         if shared:
             raise UsageError(
                 f"{shared}, so parts of it would be both trained on and held out. Split the "
-                "documents before pack(), or the records with prepare --splits. To split the "
+                "documents with by='content', before any pack(). To split the "
                 "samples even so, as a saved run may have, pass by='sample'."
             )
-        self._selections = selection.split(len(dataset), ratios, integer("seed", seed))
-        self._made_by: dict[str, Any] = {"seed": int(seed)}
+        if by in (None, "sample"):
+            self._selections = selection.split(len(dataset), ratios, seed)
+        elif spec and isinstance(by, str):
+            bounds = selection.bounds(ratios)
+            spans = [(float(bounds[name][0]), float(bounds[name][1])) for name in ratios]
+            chosen = contents.parts(spec.pipelines[""].view, by, seed, spans)
+            self._selections = {name: [part] for name, part in zip(ratios, chosen, strict=True)}
+        else:
+            raise UsageError(
+                f"by is 'sample', or for an HDF5Dataset 'content' or a column, not {by!r:.60}."
+            )
+        self._made_by: dict[str, object] = {"seed": seed} | ({"by": by} if by else {})
         self._made_by["ratios"] = {name: float(ratio) for name, ratio in ratios.items()}
 
     def __getitem__(self, name: str) -> Item:
@@ -136,7 +146,7 @@ class Split(Mapping[str, Any]):
         try:
             if saved.indices:
                 return cls._listed(dataset, saved.indices)
-            return cls(dataset, saved.ratios, saved.seed, by="sample")
+            return cls(dataset, saved.ratios, saved.seed, by=saved.by)
         except UsageError as error:
             raise StateError(f"{path}: {error}") from None
 

@@ -148,6 +148,12 @@ def _steps(recipe: object) -> list[str]:
     match recipe:
         case [["where", str(expression), *_], parent]:
             return [*_steps(parent), f"where({expression!r})"]
+        case [["unique" | "difference" as verb, *_], parent]:
+            return [*_steps(parent), f"{verb}()"]
+        case [["all but", *_], parent]:
+            return [*_steps(parent), "decontaminate()"]
+        case [["part", by, seed, *_], parent]:
+            return [*_steps(parent), f"split(seed={seed}, by={by!r})"]
         case [["pack", [width, *_], packing, overlong, seed], parent]:
             call = f"pack({width}, {packing!r}, overlong={overlong!r}, seed={seed})"
             return [*_steps(parent), call]

@@ -1,6 +1,9 @@
 """Ways to pick some of a dataset's indices. Each maps new indices to old ones by arithmetic."""
 
+import base64
+import contextlib
 import math
+import zlib
 from collections.abc import Iterable, Mapping
 from fractions import Fraction
 from functools import cached_property
@@ -66,6 +69,21 @@ class Listed:
 
     def __call__(self, indices: Indices) -> Indices:
         return self._listed[indices]
+
+
+class AllBut:
+    """All of `total` indices but a few, which ascend. A state holds about 3 bytes of each."""
+
+    ascending = True
+
+    def __init__(self, total: int, left_out: Indices) -> None:
+        self.size, self._kept_before = total - len(left_out), left_out - np.arange(len(left_out))
+        gaps = np.diff(self._kept_before, prepend=0).astype("<i8").tobytes()
+        packed = base64.b64encode(zlib.compress(gaps)).decode()
+        self.recipe: list[Any] = ["all but", packed, xxhash.xxh3_64_hexdigest(gaps)]
+
+    def __call__(self, indices: Indices) -> Indices:
+        return indices + self._kept_before.searchsorted(indices, "right")
 
 
 class Sampled:
@@ -151,10 +169,12 @@ class Sampled:
 
 
 def identity(recipe: Any) -> Any:
-    """Return what a fingerprint takes of a recipe: of a filter, its choice and not its words."""
+    """Return what a fingerprint takes of a recipe: of a scan, its choice and not its words."""
     match recipe:
-        case ["where", _, hashed]:
+        case ["where" | "unique" | "difference" | "part", *_, hashed]:
             return ["where", hashed]
+        case ["all but", _, hashed]:
+            return ["all but", hashed]
     return recipe
 
 
@@ -169,6 +189,12 @@ def from_recipe(recipe: Any, total: int) -> Selection:
             0 <= count <= whole == total
         ):
             return Sampled(total, count, seed, salt, rest)
+        case ["all but", str(packed), str()]:
+            with contextlib.suppress(ValueError, zlib.error):
+                data = zlib.decompressobj().decompress(base64.b64decode(packed), 8 * total + 8)
+                gaps = np.frombuffer(data, "<i8")
+                if gaps.min(initial=0) >= 0 and sum(gaps.tolist()) + len(gaps) <= total:
+                    return AllBut(total, gaps.cumsum() + np.arange(len(gaps)))
         case ["long list", str()]:
             raise StateError(
                 f"This run read a list of over {_LISTED_IN_STATE:,} indices, which its state does "
@@ -221,8 +247,8 @@ def shares(numbers: Mapping[str, float], what: str) -> dict[str, Fraction]:
     return exact
 
 
-def split(total: int, ratios: Mapping[str, float], seed: int) -> dict[str, list[Selection]]:
-    """Return for each name the picks that lead to its part, to be applied in turn."""
+def bounds(ratios: Mapping[str, float]) -> dict[str, tuple[Fraction, Fraction]]:
+    """Return each part's stretch of the numbers from 0 to 1. They lie in the order of the names."""
     exact = shares(ratios, "ratio")
     whole = sum(exact.values())
     if math.isclose(whole, 1):  # thirds, say
@@ -230,7 +256,14 @@ def split(total: int, ratios: Mapping[str, float], seed: int) -> dict[str, list[
     elif whole > 1:
         raise UsageError(f"The ratios {dict(ratios)} add up to {float(whole):g}, more than 1.")
     names = sorted(exact)  # the order of a dict does not change the split
-    edges = [0, *(round(share * total) for share in accumulate(exact[name] for name in names))]
+    edges = accumulate((exact[name] for name in names), initial=Fraction(0))
+    return dict(zip(names, pairwise(edges), strict=True))
+
+
+def split(total: int, ratios: Mapping[str, float], seed: int) -> dict[str, list[Selection]]:
+    """Return for each name the picks that lead to its part, to be applied in turn."""
+    names = bounds(ratios)
+    edges = [0, *(round(high * total) for _, high in names.values())]
     edges += [total] * (edges[-1] < total)  # the samples that no part takes
 
     def path(part: int) -> list[Selection]:

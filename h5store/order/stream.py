@@ -49,7 +49,6 @@ class Removal(NamedTuple):
     path: str
     file_hash: str
     line: int
-    tokens: int
     content: str  # a hash of its ids, if it was a sample by itself; with no line, an expression
 
 

@@ -4,6 +4,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import pairwise
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -112,6 +113,12 @@ class Timeline:
     def span(self, steps: range) -> tuple[int, int]:
         """Return the first position of some steps, and the one after their last."""
         return self.at(steps[0]).start, self.at(steps[-1]).stop
+
+    def spans_before(self, step: int) -> list[tuple[int, int]]:
+        """Return the spans of positions that were handed out: not skipped, and not dropped."""
+        firsts = [*map(self.first_step, range(self.at(step).epoch + 1)), step]
+        runs = (run for first, stop in pairwise(firsts) for run in self.runs(first, stop))
+        return _merged(map(self.span, runs))
 
     def already_skipped(self, calls: Sequence[range]) -> set[range]:
         """Return the calls of `skip` that made this timeline's skips, under any of its configs.

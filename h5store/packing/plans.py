@@ -44,7 +44,7 @@ class Group(NamedTuple):
 
 class Plan(Protocol):
     @property
-    def shard_sizes(self) -> list[int]:
+    def shard_sizes(self) -> Indices:
         """The rows whose first token lies in each shard."""
 
     def pieces(self, rows: Indices, width: int) -> Pieces:
@@ -55,14 +55,14 @@ class Plan(Protocol):
 class ConcatPlan:
     """The documents end to end, with a row starting every `stride` tokens."""
 
-    documents: Counts
-    tokens: Partition  # by document
     stride: int
-    shard_sizes: list[int]
+    documents: Counts
+    edges: Indices  # the first token of each document, and then the number of tokens
+    shard_sizes: Indices
 
     def pieces(self, rows: Indices, width: int) -> Pieces:
-        starts = rows * self.stride
-        pieces = self.tokens.cut(Runs(starts, np.minimum(width, self.tokens.total - starts)))
+        starts, tokens = rows * self.stride, Partition(self.edges)
+        pieces = tokens.cut(Runs(starts, np.minimum(width, tokens.total - starts)))
         return pieces._replace(parts=self.documents[pieces.parts].astype(np.int64))
 
 
@@ -73,7 +73,7 @@ class ListedPlan:
     documents: Counts
     chunks: Counts  # which of its document's chunks it is
     edges: Counts  # the first chunk of each row, and then the number of chunks
-    shard_sizes: list[int]
+    shard_sizes: Indices
 
     def pieces(self, rows: Indices, width: int) -> Pieces:
         firsts = self.edges[rows].astype(np.int64)
@@ -84,7 +84,8 @@ class ListedPlan:
         return Pieces(listed.owners(), documents, offsets, np.full(len(places), width))
 
 
-def plan_concat(groups: Iterable[Group], shards: int, width: int) -> ConcatPlan:
+def plan_concat(groups: Iterable[Group], shards: int, width: int) -> list[Counts]:
+    """Return the arrays of a `ConcatPlan`."""
     documents, lengths, shard_tokens = [_NONE], [_ZERO], [0] * shards
     for group in groups:
         documents.append(group.documents[group.lengths > 0])
@@ -92,12 +93,11 @@ def plan_concat(groups: Iterable[Group], shards: int, width: int) -> ConcatPlan:
         shard_tokens[group.shard] = int(group.lengths.sum(dtype=np.int64))
     edges = np.concatenate(lengths, dtype=np.int64)
     np.cumsum(edges, out=edges)
-    shard_sizes = rows_by_shard(shard_tokens, width)
-    return ConcatPlan(np.concatenate(documents), Partition(edges), width, shard_sizes)
+    return [np.concatenate(documents), edges, rows_by_shard(shard_tokens, width)]
 
 
-def plan_listed(groups: Iterable[Group], shards: int, width: int, share_rows: bool) -> ListedPlan:
-    """Plan `best-fit` if documents may `share_rows`, and else `none`."""
+def plan_listed(groups: Iterable[Group], shards: int, width: int, share_rows: bool) -> list[Counts]:
+    """Return the arrays of a `ListedPlan`: `best-fit` if documents `share_rows`, else `none`."""
     documents, chunks, edges, shard_sizes = [_NONE], [_NONE], [_ZERO], [0] * shards
     listed = 0
     for group in groups:
@@ -112,9 +112,7 @@ def plan_listed(groups: Iterable[Group], shards: int, width: int, share_rows: bo
             edges.append(compact(listed + np.cumsum(counts)))
             listed += len(owners)
             shard_sizes[group.shard] += len(counts)
-    return ListedPlan(
-        np.concatenate(documents), np.concatenate(chunks), np.concatenate(edges), shard_sizes
-    )
+    return [*map(np.concatenate, [documents, chunks, edges]), np.array(shard_sizes)]
 
 
 def _chunks(documents: Counts, lengths: Indices, width: int) -> tuple[Counts, Counts, Indices]:
@@ -126,11 +124,10 @@ def _chunks(documents: Counts, lengths: Indices, width: int) -> tuple[Counts, Co
     return documents[owners], compact(chunk), np.minimum(lengths[owners] - chunk * width, width)
 
 
-def rows_by_shard(shard_tokens: Iterable[int], width: int) -> list[int]:
+def rows_by_shard(shard_tokens: Iterable[int], width: int) -> Indices:
     """Count the rows that start in each shard, where all tokens lie end to end."""
     firsts = -(-np.cumsum([0, *shard_tokens]) // width)
-    counts: list[int] = np.diff(firsts).tolist()
-    return counts
+    return np.diff(firsts)
 
 
 def compact(values: Indices) -> Counts:

@@ -19,7 +19,7 @@ from h5store.source import TokenSource, check_all
 from h5store.storage.cache import Cache
 from h5store.storage.folder import Folder
 from h5store.storage.publish import read_inputs, read_side_file
-from h5store.tokenizer import decoder
+from h5store.tokenizer import codec
 
 VERIFY_BYTES = 4 << 20  # at a time
 
@@ -102,7 +102,7 @@ class HDF5Store(TokenSource):
 
     @cached_property
     def _decoder(self) -> Callable[[list[int]], str]:
-        return decoder(self)
+        return codec(self).decode
 
 
 def read_images(file: ShardFile, place: str, attached: Sequence[int]) -> tuple[bytes, ...]:

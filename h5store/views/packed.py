@@ -1,5 +1,6 @@
 """Documents packed into rows as they are read, by a plan that is made from their lengths."""
 
+import json
 import warnings
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -9,19 +10,21 @@ from typing import NamedTuple, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from h5store.core.runs import Partition, Pieces, Runs
+from h5store.core.runs import Array, Partition, Pieces, Runs
 from h5store.core.samples import BLANK, START, Column, Fields, Samples, Tokens, Values
 from h5store.core.schema import ATTACHED, ATTACHED_FIELD, Json, Schema
 from h5store.errors import StoreError, UsageError
-from h5store.hashing import Indices, digest
+from h5store.hashing import Indices, canonical, digest
 from h5store.packing import plans, truncation
 from h5store.packing.fit import DETAIL, LONGEST_ROW, WRAPPED, Fit, Marks, choose_fit, rules_of
 from h5store.packing.losses import Stats
 from h5store.packing.plans import Counts, Group, Plan, compact
 from h5store.source import Recipe, Source, TokenSource, Wrapper
+from h5store.storage.answers import kept
 from h5store.tokenizer import require_tokenizer
 from h5store.validation import checked_index, integer
 from h5store.views.columns import by_sequence, each_value, fill_nulls
+from h5store.views.scan import key_of
 from h5store.views.view import View
 
 _AT_ONCE = 1 << 18  # documents, so that only the plan itself grows with the store
@@ -117,18 +120,29 @@ class _Planned(NamedTuple):
 
 def _make_plan(view: View, fitter: _Fitter, seed: int | None) -> _Planned:
     documents, fit, losses = cast(TokenSource, view.store), fitter.fit, Stats()
+    width = fit.widths[0]
     if (fit.packing, fit.overlong, seed) == ("concat", "split", None) and view.whole:
-        whole = _WholePlan(documents, fit.widths[0])
+        whole = _WholePlan(documents, width)
         return _Planned(whole, Stats(Counter(tokens_in=documents.tokens)), True, whole)
 
-    numbers = np.concatenate([compact(rows) for _, rows in view.steps()])
-    edges = _shard_edges(numbers, documents.shards)
-    listed = _groups(numbers, edges or [0, len(numbers)], fitter, losses, seed)
-    shards, width = len(documents.shards), fit.widths[0]
-    if fit.packing == "concat":
-        return _Planned(plans.plan_concat(listed, shards, width), losses, bool(edges))
-    plan = plans.plan_listed(listed, shards, width, share_rows=fit.packing == "best-fit")
-    return _Planned(plan, losses, bool(edges))
+    def work() -> list[Array]:
+        numbers = np.concatenate([compact(rows) for _, rows in view.steps()])
+        edges = _shard_edges(numbers, documents.shards)
+        groups = _groups(numbers, edges or [0, len(numbers)], fitter, losses, seed)
+        if fit.packing == "concat":
+            arrays = plans.plan_concat(groups, len(documents.shards), width)
+        else:
+            arrays = plans.plan_listed(groups, len(documents.shards), width, fit.packing != "none")
+        return [np.frombuffer(canonical([vars(losses), bool(edges)]), np.uint8), *arrays]
+
+    question = ["plan", key_of(view), fit.widths, fit.packing, fit.overlong, seed]
+    notes, *arrays = kept(question, view.size, work)
+    counters, ascending = json.loads(notes.tobytes())
+    losses = Stats(**{name: Counter(counts) for name, counts in counters.items()})
+    plan = (
+        plans.ConcatPlan(width, *arrays) if fit.packing == "concat" else plans.ListedPlan(*arrays)
+    )
+    return _Planned(plan, losses, ascending)
 
 
 def _shard_edges(numbers: Counts, shards: Partition) -> list[int] | None:
@@ -204,7 +218,8 @@ class Packed(Wrapper):
             self._step = ["seq_len", options.seq_len]
         self.fingerprint = digest(self._step, [view.fingerprint])
         self.schema, self.width = _row_schema(self.child.schema, fit), fit.widths
-        self.shards = Partition.of(self._plan.shard_sizes)
+        self.shards = Partition.of(self._plan.shard_sizes.tolist())
+        self.compared = view.stores
         counts = self.losses.counts
         self.tokens = counts["tokens_in"] - self.losses.tokens_dropped.total()
         counts.update(rows=len(self), tokens=self.tokens)

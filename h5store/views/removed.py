@@ -1,23 +1,22 @@
 """What a run has blanked, in terms that hold for other stores too, and whether a view undoes it."""
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 
 import numpy as np
-import xxhash
 
-from h5store.core.samples import Fields
 from h5store.errors import UsageError
 from h5store.hashing import Indices
 from h5store.order.stream import Removal
 from h5store.source import Blank, Source
+from h5store.views.contents import HASHES, content_hashes
+from h5store.views.scan import scan
 from h5store.views.sharing import file_hashes, held_samples
 from h5store.views.view import View
 from h5store.views.where import matching
 from h5store.views.without import find_lines
 
 MOST_LISTED = 4096  # documents of one store in a state. Of more, it holds files and expressions.
-_HASHED_AT_ONCE = 1024
 _SHOWN = 5
 
 
@@ -61,18 +60,18 @@ def _removals(store: Source, blank: Blank) -> list[Removal]:
     if len(blank.samples) > MOST_LISTED:
         files = list(hashes.items())[:MOST_LISTED]
         return [
-            Removal(path, hashed, 0, 0, expression or "")
+            Removal(path, hashed, 0, expression or "")
             for path, hashed in files or [(store.path, store.fingerprint)]
             for expression in blank.calls.values()
         ]
     origins = map(
         _origin, [store] * len(blank.samples), blank.samples.tolist(), blank.places.tolist()
     )
-    contents = (
-        _contents(store, blank.samples) if store.width is None else [(0, "")] * len(blank.samples)
-    )
+    contents = [""] * len(blank.samples)
+    if store.width is None:
+        contents = [f"{word:016x}" for word in content_hashes(store, blank.samples)[:, 0].tolist()]
     return [
-        Removal(path, hashes.get(path, store.fingerprint), line, *content)
+        Removal(path, hashes.get(path, store.fingerprint), line, content)
         for (path, line), content in zip(origins, contents, strict=True)
     ]
 
@@ -80,15 +79,6 @@ def _removals(store: Source, blank: Blank) -> list[Removal]:
 def _origin(store: Source, sample: int, place: int) -> tuple[str, int]:
     origins = store.origin(sample)
     return origins[place] if origins else (store.path, sample + 1)
-
-
-def _contents(store: Source, documents: Indices) -> Iterator[tuple[int, str]]:
-    """Yield the length of each document, and a hash of its ids."""
-    for first in range(0, len(documents), _HASHED_AT_ONCE):
-        sequences = store.read(documents[first : first + _HASHED_AT_ONCE], Fields()).sequences
-        each = [np.split(tokens.ids.astype("<u4"), tokens.starts[1:]) for tokens in sequences]
-        for ids in map(np.concatenate, zip(*each, strict=True)):
-            yield len(ids), xxhash.xxh3_64_hexdigest(ids.data)
 
 
 def _removed_in(store: Source, removed: Collection[Removal]) -> Indices:
@@ -99,17 +89,20 @@ def _removed_in(store: Source, removed: Collection[Removal]) -> Indices:
     first_lines = dict(zip(file_hashes(store), store.lines.edges, strict=False))
     paths = {file.path for file in store.inputs}
     lines, expressions, contents = [], set(), set()
-    for path, hashed, line, tokens, content in removed:
+    for path, hashed, line, content in removed:
         unchanged = hashed in first_lines
         if line and unchanged:
             lines.append(first_lines[hashed] + line)
         if line and content and store.width is None:
-            contents.add((tokens, content))
+            contents.add(int(content, 16))
         elif not line and (unchanged or path in paths or hashed == store.fingerprint):
             expressions.add((path, content))
         elif path in paths and not unchanged:
             raise _cannot_tell(path, "it has changed, and rows cannot be compared")
-    documents = [_by_content(store, contents)] if contents and store.layout.sequences else []
+    documents = []
+    if contents and store.layout.sequences:
+        words = scan(View(store), HASHES)[:, 0]
+        documents.append(np.flatnonzero(np.isin(words, np.array([*contents], np.uint64))))
     for expression, path in {expression: path for path, expression in expressions}.items():
         with suppress(UsageError):
             documents.append(matching(View(store), expression))
@@ -118,15 +111,6 @@ def _removed_in(store: Source, removed: Collection[Removal]) -> Indices:
     whole = np.concatenate([np.zeros(0, np.int64), *documents])
     by_line = find_lines(store, np.unique(np.array(lines, np.int64)))[0]
     return np.unique(np.concatenate([np.stack([whole, 0 * whole], axis=1), by_line]), axis=0)
-
-
-def _by_content(store: Source, contents: set[tuple[int, str]]) -> Indices:
-    """Only the documents of the same lengths are read."""
-    matches, lengths = [], [tokens for tokens, _ in contents]
-    for _, documents in View(store).steps():
-        alike = documents[np.isin(store.lengths(documents), lengths)]
-        matches.append(alike[[content in contents for content in _contents(store, alike)]])
-    return np.concatenate(matches)
 
 
 def _misplaced(store: Source, blank: Blank, removed: Collection[Removal]) -> str:

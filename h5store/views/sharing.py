@@ -5,6 +5,7 @@ from collections.abc import Iterable
 import numpy as np
 from numpy.typing import NDArray
 
+from h5store.core.runs import Array
 from h5store.hashing import Indices, digest
 from h5store.source import Source
 from h5store.views.view import View
@@ -37,24 +38,26 @@ def held_samples(source: Source, each: Iterable[Indices]) -> dict[str, Mask]:
     return held
 
 
-def held_lines(source: Source, each: Iterable[Indices]) -> dict[str, Mask]:
-    """Return by the hash of each input file which of its lines lie in some of a source's samples.
+def held_lines(source: Source, each: Iterable[Indices]) -> dict[str, Array]:
+    """Return by the hash of each input file how much of each line lies in some of a source's
+    samples: 1, 0, or the share of a record's several samples.
 
     A store that names no inputs stands for a file, with a line for each sample.
     """
     samples = held_samples(source, each)
-    lines: dict[str, Mask] = {}
+    lines: dict[str, Array] = {}
     for leaf in source.leaves:
         held = samples[leaf.fingerprint]
-        by_file = [(leaf.fingerprint, held)]
+        by_file: list[tuple[str, Array]] = [(leaf.fingerprint, held.view(np.uint8))]
         if leaf.inputs:
-            all_lines = np.zeros(leaf.lines.total, bool)
+            taken, made = np.zeros((2, leaf.lines.total), np.float32)
             for owners, numbers in all_origins(leaf, range(len(leaf.shards))):
-                all_lines[numbers[held[owners]] - 1] = True
-            each_file = np.split(all_lines, leaf.lines.edges[1:-1])
+                np.add.at(taken, numbers[held[owners]] - 1, np.float32(1))
+                np.add.at(made, numbers - 1, np.float32(1))
+            each_file = np.split(taken / made.clip(1), leaf.lines.edges[1:-1])
             by_file += zip(file_hashes(leaf), each_file, strict=True)
-        for name, mask in by_file:
-            lines[name] = mask | lines[name] if name in lines else mask
+        for name, shares in by_file:
+            lines[name] = np.maximum(shares, lines.get(name, 0))
     return lines
 
 

@@ -93,6 +93,18 @@ class View:
         return [self._step, *(view.recipe for view in self.parents)]
 
     @property
+    def views(self) -> list["View"]:
+        return [self]
+
+    @property
+    def stores(self) -> list[Source]:
+        """The stores on disk that its recipe names: its own, and those it was compared with."""
+        stores = [*self.store.leaves, *getattr(self.pick, "compared", ())]
+        stores += [store for part in self.store.walk() for store in part.compared]
+        stores += [store for view in self.parents for store in view.stores]
+        return list({store.fingerprint: store for store in stores}.values())
+
+    @property
     def _step(self) -> Recipe:
         return self.pick.recipe if self.pick else "join"
 

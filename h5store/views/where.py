@@ -1,78 +1,52 @@
 """Choose the documents of a view by their columns and lengths."""
 
 from functools import partial
-from typing import Any
 
 import numpy as np
-import xxhash
 
-from h5store.core.conditions import Condition
-from h5store.core.runs import Partition
+from h5store.core.conditions import Condition, Mask
 from h5store.core.samples import Column, Fields
 from h5store.core.schema import ColumnInfo
-from h5store.errors import StateError, UsageError
+from h5store.errors import UsageError
 from h5store.hashing import Indices
 from h5store.source import Source, documents_of
+from h5store.views.scan import Chosen, Question, key_of, scan
 from h5store.views.view import View
-
-
-class Matching:
-    """The `Selection` that an expression made."""
-
-    ascending = True
-
-    def __init__(self, expression: str, indices: Indices) -> None:
-        self.size = len(indices)
-        hashed = xxhash.xxh3_64_hexdigest(indices.astype("<i8", copy=False).data)
-        self.recipe: list[Any] = ["where", expression, hashed]
-        self._indices = indices.astype(np.min_scalar_type(indices.max(initial=0)))
-
-    def __call__(self, indices: Indices) -> Indices:
-        return self._indices[indices].astype(np.int64)
 
 
 def where(view: View, expression: str) -> View:
     """Return the view of the documents that match. There must be some."""
-    indices = matching(view, expression)
-    if not len(indices):
+    chosen = filtered(view, expression)
+    if not chosen.size:
         raise UsageError(
             f"None of the {view.size:,} documents of {view.store.path} matches {expression!r:.200}."
             " A comparison with a null matches nothing; `name is None` finds the nulls."
         )
-    return view.picked(Matching(expression, indices))
-
-
-def where_again(view: View, expression: str, hashed: str) -> View:
-    """Make a view again from a recipe. Columns are no part of a fingerprint, so they may differ."""
-    try:
-        pick = Matching(expression, matching(view, expression))
-    except UsageError as error:
-        raise StateError(f"The run's filter cannot be applied again. {error}") from None
-    if pick.recipe[2] != hashed:
-        raise StateError(
-            f"The run filtered by {expression!r:.200}, which chooses other documents of "
-            f"{view.store.path} than it did then. Give the store with the columns that the run saw."
-        )
-    return view.picked(pick)
+    return view.picked(chosen)
 
 
 def matching(view: View, expression: str) -> Indices:
     """Return the ascending indices in a view of the documents that match."""
+    chosen = filtered(view, expression)
+    return chosen(np.arange(chosen.size))
+
+
+def filtered(view: View, expression: str) -> Chosen:
     store, condition = documents_of(view.store, "`where`"), Condition(expression)
     refuse_added(store, condition)
     for name in condition.names:
         store.column_info(name)
     if condition.uses_tokens and not store.layout.sequences:
         raise condition.error(f"{store.path} has no tokens. Put a field of that name in backticks")
-    chosen, leaves = [np.zeros(0, np.int64)], store.leaves
-    by_leaf = Partition.of(map(len, leaves))
-    for first, documents in view.steps():
-        matches = np.empty(len(documents), bool)
-        for leaf, slots, numbers in by_leaf.split(documents):
-            read_column = partial(_read_column, store, leaves[leaf], numbers)
-            matches[slots] = condition.evaluate(read_column, partial(leaves[leaf].lengths, numbers))
-        chosen.append(np.flatnonzero(matches) + first)
-    return np.concatenate(chosen)
+
+    def ask(leaf: Source, documents: Indices) -> Mask:
+        read_column = partial(_read_column, store, leaf, documents)
+        matches = condition.evaluate(read_column, partial(leaf.lengths, documents))
+        return np.broadcast_to(matches, len(documents))
+
+    step: list[object] = ["where", expression]
+    question = Question(step, ask, bool, reads_tokens=False)
+    return Chosen(step, [step, key_of(view)], view.size, partial(scan, view, question))
 
 
 def refuse_added(store: Source, condition: Condition) -> None:

@@ -112,7 +112,7 @@ def _is_hub_name(given: str) -> bool:
     return bool(_HUB_NAME.fullmatch(given)) and not os.path.lexists(given)
 
 
-def _names_a_file(item: object) -> bool:
+def names_a_file(item: object) -> bool:
     if not isinstance(item, str):
         return isinstance(item, os.PathLike)
     if len(item.split()) == 1 and ("/" in item or selection.has_data_suffix(item)):
@@ -122,7 +122,7 @@ def _names_a_file(item: object) -> bool:
 
 def names_files(items: Iterable[object]) -> bool:
     """Tell a list of paths from a list of texts."""
-    return all(map(_names_a_file, items))
+    return all(map(names_a_file, items))
 
 
 def _is_source(item: object) -> bool:

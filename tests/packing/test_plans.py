@@ -111,7 +111,8 @@ def test_plans_never_change(tmp_path):
 
 def test_best_fit_over_several_windows_never_changes():
     lengths = np.arange(40_000) * 7919 % 700 + 1
-    plan = plans.plan_listed([plans.Group(0, np.arange(40_000), lengths).shuffled(0)], 1, 512, True)
+    group = plans.Group(0, np.arange(40_000), lengths).shuffled(0)
+    plan = plans.ListedPlan(*plans.plan_listed([group], 1, 512, True))
     listed = [values.tolist() for values in (plan.documents, plan.chunks, plan.edges)]
     assert (plan.shard_sizes, digest(listed)) == ([27383], "6eaae18ad412ff07")
 

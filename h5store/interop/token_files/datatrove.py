@@ -49,7 +49,7 @@ def stated_id_bytes(path: str) -> int | None:
 
 class DatatroveIndex(DocumentIndex):
     def __init__(self, file: PlainFile) -> None:
-        self.file, self.documents = file, file.size // 8
+        self.file, self.stamp, self.documents = file, file.stamp, file.size // 8
         if file.size % 8:
             raise StoreError(f"{file.shown} is cut short. {REPAIR}")
         self.tokens = self._end_of(self.documents)

@@ -54,7 +54,7 @@ class MegatronIndex(DocumentIndex):
     first sequence with the number of sequences last."""
 
     def __init__(self, file: PlainFile) -> None:
-        self.file = file
+        self.file, self.stamp = file, file.stamp
         self.dtype, self._sequences, indices = _header(file)
         self._pointers_at = HEADER.size + 4 * self._sequences
         self._indices_at = self._pointers_at + 8 * self._sequences

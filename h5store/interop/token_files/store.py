@@ -16,7 +16,7 @@ from h5store.core.samples import LINE, START, TARGET, Column, Fields, Samples, T
 from h5store.core.schema import TEXT, Json, Schema, id_dtype
 from h5store.errors import StoreError, UsageError
 from h5store.format.manifest import InputFile
-from h5store.hashing import Indices
+from h5store.hashing import Indices, digest, digest_in_parts
 from h5store.interop.plain_file import PlainFile
 from h5store.kernel.arguments import OpenIds
 from h5store.source import Origins, TokenSource, check_all
@@ -44,6 +44,7 @@ class DocumentIndex(ABC):
 
     documents: int
     tokens: int
+    stamp: object = None  # changes with it, unless it follows from the ids
     _scattered = 0  # how many documents or rows were looked up one by one
     edges: Indices | None = None  # of all documents, once the index is held whole
 
@@ -152,6 +153,7 @@ class ListedIndex(DocumentIndex):
 
     def __init__(self, edges: Indices) -> None:
         self._edges, self.documents, self.tokens = edges, len(edges) - 1, int(edges[-1])
+        self.stamp = digest_in_parts([edges.tobytes()])
 
     def first_token(self, page: int) -> int:
         return int(self._edges[self.first_document(page)])
@@ -225,6 +227,12 @@ class TokenFileStore(TokenSource):
     def inputs(self) -> tuple[InputFile, ...]:
         size = self.tokens * self._id_type.itemsize
         return (InputFile(path=self.path, size=size, lines=len(self), hash=self.fingerprint),)
+
+    def shard_hashes(self) -> list[str]:
+        """The fingerprint is of only some of the bytes, so the files' times of change count too."""
+        stamps = [ids.file.stamp for ids in (self.ids, self.loss_mask) if ids]
+        name = digest(self.fingerprint, self.index.stamp, stamps)
+        return [f"{name}-{first}" for first in self.shards.edges[:-1].tolist()]
 
     def decode(self, ids: Sequence[int]) -> str:
         if self.tokenizer is None:

@@ -1,0 +1,125 @@
+"""Leave out the documents that hold most of a benchmark's item."""
+
+import logging
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from h5store.core.runs import Array, Partition, Runs
+from h5store.core.samples import Fields, Ids
+from h5store.core.schema import Json
+from h5store.errors import UsageError
+from h5store.hashing import Indices, Words, digest_in_parts
+from h5store.order.selection import AllBut
+from h5store.source import Source
+from h5store.storage.answers import kept
+from h5store.tokenizer import codec, require_tokenizer
+from h5store.views.scan import Question, key_of, require_tokens, scan
+from h5store.views.view import View
+
+RUN = 8  # tokens
+_MANY = 10  # records. A run that more of them share is an instruction, or the like.
+_ODD = [0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB, 0xD6E8FEB86659FD93]
+_SHOWN = 3
+
+_log = logging.getLogger("h5store")
+
+
+class Item(NamedTuple):
+    """One string of a benchmark's record."""
+
+    text: str
+    file: str
+    line: int
+
+
+class _Index:
+    """The runs of all items by their hashes. A place counts the items' tokens end to end."""
+
+    def __init__(self, ids: Sequence[Sequence[int]], records: Indices) -> None:
+        self.items = Partition.of(map(len, ids))
+        runs = Runs(self.items.edges[:-1], np.maximum(self.items.sizes - RUN + 1, 0))
+        places, records = runs.numbers(), records[runs.owners()]
+        hashes = _run_hashes(np.concatenate([np.array(one, np.uint32) for one in ids]))[places]
+        order = np.argsort(hashes, kind="stable")
+        _, which = np.unique(hashes[order], return_inverse=True)
+        sharing = np.bincount(which, np.diff(which + records[order] * len(order), prepend=-1) != 0)
+        # Among a few records, what all of them share counts as shared by many.
+        order = order[sharing[which] <= min(_MANY, max(2, len(np.unique(records)) - 1))]
+        self.hashes, self.places = hashes[order], places[order]
+        ascending = np.sort(self.places)
+        self._sizes = np.bincount(self.items.parts(ascending), _covered(ascending), len(ids))
+        # A table by the leading bits turns most runs away without a search.
+        bits = min(len(order).bit_length() + 4, 30)
+        self._table, self._shift = np.zeros(1 << bits, bool), np.uint64(64 - bits)
+        self._table[self.hashes >> self._shift] = True
+
+    def items_in(self, store: Source, documents: Indices) -> Indices:
+        """Return for each document an item of which it covers more than half, or -1."""
+        hits = []  # each names a document and a place
+        for ids, _, lengths in store.read(documents, Fields()).sequences:
+            hashes, ends = _run_hashes(ids), lengths.cumsum()
+            starts = np.flatnonzero(self._table.take((hashes >> self._shift).view(np.int64)))
+            starts = starts[np.argsort(hashes[starts])]  # a search in order is several times faster
+            owners = ends.searchsorted(starts, "right")
+            firsts = self.hashes.searchsorted(hashes[starts])
+            found = self.hashes.take(firsts, mode="clip") == hashes[starts]
+            found &= starts + RUN <= ends[owners]
+            hits.append(np.unique(owners[found] * len(self.hashes) + firsts[found]))
+        owners, firsts = np.divmod(np.concatenate(hits), len(self.hashes))
+        equal = Runs(firsts, self.hashes.searchsorted(self.hashes[firsts], "right") - firsts)
+        shared = np.unique(owners[equal.owners()] * self.items.total + self.places[equal.numbers()])
+        owners, places = np.divmod(shared, self.items.total)
+        pairs = owners * len(self.items) + self.items.parts(places)
+        pairs, which = np.unique(pairs, return_inverse=True)
+        owners, items = np.divmod(pairs, len(self.items))
+        most = 2 * np.bincount(which, _covered(shared)) > self._sizes[items]
+        matches = np.full(len(documents), -1)
+        matches[owners[most]] = items[most]
+        return matches
+
+
+def _run_hashes(ids: Ids) -> Words:
+    """Hash the run that starts at each token, as [tokens - 7]. Each step joins two halves."""
+    hashes = (ids + np.uint64(1)) * np.uint64(_ODD[0])
+    for half, odd in zip([1, 2, 4], _ODD[1:], strict=True):
+        first = hashes[:-half] * np.uint64(odd)
+        hashes = np.add(first, hashes[half:], out=first)
+    return hashes
+
+
+def _covered(starts: Indices) -> Indices:
+    """Count the tokens that each of some ascending runs adds: 0, 3, 20 gives 8, 3, 8."""
+    return np.minimum(np.diff(starts, prepend=-RUN), RUN)
+
+
+def decontaminate(view: View, items: Sequence[Item]) -> tuple[View, list[Json]]:
+    """Return the view of the clean documents, and the origin and item of each of the others."""
+    require_tokens(view.store, "`decontaminate`")
+    require_tokenizer(view.store, "`decontaminate`")
+    texts = [item.text.encode(errors="replace").decode() for item in items]  # no lone surrogates
+    ids = codec(view.store.leaves[0]).encode(texts)
+    numbers: dict[tuple[str, int], int] = {}
+    records = np.array([numbers.setdefault(item[1:], len(numbers)) for item in items], np.int64)
+    index = _Index(ids, records) if any(len(one) >= RUN for one in ids) else None
+    if index is None or not len(index.hashes):
+        raise UsageError(
+            f"None of these {len(items):,} items could match: each has under {RUN} tokens, or "
+            "only text that many others share. Give a benchmark's files, or its texts."
+        )
+    arrays = index.hashes, index.places, index.items.edges
+    name: list[object] = ["decontaminate", digest_in_parts(array.tobytes() for array in arrays)]
+
+    def work() -> list[Array]:
+        matches = scan(view, Question(name, index.items_in, np.int32))
+        return [np.flatnonzero(matches >= 0), matches[matches >= 0]]
+
+    left_out, matched = kept([name, key_of(view)], view.store.tokens, work)
+    report: list[Json] = [
+        {"origin": view.store.origin(row), "item": items[item].text, "item_origin": items[item][1:]}
+        for row, item in zip(view.rows(left_out).tolist(), matched.tolist(), strict=True)
+    ]
+    examples = "".join(f"\n  {one['origin']} holds {one['item']!r:.100}" for one in report[:_SHOWN])
+    _log.warning(f"Left out {len(report):,} of {view.size:,} documents as contaminated.{examples}")
+    return view.picked(AllBut(view.size, left_out)), report

@@ -1,0 +1,32 @@
+"""The items that `decontaminate` looks for: each string of some records."""
+
+from collections.abc import Iterator, Mapping
+
+from h5store.errors import DataError, RecordError
+from h5store.preprocess.inputs.finding import find_inputs, names_a_file
+from h5store.preprocess.inputs.input import ReadOptions
+from h5store.preprocess.inputs.reading import records
+from h5store.views.contamination import Item
+
+
+def read_items(given: object) -> list[Item]:
+    """Read what `prepare` can read, or a list of such things, texts and records."""
+    items: list[Item] = []
+    for number, source in enumerate(given if isinstance(given, list | tuple) else [given], 1):
+        if type(source) is dict or (isinstance(source, str) and not names_a_file(source)):
+            items += [Item(text, "<texts>", number) for text in _strings(source)]
+            continue
+        for input in find_inputs(source, ReadOptions()):
+            for line, record in records(input):
+                if isinstance(record, RecordError):
+                    raise DataError(f"{input.name}, line {line}: {record}")
+                items += [Item(text, input.name, line) for text in _strings(record)]
+    return items
+
+
+def _strings(value: object) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, Mapping | list | tuple):
+        for inner in value.values() if isinstance(value, Mapping) else value:
+            yield from _strings(inner)

@@ -335,7 +335,8 @@ def test_runs_of_tokens_cross_samples_shards_and_stores(case):
 @on([name for name in CASES if "blank" not in name])
 def test_its_recipe_makes_it_again_from_the_stores_on_disk(case):
     stores = {store.fingerprint: store for store in case.source.leaves}
-    stores[case.source.fingerprint] = case.source if len(case.source.leaves) == 1 else None
+    if len(case.source.leaves) == 1:
+        stores[case.source.fingerprint] = case.source
     again = rebuild(json.loads(json.dumps(case.source.recipe)), stores, len(case.samples))
     assert again.fingerprint == case.source.fingerprint
     [tokens] = again.store.read(again.rows(np.arange(again.size)), Fields()).sequences

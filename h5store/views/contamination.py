@@ -56,7 +56,7 @@ class _Index:
         self._table[self.hashes >> self._shift] = True
 
     def items_in(self, store: Source, documents: Indices) -> Indices:
-        """Return for each document an item of which it covers more than half, or -1."""
+        """Return for each document the item that it covers best, if that is over half, or -1."""
         hits = []  # each names a document and a place
         for ids, _, lengths in store.read(documents, Fields()).sequences:
             hashes, ends = _run_hashes(ids), lengths.cumsum()
@@ -74,9 +74,10 @@ class _Index:
         pairs = owners * len(self.items) + self.items.parts(places)
         pairs, which = np.unique(pairs, return_inverse=True)
         owners, items = np.divmod(pairs, len(self.items))
-        most = 2 * np.bincount(which, _covered(shared)) > self._sizes[items]
+        shares = np.bincount(which, _covered(shared)) / self._sizes[items]
+        best_last = np.argsort(shares, kind="stable")[np.count_nonzero(shares <= 0.5) :]
         matches = np.full(len(documents), -1)
-        matches[owners[most]] = items[most]
+        matches[owners[best_last]] = items[best_last]
         return matches
 
 

@@ -12,7 +12,6 @@ from made import GPT2, document_schema, documents_of, jsonl, store_of
 import h5store
 from h5store.numpy import Dataset, Loader, Mixture, Split
 
-GOLDEN = []
 HALVES = {"a": 0.5, "b": 0.5}
 TEXTS = st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=3), min_size=1, max_size=30)
 
@@ -57,7 +56,7 @@ def test_documents_that_differ_only_in_masks_images_sides_or_class_are_not_equal
     schema = document_schema(images="embedded", details={"image_token_id": 1})
     images = [[b"a", b"b"], [b"ab"], [b"b", b"a"], [b"ab"]]
     store = documents_of(tmp_path_factory.mktemp("s") / "s", [[1]] * 4, schema, images=images)
-    assert len(Dataset(store).unique()) == 3
+    assert len(Dataset(store, image_processor=False).unique()) == 3
     pairs = {"second": [[3], [2, 3], [1, 2], [3]], "schema": document_schema("preference")}
     assert len(made(tmp_path_factory, [[1, 2], [1], [3], [1, 2]], **pairs).unique()) == 3
     records = [{"text": "so", "label": label} for label in "xyx"]
@@ -66,7 +65,7 @@ def test_documents_that_differ_only_in_masks_images_sides_or_class_are_not_equal
 
 def test_megatrons_files_are_compared_with_stores(tmp_path):
     store = text_store(tmp_path / "s", ["a", "bb", "a", "ccc"])
-    h5store.export_tokens(store.store, tmp_path / "out", format="megatron")
+    h5store.export_tokens(store.store, tmp_path / "out")
     [index] = (tmp_path / "out").rglob("*.idx")
     files = Dataset(index, tokenizer="bytes")
     assert ids(files.unique()) == ids(store.unique())
@@ -124,7 +123,7 @@ def test_parts_have_their_shares_and_never_change(tmp_path):
     documents = text_store(tmp_path / "s", [f"text {number}" for number in range(4000)])
     split = documents.split({"train": 0.8, "val": 0.1}, by="content")
     assert 3100 < len(split["train"]) < 3300 and 340 < len(split["val"]) < 460
-    assert split.indices("val")[:6].tolist() == GOLDEN
+    assert split.indices("val")[:6].tolist() == [4, 18, 23, 30, 32, 34]
     other = documents.split({"train": 0.8, "val": 0.1}, 1, by="content")
     assert len(np.intersect1d(split.indices("val"), other.indices("val"))) < 80
     split.save(tmp_path / "split.yaml")
@@ -228,7 +227,7 @@ def test_questions_are_found_under_a_real_tokenizer_and_their_instruction_is_not
 
 
 def test_the_views_nest_pack_mix_resume_and_trace(tmp_path):
-    texts = [f"document number {number % 70} of {number % 70 * 7919}" for number in range(90)]
+    texts = [f"{number % 70 * 7919}, {number % 70 * 104729}" for number in range(90)]
     new, old = text_store(tmp_path / "new", texts), text_store(tmp_path / "old", texts[:9])
 
     def loader():

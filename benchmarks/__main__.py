@@ -14,7 +14,7 @@ from benchmarks.measuring import Failure, Run
 SECTIONS = (
     *("load", "workers", "cold", "resume", "shards", "mixture", "modelzoo", "memory", "disk"),
     *("prepare", "chat", "encoders", "scale", "large", "documents", "documents_scale", "tokens"),
-    *("bucket", "styles", "chat_loading"),
+    *("bucket", "styles", "chat_loading", "balance", "machines"),
 )
 
 
@@ -41,7 +41,7 @@ def main():
     if chosen:
         for folder in ("h5store", "preprocess", "loaders"):  # as pip does, and did for the peers
             compileall.compile_dir(peers.ROOT / folder, quiet=1)
-        if set(chosen) != {"bucket"}:  # which has no peer
+        if set(chosen) - {"bucket", "balance", "machines"}:  # which have no peer
             peers.install()
         if options.rebuild or not options.sections:
             shutil.rmtree(run.folder / "stores", ignore_errors=True)

@@ -26,7 +26,7 @@ _CACHED = {
 
 def measure(run):
     folder = run.made("stores/bucket", lambda out: _make_stores(run, out))
-    with _server(run) as options:
+    with server(run) as options:
         run.call("h5store", upload, folder, options)
 
         def row(title, function, *arguments):
@@ -63,11 +63,11 @@ def _make_stores(run, out):
 
 
 @contextlib.contextmanager
-def _server(run):
+def server(run, link_bytes=LINK_BYTES):
     """Yield the storage options that lead to a new server."""
     port = run.scratch("port")
     port.unlink(missing_ok=True)
-    command = [sys.executable, "-m", "benchmarks.s3_server", port, str(DELAY), str(LINK_BYTES)]
+    command = [sys.executable, "-m", "benchmarks.s3_server", port, str(DELAY), str(link_bytes)]
     with subprocess.Popen(command, cwd=peers.ROOT) as process:
         try:
             while not port.exists():

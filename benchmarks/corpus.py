@@ -42,6 +42,15 @@ def text(run):
     return run.made("inputs/text", make)
 
 
+def manuals(run):
+    """The Linux manuals alone, whose lengths are spread as those of web pages are."""
+
+    def make(folder):
+        _write(folder / "0.jsonl", "text", _shuffled(run, _manuals()))
+
+    return run.made("inputs/manuals", make)
+
+
 def large(run):
     """The text, and nine variants that each bring words of their own."""
 

@@ -14,15 +14,20 @@ _PIECE_BYTES = 64 << 10
 
 def behind_link(application, delay, rate):
     """Hold each reply back by `delay`. Replies then share one link, a piece at a time in turn."""
-    lock, free_at = threading.Lock(), 0.0
+    lock, free_at, carried = threading.Lock(), 0.0, 0
 
     def carry(size):
-        nonlocal free_at
+        nonlocal free_at, carried
         with lock:
+            carried += size
             done = free_at = max(free_at, time.monotonic()) + size / rate
         time.sleep(max(0, done - time.monotonic()))
 
     def slowed(environment, start_response):
+        if environment["PATH_INFO"] == "/_carried":  # no bucket can have this name
+            start_response("200 OK", [])
+            yield str(carried).encode()
+            return
         body = b"".join(application(environment, start_response))
         time.sleep(delay)
         for start in range(0, len(body), _PIECE_BYTES):

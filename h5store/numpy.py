@@ -67,6 +67,8 @@ class Loader(ResumableLoader):
         shuffle_window: int | None = None,
         group_by_length: bool = False,
         permute_batch: bool = False,
+        balance: bool = False,
+        machines: int | None = None,
         batch_sampler: Sampler | None = None,
         trim_padding: bool = False,
         pad_to_multiple_of: int | None = None,
@@ -91,29 +93,35 @@ class Loader(ResumableLoader):
             shuffle_window=shuffle_window,
             group_by_length=group_by_length,
             permute_batch=permute_batch,
+            balance=balance,
+            machines=machines,
         )
         padding = checked_padding(dataset, trim_padding, pad_to_multiple_of, padding_side)
         self._workers = integer("num_workers", num_workers, 0)
         self._ahead = self._workers * integer("prefetch_factor", prefetch_factor or 2, 1)
-        self._reader = BatchReader(dataset, collate_fn, padding, NUMPY)
+        self._batches = BatchReader(dataset, collate_fn, padding, NUMPY)
 
     def __setattr__(self, name: str, value: object) -> None:
-        if not name.startswith("_") and "_reader" in self.__dict__:
+        if not name.startswith("_") and "_batches" in self.__dict__:
             raise UsageError(f"Setting {name} would have no effect. Build a new loader with it.")
         super().__setattr__(name, value)
 
     @property
     def dataset(self) -> Any:
-        return self._reader.dataset
+        return self._batches.dataset
 
     @property
     def batch_size(self) -> int:
         """The samples in one rank's batch."""
         return self.batch_sampler.batch_size
 
-    def _load(self, blocks: Iterable[SampleBlock], here: bool = False) -> Iterator[Item]:
-        requests = self._reader.requests(blocks)
-        if here or not self._workers:
-            yield from self._reader.batches(requests)
-        else:
-            yield from map_ahead(self._reader.load, requests, self._ahead, self._workers)
+    def _reader(self) -> BatchReader:
+        return self._batches
+
+    def _load(self, blocks: Iterable[SampleBlock], ahead: int = 1) -> Iterator[Item]:
+        reader = self._batches
+        if not (ahead and self._workers):
+            return reader.batches(reader.requests(blocks))
+        return map_ahead(
+            reader.load, reader.requests(blocks), max(ahead, self._ahead), self._workers
+        )

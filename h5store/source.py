@@ -132,6 +132,14 @@ class Source(Store):
         lengths = np.zeros(len(indices), np.int64)
         return sum((tokens.lengths for tokens in self.read(indices, Fields()).sequences), lengths)
 
+    def extents(self, indices: Indices) -> Indices:
+        """Return [samples, 2, sequences] without reading tokens, so a stored row counts as full.
+
+        That is each sequence's tokens, and the sum of the squared lengths of its pieces.
+        """
+        lengths = np.tile(np.array(self.width or (), np.int64), (len(indices), 1))
+        return np.stack([lengths, lengths**2], axis=1)
+
     def origins(self, first: int, stop: int) -> Origins:
         """For a store on disk: return what is known of the origins of some samples of one shard."""
         return Origins(np.zeros(0, np.int64), np.zeros(0, np.int64))
@@ -182,6 +190,15 @@ class Source(Store):
     def leaves(self) -> list["Source"]:
         """The stores as they lie on disk, before any was joined, packed or blanked."""
         return [leaf for child in self.children for leaf in child.leaves] or [self]
+
+    @property
+    def longest(self) -> tuple[int, ...] | None:
+        """A length that none of each sequence exceeds, if its stores have recorded one."""
+        recorded = [leaf.manifest and leaf.manifest.summary.get("lengths") for leaf in self.leaves]
+        if self.width is not None or not all(recorded):
+            return self.width
+        most = max(int(length) for histogram in recorded for length in histogram or ())
+        return (most,) * len(self.layout.sequences)
 
     @property
     def uncached_remote(self) -> bool:
@@ -335,6 +352,12 @@ class TokenSource(Source):
             return super().lengths(indices)
         lengths: Indices = self.spans(indices).lengths.sum(axis=1)
         return lengths
+
+    def extents(self, indices: Indices) -> Indices:
+        if self.width is not None:
+            return super().extents(indices)
+        lengths = self.spans(indices).lengths
+        return np.stack([lengths, lengths**2], axis=1)
 
 
 class Wrapper(Source):

@@ -19,7 +19,7 @@ from h5store.loaders.guards import refuse_accelerate
 from h5store.loaders.loader import TorchLoader
 from h5store.loaders.sampler import RankSampler
 from h5store.loading.spec import Batched, samples_at, sources_of
-from h5store.order.sharding import SampleBlock
+from h5store.order.sharding import SampleBlock, even_batches
 
 _BLOCK = 1 << 15
 _PLAIN = (int, bool, float, list)
@@ -78,7 +78,7 @@ class OnceSampler(RankSampler):
         self._total, self._first = sum(sources.sizes.values()), min(sources.firsts.values())
 
     def __len__(self) -> int:
-        return self._total // self.global_batch_size + len(self._last_blocks())
+        return self._total // (self.batch_size * self.world_size) + len(self._last_blocks())
 
     def __iter__(self) -> Iterator[list[int]]:
         refuse_accelerate(skipping_is_safe=True)
@@ -97,7 +97,7 @@ class OnceSampler(RankSampler):
         """Yield the numbers of each batch's samples, and whether every rank has that batch."""
         divisible = self._total - self._total % self.world_size
         for block in self.blocks():
-            for numbers in block.positions.reshape(-1, block.batch_size):
+            for numbers in block.positions.reshape(len(block.batches), -1):
                 yield numbers, not self._fills and bool(numbers[0] >= divisible)
 
     def _last_blocks(self) -> list[SampleBlock]:
@@ -114,14 +114,15 @@ class OnceSampler(RankSampler):
         numbers = positions.clip(max=self._total - 1)  # the filler ends up last over all ranks
         numbers = numbers if self._order is None else self._order[numbers]
         filler = int((positions >= self._total).sum())
-        return SampleBlock(numbers + self._first, positions, size, filler=filler)
+        batches = even_batches(len(positions), size, filler)
+        return SampleBlock(numbers + self._first, positions, batches)
 
 
 class OnceLoader(TorchLoader):
     batch_sampler: OnceSampler
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        yield from self._load(self.batch_sampler.blocks())
+        yield from map(self._moved, self._load(self.batch_sampler.blocks()))
 
     def without_filler(self) -> Self:
         """Return a copy for losses that count every row, whether it has targets or not."""

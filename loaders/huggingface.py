@@ -11,9 +11,11 @@ from h5store.loaders.loader import RestartableDataLoader
 from h5store.loaders.trainers import arguments
 from h5store.loaders.trainers.arguments import check_version
 from h5store.loaders.trainers.resuming import EpochFromCursor, ResumingMixin
-from h5store.loaders.trainers.with_trl import TRLMixin, trl_base
+from h5store.loaders.trainers.with_trl import DPO, KTO, REWARD, SFT, TRLMixin, trl_base
 
 __all__ = ["RestartableTrainer", "RestartableTrainerMixin"]
+
+_FOR_TRL = {f"Restartable{name}": name for name in (SFT, DPO, KTO, REWARD)}
 
 
 class RestartableTrainerMixin(ResumingMixin, TRLMixin):
@@ -63,3 +65,20 @@ class RestartableTrainer(RestartableTrainerMixin, Trainer):
     Give it `train_loader`, and perhaps `eval_loader`, in place of the data sets. Each checkpoint
     holds the loader's state as h5store_loader.json.
     """
+
+
+def __getattr__(name: str) -> type:
+    """Make RestartableSFTTrainer and its like at their first use, which alone needs TRL."""
+    if name not in _FOR_TRL:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    try:
+        import trl
+    except ModuleNotFoundError as error:
+        raise ImportError(f"{name} needs TRL. Run pip install trl.") from error
+    check_version("trl")
+    base = getattr(trl, _FOR_TRL[name])
+    about = (
+        f"TRL's {base.__name__} with `train_loader` and `eval_loader`, as in RestartableTrainer."
+    )
+    made = type(name, (RestartableTrainerMixin, base), {"__module__": __name__, "__doc__": about})
+    return globals().setdefault(name, made)  # type: ignore[no-any-return]

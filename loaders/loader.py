@@ -1,9 +1,11 @@
 """The DataLoaders that make h5store's batches, in this process or in torch's workers."""
 
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+import torch
+from torch import distributed
 from torch.utils.data import DataLoader, default_collate
 
 from h5store.batching.backend import Item
@@ -76,13 +78,13 @@ class TorchLoader(BaseLoader, DataLoader[Any]):
         padding = checked_padding(self.dataset, *options)
         return BatchReader(self.dataset, self.collate_fn, padding, TORCH)
 
-    def _load(self, blocks: Iterable[SampleBlock], here: bool = False) -> Iterator[Item]:
+    def _load(self, blocks: Iterable[SampleBlock], ahead: int = 1) -> Iterator[Item]:
         reader = self._reader()
-        here = here or not self.num_workers
+        here = not (ahead and self.num_workers)
         if here:
             batches: Iterator[Item] = reader.batches(reader.requests(blocks))
         else:
-            batches = self._in_workers(reader, blocks)
+            batches = self._in_workers(reader, blocks, ahead)
         if self.pin_memory and (here or reader.samples_suffice):  # else torch has pinned them
             if devices.can_pin():
                 batches = map(devices.pinned, batches)
@@ -90,19 +92,23 @@ class TorchLoader(BaseLoader, DataLoader[Any]):
                 warnings.warn(
                     "pin_memory is set, but there is no accelerator that takes it.", stacklevel=2
                 )
-        device = self.device
-        if device is not None:
-            batches = (devices.to_device(batch, device) for batch in batches)
         return batches
 
-    def _in_workers(self, reader: BatchReader, blocks: Iterable[SampleBlock]) -> Iterator[Item]:
+    def _moved(self, batch: Item) -> Item:
+        return batch if self.device is None else devices.to_device(batch, self.device)
+
+    def _in_workers(
+        self, reader: BatchReader, blocks: Iterable[SampleBlock], ahead: int
+    ) -> Iterator[Item]:
         # A pass owns its workers, or two passes at once would take each other's replies.
         pool, self._kept_pool = self._kept_pool, None
-        if pool is None or not pool.serves(self, reader):
+        sampler = self.batch_sampler
+        depth = max(self.prefetch_factor or 1, -(-ahead // self.num_workers))
+        sizes = -(-sampler.global_batch_size // sampler.world_size), depth
+        if pool is None or not pool.serves(self, reader, *sizes):
             # Workers' random states differ by rank and by start, and leave torch's global one be.
-            sampler = self.batch_sampler
             start = getattr(sampler, "seed", 0), sampler.rank, getattr(sampler, "step", 0)
-            pool = WorkerPool(self, reader, seed=int(key("workers", *start)) >> 1)
+            pool = WorkerPool(self, reader, *sizes, seed=int(key("workers", *start)) >> 1)
         try:
             yield from pool.batches(reader.requests(blocks))
         finally:
@@ -139,6 +145,8 @@ class RestartableDataLoader(ResumableLoader, TorchLoader):  # type: ignore[misc]
         shuffle_window: int | None = None,
         group_by_length: bool = False,
         permute_batch: bool = False,
+        balance: bool = False,
+        machines: int | None = None,
         batch_sampler: ResumableSampler | None = None,
         trim_padding: bool = False,
         pad_to_multiple_of: int | None = None,
@@ -161,6 +169,8 @@ class RestartableDataLoader(ResumableLoader, TorchLoader):  # type: ignore[misc]
             shuffle_window=shuffle_window,
             group_by_length=group_by_length,
             permute_batch=permute_batch,
+            balance=balance,
+            machines=machines,
         )
         super().__init__(
             dataset,
@@ -171,3 +181,22 @@ class RestartableDataLoader(ResumableLoader, TorchLoader):  # type: ignore[misc]
             device=device,
             **options,
         )
+
+    def _summing(self, group: Any) -> Callable[[int], int | None]:
+        if not (distributed.is_available() and distributed.is_initialized()):
+            return super()._summing(group)
+        size, ranks = distributed.get_world_size(group), self.batch_sampler.world_size
+        if size != ranks:
+            raise UsageError(
+                f"The loader has world_size {ranks}, and the process group has {size} ranks, so "
+                "targets would be miscounted. Pass the data-parallel group as updates(group=...)."
+            )
+        on_cpu = "cpu" in distributed.get_backend_config(group)
+
+        def summed(count: int) -> int:
+            device = "cpu" if on_cpu else torch.accelerator.current_accelerator()
+            total = torch.tensor(count, device=device)
+            distributed.all_reduce(total, group=group)
+            return int(total)
+
+        return summed

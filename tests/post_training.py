@@ -8,8 +8,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from training import arguments, llama
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from h5store.loaders import HDF5Dataset, RestartableDataLoader, evaluation_loader
-from h5store.loaders.huggingface import RestartableTrainerMixin
+from h5store.loaders import HDF5Dataset, RestartableDataLoader, evaluation_loader, huggingface
 
 PAIRS = [
     {"prompt": f"{n}+{n}=", "chosen": f"{2 * n}" + "!" * (n % 3), "rejected": "no" * (1 + n % 4)}
@@ -60,7 +59,7 @@ def config_for(kind, out, **options):
 
 
 def tuner(kind):
-    return type("Tuner", (RestartableTrainerMixin, getattr(trl, f"{kind}Trainer")), {})
+    return getattr(huggingface, f"Restartable{kind}Trainer")
 
 
 def ours(kind, data, out, *, models=None, loader=None, eval_batch=4, **options):

@@ -15,7 +15,7 @@ import numpy as np
 
 from h5store.batching.backend import Backend, Item
 from h5store.batching.batcher import Batcher
-from h5store.batching.collate import Collator, KeyKind, finish
+from h5store.batching.collate import Collator, KeyKind, finish, round_up
 from h5store.batching.columns import batch_types, unified
 from h5store.batching.images.loading import ImageLoader
 from h5store.batching.request import BatchRequest, Padding
@@ -25,7 +25,7 @@ from h5store.core.samples import BLANK, LABEL, Fields, Samples
 from h5store.core.schema import ColumnInfo, Schema
 from h5store.errors import DataError, Error, UsageError
 from h5store.hashing import Indices, key
-from h5store.source import documents_of
+from h5store.source import Source, documents_of
 from h5store.storage.remote import RangesIgnoredError
 from h5store.views.columns import by_sequence, fill_nulls
 from h5store.views.view import View
@@ -133,12 +133,36 @@ class Pipeline:
         if left and self.style.name == "shifted":
             raise UsageError("Shifted batches have no attention mask to hide padding on the left.")
 
-    def read(self, rows: Indices) -> Samples:
-        store, fields = self.view.store, self.fields
-        if self._last_rows and not self._last_rows.isdisjoint(rows.tolist()):
+    def extents(self, rows: Indices, padding: Padding) -> Indices:
+        """Return `Source.extents` as the model meets them: pieces count only if kept apart."""
+        store = self.view.store
+        if store.width is not None and not (self.style.isolated or padding.trim):
+            return Source.extents(store, rows)
+        extents = store.extents(rows)
+        if not self.style.isolated:
+            extents[:, 1] = extents[:, 0] ** 2
+        return extents
+
+    def widths(self, lengths: Indices, padding: Padding) -> Indices:
+        """Return the width of each of [samples, sequences] in a batch of just that sample."""
+        store, widths = self.view.store, lengths
+        if store.layout.paired:
+            widths = lengths.max(axis=1, keepdims=True).repeat(2, axis=1)
+        if not self.style.varlen:
+            widths = -(-np.maximum(widths, 1) // padding.multiple) * padding.multiple
+            if store.width is not None:
+                widths = np.clip(widths, 0 if padding.trim else store.width, store.width)
+        blank = self.images.blank if self.images else None  # any batch may be one without images
+        return widths + (round_up(blank.slots, padding.multiple) if blank else 0)
+
+    def read(self, rows: Indices, downloads: bool = True) -> Samples:
+        """Unless it `downloads`, a shard that has no copy in the cache is read where it lies."""
+        store, fields, samples = self.view.store, self.fields, None
+        if not downloads or (self._last_rows and not self._last_rows.isdisjoint(rows.tolist())):
             with contextlib.suppress(RangesIgnoredError):
-                return store.read(rows, fields._replace(downloads=False))
-        samples = store.read(rows, fields)
+                samples = store.read(rows, fields._replace(downloads=False))
+        if samples is None:
+            samples = store.read(rows, fields)
         if not fields.columns or store.width is not None:  # packed rows give a batch's columns
             return samples
         fill_nulls(store, rows, samples, fields)
@@ -151,10 +175,10 @@ class Pipeline:
         )
         return samples._replace(columns=columns)
 
-    def read_batches(self, batches: Sequence[Indices]) -> list[Samples]:
+    def read_batches(self, batches: Sequence[Indices], downloads: Sequence[bool]) -> list[Samples]:
         """Read the rows of several batches at once, which takes far fewer calls of numpy."""
-        if len(batches) == 1 or self._last_rows:
-            return list(map(self.read, batches))
+        if len(batches) == 1 or self._last_rows or not all(downloads):
+            return list(map(self.read, batches, downloads))
         return self.read(np.concatenate(batches)).split(list(map(len, batches)))
 
     @cached_property
@@ -213,14 +237,11 @@ class Pipeline:
         Its few tokens there are read where they lie, so that they cost no download.
         """
         store = self.view.store
-        if not any(leaf.cache for leaf in store.leaves) or not self.rows_cross_shards:
+        concat = [part for part in store.walk() if part.schema.packing == "concat"]
+        cross = any(len(part.children) == 1 or self.style.keep_last_target for part in concat)
+        if not cross or not any(leaf.cache for leaf in store.leaves):
             return set()
         return set((store.shards.edges[1:-1] - 1).tolist())
-
-    @property
-    def rows_cross_shards(self) -> bool:
-        concat = [part for part in self.view.store.walk() if part.schema.packing == "concat"]
-        return any(len(part.children) == 1 or self.style.keep_last_target for part in concat)
 
     def _could_mistake_keys(self, dicts: list[Item], padding: Padding) -> bool:
         """Where all documents have one length, a transform's key may have it by chance."""

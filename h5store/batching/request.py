@@ -6,9 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from h5store.hashing import Indices
-from h5store.order.sharding import SampleBlock
+from h5store.order.sharding import BatchShape, SampleBlock
 
 _NO_ROWS: Indices = np.zeros(0, np.int64)
+_PLAIN = BatchShape(0)
 
 
 class Padding(NamedTuple):
@@ -35,7 +36,7 @@ class BatchRequest(list[int]):
         seed: int = 0,
         rows: Indices = _NO_ROWS,
         ahead: Indices = _NO_ROWS,
-        filler: int = 0,
+        shape: BatchShape = _PLAIN,
         padding: Padding = DEFAULT_PADDING,
     ) -> None:
         super().__init__(indices)
@@ -43,7 +44,7 @@ class BatchRequest(list[int]):
         self.seed = seed
         self.rows = rows  # in the store, once they are worked out
         self.ahead = ahead  # the next batch's rows
-        self.filler = filler  # how many of the last samples must carry no targets
+        self.shape, self.filler = shape, shape.filler
         self.padding = padding
 
     @staticmethod
@@ -52,15 +53,16 @@ class BatchRequest(list[int]):
 
     def with_rows(self, rows: Indices) -> "BatchRequest":
         return BatchRequest(
-            self, self.positions, self.seed, rows, _NO_ROWS, self.filler, self.padding
+            self, self.positions, self.seed, rows, _NO_ROWS, self.shape, self.padding
         )
 
     def part(self, slots: Sequence[int], rows: Indices) -> "BatchRequest":
         """Return the request for some of the samples, in ascending slots, from another store."""
         positions = [self.positions[slot] for slot in slots]
         filler = sum(slot >= len(self) - self.filler for slot in slots)
+        shape = self.shape._replace(filler=filler)
         return BatchRequest(
-            rows.tolist(), positions, self.seed, rows, _NO_ROWS, filler, self.padding
+            rows.tolist(), positions, self.seed, rows, _NO_ROWS, shape, self.padding
         )
 
 
@@ -68,15 +70,15 @@ def requests_of(
     block: SampleBlock, rows: Indices = _NO_ROWS, padding: Padding = DEFAULT_PADDING
 ) -> Iterator[BatchRequest]:
     """Cut a block into batches. `rows` has the store's row for each of its indices."""
-    indices, positions, size = block.indices.tolist(), block.positions.tolist(), block.batch_size
-    for start in range(0, len(indices), size):
-        stop = start + size
+    indices, positions, stop = block.indices.tolist(), block.positions.tolist(), 0
+    for shape in block.batches:
+        start, stop = stop, stop + shape.size
+        own, ahead = slice(start, stop), rows[stop : stop + shape.size]
         yield BatchRequest(
-            indices[start:stop],
-            positions[start:stop],
-            block.seed,
-            rows[start:stop],
-            rows[stop : stop + size],
-            block.filler if stop >= len(indices) else 0,
-            padding,
+            indices[own], positions[own], block.seed, rows[own], ahead, shape, padding
         )
+
+
+def to_read(requests: Sequence[BatchRequest]) -> tuple[list[Indices], list[bool]]:
+    """Return the rows of each request, and whether it may download their shards."""
+    return [one.rows for one in requests], [one.shape.downloads for one in requests]

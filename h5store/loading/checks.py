@@ -37,6 +37,18 @@ def check_order(sources: Sources, shuffle: bool, window: int, group_by_length: b
         raise UsageError("group_by_length counts tokens, and fields of your own have none.")
 
 
+def check_machines(machines: int, world_size: int | None, window: int) -> None:
+    if world_size and world_size % machines:
+        raise UsageError(
+            f"machines is {machines}, and {world_size} ranks cannot lie evenly on so many."
+        )
+    if machines > max(window, 1):
+        raise UsageError(
+            f"Each of {machines} machines needs its own shards of a window, so give shuffle=True "
+            f"and a shuffle_window that is a multiple of {machines}, such as {4 * machines}."
+        )
+
+
 def check_limits(sources: Sources, stream: Stream, end: int) -> None:
     """Raise if reading up to a position would pass over a source more than `max_epochs` allows."""
     over = _over_limit(sources, stream, end)

@@ -2,22 +2,26 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain, tee
 from typing import Any, TypeVar
 
 from h5store.batching.backend import Item
 from h5store.errors import UsageError
+from h5store.loading.assign import Limit
 from h5store.loading.checks import check_limits
 from h5store.loading.prefetch import with_next_shards
+from h5store.loading.reader import BatchReader
 from h5store.loading.sampler import Sampler, Steering
 from h5store.loading.spec import Batched, MapDataset, fingerprint_of, size_of, sources_of
+from h5store.loading.updates import Update, by_step, checked_limit
 from h5store.order.sharding import SampleBlock
 
 S = TypeVar("S", bound=Sampler)
 
 _ORDER_ARGUMENTS = (
     *("global_batch_size", "shuffle", "seed", "num_samples", "rank", "world_size"),
-    *("shuffle_window", "group_by_length", "permute_batch"),
+    *("shuffle_window", "group_by_length", "permute_batch", "balance", "machines"),
 )
 
 
@@ -25,8 +29,18 @@ class BaseLoader(ABC):
     """What turns a sampler's blocks into batches."""
 
     @abstractmethod
-    def _load(self, blocks: Iterable[SampleBlock], here: bool = False) -> Iterator[Item]:
-        """Yield the batches of blocks, in order. Unless `here`, workers may read ahead."""
+    def _reader(self) -> BatchReader: ...
+
+    @abstractmethod
+    def _load(self, blocks: Iterable[SampleBlock], ahead: int = 1) -> Iterator[Item]:
+        """Yield the batches of blocks, in order. Workers keep at least `ahead` of them coming.
+
+        With 0, the batches are made in this thread.
+        """
+
+    def _moved(self, batch: Item) -> Item:
+        """Return a batch on the loader's device."""
+        return batch
 
 
 class ResumableLoader(Steering, BaseLoader):
@@ -38,12 +52,9 @@ class ResumableLoader(Steering, BaseLoader):
         return len(self.batch_sampler)
 
     def __iter__(self) -> Iterator[Item]:
-        sampler = self.batch_sampler
-        for plan, blocks in sampler.plans():
-            batches = with_next_shards(
-                self._load(blocks), plan, sampler.sources, sampler.world_size
-            )
-            yield from plan.committed(batches)
+        for plan, blocks in self.batch_sampler.plans():
+            batches = map(self._moved, self._load(blocks))
+            yield from plan.committed(with_next_shards(batches, plan, self.batch_sampler))
 
     def __setattr__(self, name: str, value: object) -> None:
         if name in _ORDER_ARGUMENTS:
@@ -59,7 +70,50 @@ class ResumableLoader(Steering, BaseLoader):
 
     def peek(self) -> Item:
         """Return the next batch without moving the cursor."""
-        return next(self._load([self.batch_sampler.next_block()], here=True))
+        return self._moved(next(self._load([self.batch_sampler.next_block()], ahead=0)))
+
+    def updates(
+        self,
+        *,
+        micro_batch_tokens: int | None = None,
+        micro_batch_size: int | None = None,
+        group: Any = None,
+    ) -> Iterator[Update]:
+        """Go through the rest of the epoch, one global batch and so one optimizer step at a time.
+
+        Each `Update` holds this rank's micro-batches: the fewest that keep to the limit, and as
+        many on every rank, with the work balanced. `micro_batch_tokens` counts padding too. A rank
+        that runs short gets filler without targets. The global batch need not divide among the
+        ranks. Each update's targets are summed over `group`, or else the default process group.
+
+            for update in loader.updates(micro_batch_tokens=16384):
+                for batch in update:
+                    model(**batch, num_items_in_batch=update.targets_per_rank).loss.backward()
+                optimizer.step()
+        """
+        reader = self._reader()
+        limit = checked_limit(reader.spec, micro_batch_tokens, micro_batch_size, reader.padding)
+        return self._updates(reader, limit, self._summing(group))
+
+    def _summing(self, group: Any) -> Callable[[int], int | None]:
+        """Return what adds up a count over all ranks, or gives None where nothing joins them."""
+        if group is not None:
+            raise UsageError("group= is a process group of torch's, and none has been started.")
+        return lambda count: count if self.batch_sampler.world_size == 1 else None
+
+    def _updates(
+        self, reader: BatchReader, limit: Limit, summed: Callable[[int], int | None]
+    ) -> Iterator[Update]:
+        sampler = self.batch_sampler
+        for plan, planned in sampler.plans(limit):
+            blocks, again = tee(planned)
+            shapes = (shape for block in again for shape in block.batches)
+            first = next(shapes)
+            batches = self._load(blocks, ahead=(first.to_come or 0) + 1)
+            steps = by_step(zip(batches, chain([first], shapes), strict=True), reader)
+            for batches_of_step, targets in plan.committed(with_next_shards(steps, plan, sampler)):
+                total, ranks = summed(targets), sampler.world_size
+                yield Update(targets, total, ranks, batches_of_step, self._moved)
 
 
 def sampler_for(dataset: MapDataset, kind: type[S], given: Any, **order: Any) -> S:

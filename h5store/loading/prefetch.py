@@ -7,7 +7,7 @@ import warnings
 from collections import Counter, deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future
-from itertools import chain, count
+from itertools import chain
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -15,10 +15,11 @@ import numpy as np
 from h5store.batching.request import BatchRequest
 from h5store.core.runs import Partition, firsts_of
 from h5store.errors import UsageError
-from h5store.hashing import Indices, key
+from h5store.hashing import Indices
+from h5store.loading.assign import shard_owners
+from h5store.loading.sampler import Sampler
 from h5store.loading.spec import DatasetSpec, Sources
 from h5store.order.cursor import EpochPlan
-from h5store.order.shuffle import shard_order, window_keys
 from h5store.order.stream import Stream
 from h5store.order.timeline import LAST, StepRange
 from h5store.shards.files import ShardFile
@@ -27,10 +28,12 @@ from h5store.urls import is_url
 from h5store.views.view import View
 
 T = TypeVar("T")
+Machine = tuple[int, int]  # this one's number, and how many there are
 
 _ROWS_IN_FLIGHT = 256
 _LEAST_BATCHES, _MOST_BATCHES = 2, 16  # in flight
-_BATCHES_TO_HIDE_A_REQUEST = 8  # with a cache, a row that crosses shards may still make one
+# With a cache, a row that crosses shards or a sample of another machine still makes a request.
+_BATCHES_TO_HIDE_A_REQUEST = 8
 _SHARDS_AHEAD = 3  # without a shuffle, where one is read at a time
 
 _DOWNLOADS = 4  # at a time, so that one's latency hides behind the others' transfers
@@ -49,10 +52,8 @@ def map_ahead(
         if any(view.store.uncached_remote for view in spec.sources.views.values()):
             depth = min(max(_ROWS_IN_FLIGHT // len(first), _LEAST_BATCHES), _MOST_BATCHES)
             threads = depth
-        elif any(pipeline.rows_cross_shards for pipeline in spec.pipelines.values()):
-            depth, threads = _BATCHES_TO_HIDE_A_REQUEST, 1
         else:
-            depth, threads = _LEAST_BATCHES, 1
+            depth, threads = _BATCHES_TO_HIDE_A_REQUEST, 1
         yield from background.map_ahead(read, chain([first], requests), depth, threads)
 
 
@@ -60,27 +61,27 @@ def reads_from_network(sources: Sources) -> bool:
     return any(is_url(leaf.path) for view in sources.views.values() for leaf in view.store.leaves)
 
 
-def with_next_shards(
-    batches: Iterator[T], plan: EpochPlan, sources: Sources, world_size: int
-) -> Iterator[T]:
+def with_next_shards(batches: Iterator[T], plan: EpochPlan, sampler: Sampler) -> Iterator[T]:
     """Return a plan's batches. While they are used, the next shards are fetched.
 
     Shards with a cache are copied there. Local ones of a shuffle window go to the page cache.
     """
     if not plan.runs:
         return batches
+    sources, machines, ranks = sampler.sources, sampler.machines, sampler.world_size
+    machine = sampler.rank * machines // ranks, machines
     views = {n: v for n, v in sources.views.items() if any(leaf.cache for leaf in v.store.leaves)}
     if views:
-        schedule = _Schedule(plan, views)
+        schedule = _Schedule(plan, views, machine)
         schedule.warn_of_small_caches()
         if plan.stream.shuffle and not plan.stream.window:
             return batches  # every batch wants shards from all over, so none comes next
         return _fetching(batches, plan, schedule, _DOWNLOADS)
     # With ranks on other machines, each would fetch a whole window and use only its share.
-    one_machine = world_size == 1 or os.environ.get("LOCAL_WORLD_SIZE") == str(world_size)
+    uses_all = ranks == 1 or machines > 1 or os.environ.get("LOCAL_WORLD_SIZE") == str(ranks)
     can_advise = hasattr(os, "posix_fadvise") and not reads_from_network(sources)
-    if plan.stream.window and one_machine and can_advise:
-        return _fetching(batches, plan, _Schedule(plan, sources.views), threads=1)
+    if plan.stream.window and uses_all and can_advise:
+        return _fetching(batches, plan, _Schedule(plan, sources.views, machine), threads=1)
     return batches
 
 
@@ -182,9 +183,8 @@ class _Window(NamedTuple):
 class _SourceShards:
     """The windows of one source, from the one in use onwards."""
 
-    def __init__(self, view: View, stream: Stream, name: str) -> None:
-        self._size, self._stream = view.size, stream
-        self._key = key("order", stream.seed, stream.sources[name].salt)
+    def __init__(self, view: View, stream: Stream, name: str, machine: Machine) -> None:
+        self._size, self._stream, self._name, self._machine = view.size, stream, name, machine
         self._stores = view.store.leaves
         self._shards = Partition.of(len(store.shards) for store in self._stores)
         self._has_cache = any(store.cache for store in self._stores)
@@ -218,18 +218,10 @@ class _SourceShards:
         return next((window.files for window in self.windows(draw, draw + 1)), [])
 
     def _windows_from(self, draw: int) -> Iterator[_Window]:
-        """Yield the window of `shuffle.windowed` that holds a draw, and all later ones."""
-        shards, size = len(self._shard_rows), self._stream.window or 1
-        for number in count(draw // self._size):
-            order = np.arange(shards)
-            if self._stream.shuffle:
-                order = shard_order(window_keys(self._key, number, shards))
-            starts = number * self._size + np.append(0, np.cumsum(self._shard_rows[order]))
-            place = max(0, int(np.searchsorted(starts, draw, "right")) - 1)
-            for first in range(place - place % size, shards, size):
-                stop = min(first + size, shards)
-                files = list(self._files(order[first:stop]))
-                yield _Window(int(starts[first]), int(starts[stop]), files)
+        machine, machines = self._machine
+        for window in self._stream.windows(self._name, self._shard_rows, draw):
+            own = window.shards[shard_owners(window, self._shard_rows, machines) == machine]
+            yield _Window(window.start, window.stop, list(self._files(own)))
 
     def _files(self, shards: Indices) -> Iterator[ShardFile]:
         """Find the files of some of the view's shards. With a cache, only downloads count."""
@@ -242,9 +234,9 @@ class _SourceShards:
 class _Schedule:
     """When each shard is due, over all sources."""
 
-    def __init__(self, plan: EpochPlan, views: dict[str, View]) -> None:
+    def __init__(self, plan: EpochPlan, views: dict[str, View], machine: Machine) -> None:
         self._stream = stream = plan.stream
-        self._sources = {name: _SourceShards(view, stream, name) for name, view in views.items()}
+        self._sources = {n: _SourceShards(v, stream, n, machine) for n, v in views.items()}
         self._first = plan.timeline.at(plan.runs[0][0])
         # Many runs have one epoch, and would not use what is fetched for a second.
         end = LAST if self._first.epoch else plan.timeline.at(plan.runs[-1][-1]).stop

@@ -8,7 +8,7 @@ from itertools import islice
 from h5store.batching.backend import Backend, Batch, Item
 from h5store.batching.collate import finish, has_own_mask
 from h5store.batching.pipeline import Pipeline
-from h5store.batching.request import DEFAULT_PADDING, BatchRequest, Padding, requests_of
+from h5store.batching.request import DEFAULT_PADDING, BatchRequest, Padding, requests_of, to_read
 from h5store.core.samples import Samples
 from h5store.errors import Error, UsageError
 from h5store.loading import prefetch
@@ -31,7 +31,7 @@ class BatchReader:
         padding: Padding,
         backend: Backend,
     ) -> None:
-        self.dataset, self.padding = dataset, padding
+        self.dataset, self.padding, self.backend = dataset, padding, backend
         self.spec = spec_of(dataset)
         own = dataset.collate if isinstance(dataset, Batched) else None
         self._collate_fn = collate_fn or own or backend.collate
@@ -80,7 +80,7 @@ class BatchReader:
             each: Sequence[Samples | None] = [None] * len(group)
             if len(group) > 1:
                 with suppress(Error):
-                    each = pipeline.read_batches([request.rows for request in group])
+                    each = pipeline.read_batches(*to_read(group))
             yield from map(self.load, group, each)
 
     def _read_ahead(self, requests: Iterator[BatchRequest], spec: DatasetSpec) -> Iterator[Item]:

@@ -1,6 +1,7 @@
 """The batch sampler around a run's cursor."""
 
 import warnings
+from collections import ChainMap
 from collections.abc import Iterator, Mapping
 
 from h5store.batching.request import requests_of
@@ -9,8 +10,9 @@ from h5store.errors import StateError, UsageError
 from h5store.hashing import digest
 from h5store.inspection import tracing
 from h5store.loading import checks
+from h5store.loading.assign import Assignment, Limit
 from h5store.loading.checks import problems_of_new
-from h5store.loading.spec import MapDataset, Sources, sources_of
+from h5store.loading.spec import MapDataset, Sources, sources_of, spec_of
 from h5store.order import state
 from h5store.order.cursor import Cursor, EpochPlan
 from h5store.order.grouping import LengthGroups
@@ -109,13 +111,17 @@ class Steering:
         With `accumulation`, `step` counts optimizer steps of that many batches. A state holds no
         ranks, so give the `world_size` of that time if it was another.
         """
-        stream, timeline, _ = self._sampler.snapshot()
-        ranks = (
-            self._sampler.world_size if world_size is None else integer("world_size", world_size, 1)
-        )
+        sampler = self._sampler
+        stream, timeline, _ = run = sampler.snapshot()
+        ranks = sampler.world_size if world_size is None else integer("world_size", world_size, 1)
         size = None if accumulation is None else integer("accumulation", accumulation, 1)
         steps = timeline.update_steps(integer("step", step), size)
-        return tracing.samples_of(stream, timeline, self._sampler.sources.views, steps, ranks)
+        samples = tracing.samples_of(stream, timeline, sampler.sources.views, steps, ranks)
+        assignment = sampler.assignment(run, ranks)
+        if assignment:
+            rank_at = ChainMap(*map(assignment.ranks, steps))
+            samples = [sample | {"rank": rank_at[sample["position"]]} for sample in samples]
+        return samples
 
     def seen(self) -> Seen:
         """Return the documents of which the run has given any token, on any rank, by the cursor.
@@ -157,6 +163,11 @@ class Sampler(Steering, Ranks):
     shards in shuffled order and shuffles the samples of K shards at a time. `group_by_length`
     puts documents of like length in one batch. `permute_batch` shuffles each global batch before
     the ranks share it, so that each rank sees every source of a mixture.
+
+    `balance` shares each global batch so that the ranks have equal work, by its samples' lengths.
+    `machines=M` says that the ranks lie on M machines, in order. Each then takes the samples of
+    its own shards of a shuffle window, and downloads only those. Neither changes a global batch
+    or the state.
     """
 
     _pad_last = False  # fill an epoch's short last batch with rows that have no targets
@@ -176,6 +187,8 @@ class Sampler(Steering, Ranks):
         shuffle_window: int | None = None,
         group_by_length: bool = False,
         permute_batch: bool = False,
+        balance: bool = False,
+        machines: int | None = None,
     ) -> None:
         super().__init__(batch_size, global_batch_size, rank, world_size)
         self.dataset, self._sampler = dataset, self
@@ -188,6 +201,13 @@ class Sampler(Steering, Ranks):
         self.num_samples = total if num_samples is None else integer("num_samples", num_samples, 1)
         window = 0 if shuffle_window is None else integer("shuffle_window", shuffle_window, 1)
         checks.check_order(sources, self.shuffle, window, group_by_length)
+        self.balance = bool(balance)
+        self._limit: Limit | None = None  # of the last pass, for `trace`
+        self.machines = 1 if machines is None else integer("machines", machines, 1)
+        checks.check_machines(self.machines, world_size, window)
+        spec = spec_of(dataset)
+        if balance and not (spec and spec.has_lengths):
+            raise UsageError("balance needs lengths, which only h5store's datasets of tokens know.")
         removed = {name: tuple(removals(view.store)) for name, view in sources.views.items()}
         self.declared = Stream(
             self.seed,
@@ -243,23 +263,40 @@ class Sampler(Steering, Ranks):
         """Return where the run stands, under today's batch size and ranks."""
         return self.cursor.current(self.config)
 
-    def plans(self) -> Iterator[tuple[EpochPlan, Iterator[SampleBlock]]]:
+    def plans(
+        self, limit: Limit | None = None
+    ) -> Iterator[tuple[EpochPlan, Iterator[SampleBlock]]]:
         """Yield the rest of the epoch with this rank's samples, and again after each move."""
-        empty, self.empty_pass, epoch = self.empty_pass, False, self.epoch
+        empty, self.empty_pass, epoch, self._limit = self.empty_pass, False, self.epoch, limit
         while not empty and (plan := self.cursor.plan(self.config, epoch)):
             runs = checks.within_limits(self.sources, plan, self._length_known)
-            yield plan, self._sharding(plan).blocks(runs)
+            yield plan, self._own_sharding(plan, limit).blocks(runs)
 
     def next_block(self) -> SampleBlock:
         """Return this rank's samples of the next step, without moving the cursor."""
-        snapshot = self.snapshot()
-        return next(self._sharding(snapshot).blocks([range(snapshot.step, snapshot.step + 1)]))
+        run = self.snapshot()
+        return next(self._own_sharding(run, None).blocks([range(run.step, run.step + 1)]))
 
-    def _sharding(self, run: EpochPlan | state.Snapshot) -> Sharding:
-        sources, ranks = self.sources, (self.rank, self.world_size, self.batch_size)
-        return Sharding(
-            run.stream, run.timeline, sources.firsts, sources.views, *ranks, self._pad_last
-        )
+    def assignment(self, run: EpochPlan | state.Snapshot, world_size: int) -> Assignment | None:
+        """Return how the last pass shared out each step, unless it gave the ranks slices."""
+        sharding = self._sharding(run, 0, world_size, self._limit)
+        return sharding if isinstance(sharding, Assignment) else None
+
+    def _own_sharding(self, run: EpochPlan | state.Snapshot, limit: Limit | None) -> Sharding:
+        if not limit:
+            self.batch_size  # noqa: B018  (plain batches must divide among the ranks)
+        return self._sharding(run, self.rank, self.world_size, limit)
+
+    def _sharding(
+        self, run: EpochPlan | state.Snapshot, rank: int, world_size: int, limit: Limit | None
+    ) -> Sharding:
+        sources, spec = self.sources, spec_of(self.dataset)
+        shared = run.stream, run.timeline, sources.firsts, sources.views, rank, world_size
+        if not (limit or self.balance or self.machines > 1):
+            return Sharding(*shared, self._pad_last)
+        checks.check_machines(self.machines, world_size, run.stream.window)
+        pipelines = limit.pipelines if limit else spec.pipelines if spec and self.balance else None
+        return Assignment(*shared, pipelines=pipelines, machines=self.machines, limit=limit)
 
 
 def _described(sources: Sources, window: int) -> dict[str, Source]:

@@ -145,6 +145,11 @@ class DatasetSpec:
         return bool(self.lead and self.lead.style.isolated)
 
     @property
+    def has_lengths(self) -> bool:
+        stores = [pipeline.view.store for pipeline in self.pipelines.values()]
+        return not self.foreign and all(store.layout.sequences for store in stores)
+
+    @property
     def calls_users_code(self) -> bool:
         return bool(self.foreign) or any(one.calls_users_code for one in self.pipelines.values())
 
@@ -179,14 +184,14 @@ class DatasetSpec:
     def read(self, request: BatchRequest) -> Read:
         """Return the checked samples of a request. A slow disk is asked for the next ones too."""
         if self.joined:
-            samples = self.joined.read(request.rows)
+            samples = self.joined.read(request.rows, request.shape.downloads)
             if DISK.cold and DISK.next_batch() and len(request.ahead):
                 self.joined.view.store.prefetch(request.ahead)
             return samples
         parts, names = [], list(self.sources.sizes)
         for number, slots, rows in self._rows.split(request.rows):
             pipeline = self.pipelines.get(names[number])
-            read = pipeline.read(rows) if pipeline else None
+            read = pipeline.read(rows, request.shape.downloads) if pipeline else None
             parts.append(Part(names[number], slots.tolist(), rows, read))
         return parts
 
@@ -276,7 +281,12 @@ class DatasetSpec:
 
     def _check_targets(self, read: Read, request: BatchRequest) -> None:
         each = [read] if isinstance(read, Samples) else [part.samples for part in read]
-        if self.lead and not any(one is None or _has_target(one, self.lead) for one in each):
+        whole = request.shape.to_come is None  # an update's loss is no mean
+        if (
+            whole
+            and self.lead
+            and not any(one is None or _has_target(one, self.lead) for one in each)
+        ):
             warnings.warn(
                 f"The batch at position {request.positions[0]:,} has no target left after "
                 "without(), so a mean loss over it is NaN. Divide the summed loss by max(1, "

@@ -28,7 +28,6 @@ class Ranks:
                 f"rank is {rank}, and world_size is {self.world_size}. Ranks count from 0; "
                 "give the data-parallel rank and world_size together."
             )
-        self.batch_size  # noqa: B018  (refuses an uneven split now, not at the first batch)
 
     @property
     def world_size(self) -> int:
@@ -54,14 +53,15 @@ class Ranks:
         if self._global % self.world_size:
             raise UsageError(
                 f"global_batch_size is {self._global}, which {self.world_size} ranks do not "
-                f"divide. Choose a multiple of {self.world_size}. If several processes share a "
-                "batch, as in tensor parallelism, give the data-parallel rank and world_size."
+                f"divide. Choose a multiple of {self.world_size}, or train on loader.updates(), "
+                "which takes any. If several processes share a batch, as in tensor parallelism, "
+                "give the data-parallel rank and world_size."
             )
         return self._global // self.world_size
 
     @property
     def global_batch_size(self) -> int:
-        return self.batch_size * self.world_size
+        return self._global or self._local * self.world_size
 
     def use_data_parallel(self, rank: int, world_size: int) -> None:
         """Take a framework's data-parallel rank for the process group's. Given values still win."""

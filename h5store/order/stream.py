@@ -4,9 +4,10 @@ A plain dataset is a stream of one source, whose name is empty.
 """
 
 from bisect import bisect_right
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property, partial
+from itertools import count
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -15,7 +16,7 @@ from h5store.core.runs import groups
 from h5store.hashing import Indices, key
 from h5store.order.blend import Blend
 from h5store.order.grouping import LengthGroups
-from h5store.order.shuffle import shuffled, windowed
+from h5store.order.shuffle import shard_order, shuffled, window_keys, windowed
 
 Drawn = dict[str, tuple[Indices, Indices]]
 
@@ -52,6 +53,14 @@ class Removal(NamedTuple):
     content: str  # a hash of its ids, if it was a sample by itself; with no line, an expression
 
 
+class Window(NamedTuple):
+    """A source's draws from `start` up to `stop` read these shards and no others."""
+
+    start: int
+    stop: int
+    shards: Indices
+
+
 @dataclass(frozen=True)
 class Stage:
     """Weights, the position where they take effect, and each source's draws before it."""
@@ -70,7 +79,7 @@ class Stage:
 
     def draws_at(self, position: int) -> dict[str, int]:
         counts = zip(self.names, self.blend.counts(position - self.position), strict=True)
-        return self.draws | {name: self.draws.get(name, 0) + count for name, count in counts}
+        return self.draws | {name: self.draws.get(name, 0) + drawn for name, drawn in counts}
 
 
 Schedule = Mapping[int, dict[str, float]]
@@ -101,12 +110,22 @@ class Stream:
 
     def draw(self, positions: Indices, data: Mapping[str, SourceData]) -> Drawn:
         """Return by source where it stands among some positions, and its indices there."""
+        return self._samples(self.counted(positions, data), data)
+
+    def counted(self, positions: Indices, data: Mapping[str, SourceData]) -> Drawn:
+        """Like `draw`, but give for each sample how many its source had given before it."""
         if self.length_groups:
             lengths_at = partial(self._lengths, data)
             positions = self.length_groups.ungrouped(positions, self.seed, lengths_at)
-        return self._draw(positions, data)
+        return self._counted(positions)
 
-    def _draw(self, positions: Indices, data: Mapping[str, SourceData]) -> Drawn:
+    def _samples(self, counted: Drawn, data: Mapping[str, SourceData]) -> Drawn:
+        return {
+            name: (slots, self.indices(name, draws, data))
+            for name, (slots, draws) in counted.items()
+        }
+
+    def _counted(self, positions: Indices) -> Drawn:
         parts: dict[str, list[tuple[Indices, Indices]]] = {}
         stage_starts = [stage.position for stage in self.stages]
         for number, staged_slots in groups(np.searchsorted(stage_starts, positions, "right") - 1):
@@ -114,8 +133,8 @@ class Stream:
             sources, draws = stage.blend.draw(positions[staged_slots] - stage.position)
             for source, slots in groups(sources):
                 name = stage.names[source]
-                indices = self.indices(name, draws[slots] + stage.draws.get(name, 0), data)
-                parts.setdefault(name, []).append((staged_slots[slots], indices))
+                before = draws[slots] + stage.draws.get(name, 0)
+                parts.setdefault(name, []).append((staged_slots[slots], before))
         return {
             name: (np.concatenate([p[0] for p in some]), np.concatenate([p[1] for p in some]))
             for name, some in parts.items()
@@ -131,9 +150,23 @@ class Stream:
             return windowed(draws, data[name].shard_rows(), self.window, order)
         return shuffled(draws, source.size, order)
 
+    def windows(self, name: str, shard_rows: Indices, draw: int) -> Iterator[Window]:
+        """Yield the shuffle window that holds one of a source's draws, and all later ones."""
+        source, shards, size = self.sources[name], len(shard_rows), self.window or 1
+        for number in count(draw // source.size):
+            order = np.arange(shards)
+            if self.shuffle:
+                keys = window_keys(key("order", self.seed, source.salt), number, shards)
+                order = shard_order(keys)
+            starts = number * source.size + np.append(0, np.cumsum(shard_rows[order]))
+            place = max(0, int(np.searchsorted(starts, draw, "right")) - 1)
+            for first in range(place - place % size, shards, size):
+                stop = min(first + size, shards)
+                yield Window(int(starts[first]), int(starts[stop]), order[first:stop])
+
     def _lengths(self, data: Mapping[str, SourceData], positions: Indices) -> Indices:
         lengths = np.empty_like(positions)
-        for name, (slots, indices) in self._draw(positions, data).items():
+        for name, (slots, indices) in self._samples(self._counted(positions), data).items():
             lengths[slots] = data[name].lengths(indices)
         return lengths
 

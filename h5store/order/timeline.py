@@ -94,6 +94,9 @@ class Timeline:
         stop = min(start + batch_size, epoch_start + epoch_size)
         return StepRange(segment.epoch + 1 + epochs, epoch_start, start, stop)
 
+    def config_at(self, step: int) -> BatchConfig:
+        return self._last_segment("step", step).config
+
     def _last_segment(self, field: str, most: int) -> Segment:
         return self.segments[bisect_right(self.segments, most, key=attrgetter(field)) - 1]
 

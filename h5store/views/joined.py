@@ -148,6 +148,12 @@ class Joined(TokenSource):
             lengths[slots] = self.children[part].lengths(offsets)
         return lengths
 
+    def extents(self, indices: Indices) -> Indices:
+        extents = np.empty((len(indices), 2, len(self.layout.sequences)), np.int64)
+        for part, slots, offsets in self.parts.split(indices):
+            extents[slots] = self.children[part].extents(offsets)
+        return extents
+
     def spans(self, indices: Indices) -> Runs:
         starts, lengths = np.empty((2, len(indices), len(self.layout.sequences)), np.int64)
         for part, slots, offsets in self.parts.split(indices):

@@ -281,6 +281,14 @@ class Packed(Wrapper):
         for pieces, starts, _ in self._locate(self._plan.pieces(indices, self.width[0])):
             self.child.prefetch_runs(Runs(starts, pieces.lengths))
 
+    def extents(self, indices: Indices) -> Indices:
+        extents = np.empty((len(indices), 2, len(self.width)), np.int64)
+        for number, located in enumerate(self._locate(self._plan.pieces(indices, self.width[0]))):
+            pieces = located.pieces
+            extents[:, 0, number] = pieces.totals(len(indices))
+            extents[:, 1, number] = pieces._replace(lengths=pieces.lengths**2).totals(len(indices))
+        return extents
+
     def stored(self, indices: Indices) -> Iterator[tuple[Source, Indices]]:
         return self.child.stored(self._plan.pieces(indices, self.width[0]).parts)
 

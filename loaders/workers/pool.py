@@ -28,13 +28,16 @@ _SHARED_MEMORY = "/dev/shm"
 class WorkerPool:
     """Workers hand over samples where those suffice to make a batch, and else whole batches."""
 
-    def __init__(self, loader: DataLoader[Item], reader: BatchReader, seed: int) -> None:
-        self._reader, self._made_for = reader, _purpose(loader, reader)
-        self._prefetched = loader.num_workers * (loader.prefetch_factor or 1)
+    def __init__(
+        self, loader: DataLoader[Item], reader: BatchReader, batch_size: int, depth: int, seed: int
+    ) -> None:
+        """Each worker keeps `depth` batches coming, of about `batch_size` samples."""
+        self._reader, self._made_for = reader, _purpose(loader, reader, batch_size, depth)
+        self._prefetched = loader.num_workers * depth
         self._watch = _DeathWatch()
         self._ring = None
         if reader.samples_suffice:
-            self._ring = Ring(reader, loader.batch_size or 1, self._prefetched)
+            self._ring = Ring(reader, batch_size, self._prefetched)
         self._feed = _Feed()
         self._workers: DataLoader[Item] | None = DataLoader(
             WorkerTask(reader, self._ring),  # type: ignore[arg-type]
@@ -46,7 +49,7 @@ class WorkerPool:
             worker_init_fn=partial(_start_worker, loader.worker_init_fn),
             multiprocessing_context=loader.multiprocessing_context,
             generator=loader.generator or torch.Generator().manual_seed(seed),
-            prefetch_factor=loader.prefetch_factor,
+            prefetch_factor=depth,
             persistent_workers=loader.persistent_workers,
         )
 
@@ -55,8 +58,8 @@ class WorkerPool:
         """After any worker of this process has died, these may not be whole."""
         return self._workers is not None and not self._watch.saw_death
 
-    def serves(self, loader: DataLoader[Item], reader: BatchReader) -> bool:
-        return self.healthy and self._made_for == _purpose(loader, reader)
+    def serves(self, loader: DataLoader[Item], reader: BatchReader, *sizes: int) -> bool:
+        return self.healthy and self._made_for == _purpose(loader, reader, *sizes)
 
     def batches(self, requests: Iterator[BatchRequest]) -> Iterator[Item]:
         if self._ring is None:
@@ -93,9 +96,8 @@ class WorkerPool:
         return replies
 
 
-def _purpose(loader: DataLoader[Item], reader: BatchReader) -> tuple[Any, ...]:
-    sizes = loader.batch_size, loader.num_workers, loader.prefetch_factor
-    return reader.spec, loader.collate_fn, *sizes
+def _purpose(loader: DataLoader[Item], reader: BatchReader, *sizes: int) -> tuple[object, ...]:
+    return reader.spec, loader.collate_fn, loader.num_workers, *sizes
 
 
 class _Feed:

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from h5store.batching.backend import Item
-from h5store.batching.request import BatchRequest
+from h5store.batching.request import BatchRequest, to_read
 from h5store.errors import Error
 from h5store.hashing import Indices
 from h5store.loading.reader import BatchReader
@@ -28,6 +28,7 @@ class ReadOrder:
     """Asks a worker for the samples of several batches, in a slot of the ring."""
 
     batches: list[Indices]  # the rows of each
+    downloads: list[bool]
     slot: int
 
 
@@ -65,7 +66,7 @@ class Ring:
             if not batches:
                 return
             waiting.append(batches)
-            yield ReadOrder([request.rows for request in batches], number % len(self._slots))
+            yield ReadOrder(*to_read(batches), number % len(self._slots))
 
     def fill(self, order: ReadOrder) -> _Reply:
         """In a worker: read the samples, and put their arrays in the slot."""
@@ -79,7 +80,7 @@ class Ring:
             memory[arrays[-1]] = data
             return False
 
-        samples = self._pipeline.read_batches(order.batches)
+        samples = self._pipeline.read_batches(order.batches, order.downloads)
         pickled = pickle.dumps(samples, protocol=5, buffer_callback=stays_in_pickle)
         return _Reply(order.slot, pickled, arrays[1:])
 

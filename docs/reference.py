@@ -22,10 +22,14 @@ MODULES = [
 ]
 # These methods are there for h5store itself, or for other libraries to call.
 _HOOKS = {
+    "assignment",
     "evaluation_loop",
     "flagged_columns",
+    "next_block",
+    "plans",
     "sampler",
     "set_initial_training_values",
+    "snapshot",
     "use_data_parallel",
 }
 _WIDTH = 100

@@ -10,16 +10,11 @@ from pathlib import Path
 import torch
 import transformers
 from transformers.trainer_utils import get_last_checkpoint
-from trl import DPOConfig, DPOTrainer
+from trl import DPOConfig
 
 from h5store.loaders import HDF5Dataset, RestartableDataLoader, evaluation_loader
-from h5store.loaders.huggingface import RestartableTrainerMixin
+from h5store.loaders.huggingface import RestartableDPOTrainer
 from h5store.preprocess import prepare
-
-
-class RestartableDPOTrainer(RestartableTrainerMixin, DPOTrainer):
-    pass
-
 
 parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
 parser.add_argument("store", nargs="?", help="of preference pairs; default: small sums")

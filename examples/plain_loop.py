@@ -22,6 +22,7 @@ parser.add_argument("store", nargs="?", help="default: one made from Python's ow
 parser.add_argument("--out", type=Path, default=Path("data/plain-loop"))
 parser.add_argument("--steps", type=int, default=100)
 parser.add_argument("--seq-len", type=int, default=128)
+parser.add_argument("--micro-batch-tokens", type=int, default=1024, help="what fits on a device")
 args = parser.parse_args()
 
 gpu = torch.cuda.is_available()
@@ -29,7 +30,6 @@ device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0))) if gpu else 
 distributed = "RANK" in os.environ
 if distributed:
     dist.init_process_group("nccl" if gpu else "gloo", device_id=device if gpu else None)
-world_size = dist.get_world_size() if distributed else 1
 is_main = not distributed or dist.get_rank() == 0
 
 if is_main:
@@ -43,7 +43,7 @@ if distributed:
 dataset = HDF5Dataset(args.store or args.out / "store", style="shifted")
 if dataset.store.info()["unit"] == "documents":
     dataset = dataset.pack(args.seq_len)
-# With a global batch size, a step holds the same samples on any number of ranks.
+# With a global batch size, a step makes the same update on any number of ranks.
 loader = RestartableDataLoader(dataset, global_batch_size=16, shuffle=True, seed=1, device=device)
 
 torch.manual_seed(0)
@@ -74,23 +74,18 @@ def save() -> None:
     (args.out / "h5store_loader.json").write_text(json.dumps(loader.state_dict()))
 
 
-def summed_over_ranks(value: torch.Tensor) -> torch.Tensor:
-    total = value.detach().clone()
-    if distributed:
-        dist.all_reduce(total)
-    return total
-
-
 while loader.step < args.steps:
-    for batch in loader:
+    for update in loader.updates(micro_batch_tokens=args.micro_batch_tokens):
         optimizer.zero_grad()
-        logits = wrapped(batch["input_ids"]).transpose(1, 2)
-        loss_sum = cross_entropy(logits, batch["shift_labels"], reduction="sum")
-        # Ranks have different numbers of targets, so a mean on each would weigh them unequally.
-        targets = summed_over_ranks(batch["loss_mask"].sum()).clamp(min=1)
-        (loss_sum / targets * world_size).backward()  # DDP divides gradients by world_size
+        loss = torch.zeros((), device=device)
+        for batch in update:
+            logits = wrapped(batch["input_ids"]).transpose(1, 2)
+            summed = cross_entropy(logits, batch["shift_labels"], reduction="sum")
+            (summed / update.targets_per_rank).backward()  # DDP averages the ranks' gradients
+            loss += summed.detach() / max(update.targets, 1)
         optimizer.step()
-        loss = summed_over_ranks(loss_sum) / targets
+        if distributed:
+            dist.all_reduce(loss)
         done = loader.step >= args.steps
         if is_main and (done or loader.step % 10 == 0):
             print(f"{loader.step} steps: loss {loss.item():.3f}")

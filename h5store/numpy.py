@@ -121,7 +121,7 @@ class Loader(ResumableLoader):
     def _load(self, blocks: Iterable[SampleBlock], ahead: int = 1) -> Iterator[Item]:
         reader = self._batches
         if not (ahead and self._workers):
-            return reader.batches(reader.requests(blocks))
+            return reader.batches(reader.requests(blocks), ahead)
         return map_ahead(
             reader.load, reader.requests(blocks), max(ahead, self._ahead), self._workers
         )

@@ -1,4 +1,8 @@
-"""transformers' Trainer and TRL's trainers on h5store's loaders."""
+"""transformers' Trainer and TRL's trainers on h5store's loaders.
+
+RestartableSFTTrainer, RestartableDPOTrainer, RestartableKTOTrainer and RestartableRewardTrainer are
+TRL's with the mixin. TRL is imported when one of them is first used.
+"""
 
 from typing import Any
 from weakref import WeakKeyDictionary

@@ -82,7 +82,7 @@ class TorchLoader(BaseLoader, DataLoader[Any]):
         reader = self._reader()
         here = not (ahead and self.num_workers)
         if here:
-            batches: Iterator[Item] = reader.batches(reader.requests(blocks))
+            batches: Iterator[Item] = reader.batches(reader.requests(blocks), ahead)
         else:
             batches = self._in_workers(reader, blocks, ahead)
         if self.pin_memory and (here or reader.samples_suffice):  # else torch has pinned them

@@ -133,11 +133,11 @@ class Pipeline:
         if left and self.style.name == "shifted":
             raise UsageError("Shifted batches have no attention mask to hide padding on the left.")
 
-    def extents(self, rows: Indices, padding: Padding) -> Indices:
+    def extents(self, rows: Indices) -> Indices:
         """Return `Source.extents` as the model meets them: pieces count only if kept apart."""
         store = self.view.store
-        if store.width is not None and not (self.style.isolated or padding.trim):
-            return Source.extents(store, rows)
+        if store.width and store.schema.packing == "concat" and not self.style.isolated:
+            return Source.extents(store, rows)  # full rows, which need no look at the index
         extents = store.extents(rows)
         if not self.style.isolated:
             extents[:, 1] = extents[:, 0] ** 2
@@ -237,11 +237,14 @@ class Pipeline:
         Its few tokens there are read where they lie, so that they cost no download.
         """
         store = self.view.store
-        concat = [part for part in store.walk() if part.schema.packing == "concat"]
-        cross = any(len(part.children) == 1 or self.style.keep_last_target for part in concat)
-        if not cross or not any(leaf.cache for leaf in store.leaves):
+        if not any(leaf.cache for leaf in store.leaves) or not self.rows_cross_shards:
             return set()
         return set((store.shards.edges[1:-1] - 1).tolist())
+
+    @property
+    def rows_cross_shards(self) -> bool:
+        concat = [part for part in self.view.store.walk() if part.schema.packing == "concat"]
+        return any(len(part.children) == 1 or self.style.keep_last_target for part in concat)
 
     def _could_mistake_keys(self, dicts: list[Item], padding: Padding) -> bool:
         """Where all documents have one length, a transform's key may have it by chance."""

@@ -69,22 +69,26 @@ def _lines(process: "subprocess.Popen[str]", count: int | None) -> list[str]:
 def _train(store: str, checkpoint: str, workers: int, wait_after: int) -> None:
     """Print a digest of each batch with its loss, then one of the weights."""
     import torch
+    from torch.nn.functional import cross_entropy
 
     from h5store.loaders import HDF5Dataset, RestartableDataLoader
 
     torch.manual_seed(0)
     torch.set_num_threads(1)
     model = torch.nn.Sequential(torch.nn.Embedding(257, 32), torch.nn.Linear(32, 257))
-    dataset = HDF5Dataset(store, seq_len=_SEQ_LEN, style="shifted")
+    dataset = HDF5Dataset(store, style="shifted").pack(_SEQ_LEN)
     loader = RestartableDataLoader(dataset, batch_size=8, shuffle=True, seed=1, num_workers=workers)
     if os.path.exists(checkpoint):
         saved = torch.load(checkpoint)
         model.load_state_dict(saved["model"])
         loader.load_state_dict(saved["loader"])
-    for batch in loader:
-        logits = model(batch["input_ids"]).flatten(0, 1)
-        loss = torch.nn.functional.cross_entropy(logits, batch["shift_labels"].flatten())
-        loss.backward()
+    for update in loader.updates(micro_batch_tokens=4 * _SEQ_LEN):
+        loss = 0.0
+        for batch in update:
+            logits, labels = model(batch["input_ids"]).transpose(1, 2), batch["shift_labels"]
+            share = cross_entropy(logits, labels, reduction="sum") / update.targets_per_rank
+            share.backward()
+            loss += share.item()
         with torch.no_grad():  # by hand, since torch.optim takes seconds to import
             for weights in model.parameters():
                 assert weights.grad is not None
@@ -94,7 +98,8 @@ def _train(store: str, checkpoint: str, workers: int, wait_after: int) -> None:
             saved = {"model": model.state_dict(), "loader": loader.state_dict()}
             torch.save(saved, f"{checkpoint}~")
             os.replace(f"{checkpoint}~", checkpoint)
-        print(_digest(batch["input_ids"].numpy().tobytes()), f"{loss.item():.3f}", flush=True)
+        ids = torch.cat([batch["input_ids"] for batch in update])
+        print(_digest(ids.numpy().tobytes()), f"{loss:.3f}", flush=True)
         if loader.step == wait_after:  # for the kill, so that it comes at the same step each time
             sys.stdin.read()
             return

@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from h5store.batching.pipeline import Pipeline
 from h5store.batching.request import DEFAULT_PADDING, Padding
@@ -19,8 +18,6 @@ from h5store.hashing import Indices, derive, key
 from h5store.order.sharding import BatchShape, SampleBlock, Sharding
 from h5store.order.stream import Window
 from h5store.packing.plans import best_fit
-
-Costs = NDArray[np.float64]
 
 _ATTENTION_LENGTH = 24576  # where attention costs as much as the rest of a model of width 4,096
 
@@ -34,27 +31,28 @@ class Limit(NamedTuple):
     pipelines: Mapping[str, Pipeline] | None  # the loader's, if they all have lengths
 
 
-def costs_of(extents: Indices) -> Costs:
+def costs_of(extents: Indices) -> Indices:
     """Return the work on each sample, from `Source.extents`. Even an empty one is some."""
-    costs: Costs = (extents[:, 0] + extents[:, 1] / _ATTENTION_LENGTH).sum(axis=1) + 1
+    costs: Indices = (extents[:, 0] + extents[:, 1] // _ATTENTION_LENGTH).sum(axis=1) + 1
     return costs
 
 
-def balanced(costs: Costs | Indices, room: list[int]) -> Indices:
+def balanced(costs: Indices, room: list[int]) -> Indices:
     """Return a bin for each cost: the greatest first, to the emptiest bin that has `room` left.
 
     The costs [5, 1, 3, 2] with the room [2, 2] go to the bins [0, 0, 1, 1].
     """
-    order, room, chosen = np.argsort(-costs, kind="stable"), list(room), []
-    loads = [(0.0, number) for number, left in enumerate(room) if left]
-    for cost in costs[order].tolist():
-        load, number = loads[0]
+    order, room, count, chosen = np.argsort(-costs, kind="stable"), list(room), len(room), []
+    # An entry is load * count + number, since the heap compares numbers faster than pairs.
+    heap = [number for number, left in enumerate(room) if left]
+    for step in (costs[order] * count).tolist():
+        number = heap[0] % count
         chosen.append(number)
         room[number] -= 1
         if room[number]:
-            heapq.heapreplace(loads, (load + cost, number))
+            heapq.heapreplace(heap, heap[0] + step)
         else:
-            heapq.heappop(loads)
+            heapq.heappop(heap)
     bins = np.empty(len(costs), np.int64)
     bins[order] = chosen
     return bins
@@ -76,24 +74,23 @@ def nearest(owners: Indices, room: Indices) -> Indices:
     return machines
 
 
-def fewest_batches(widths: Indices, most: int, varlen: bool) -> list[Indices]:
-    """Group samples, whose widths are [samples, sequences], into batches of `most` tokens."""
-    totals = widths.sum(axis=1)
+def fewest_batches(widths: Indices, most: int, varlen: bool) -> tuple[Indices, Indices]:
+    """Group samples, whose widths are [samples, 2], into batches of at most so many tokens.
+
+    Return the samples in the order of their batches, and how many each batch has.
+    """
+    totals = widths[:, 0] + widths[:, 1]
     if varlen:
-        order, counts = best_fit(np.maximum(totals, 1), most)
-        return np.split(order, counts.cumsum()[:-1])
-    order, starts, size, sources, targets = np.argsort(-totals, kind="stable"), [], 0, 0, 0
-    firsts = widths[order, 0]
-    for source, target in zip(firsts.tolist(), (totals[order] - firsts).tolist(), strict=True):
-        if source > sources:
-            sources = source
-        if target > targets:
-            targets = target
-        size += 1
-        if size * (sources + targets) > most:
-            starts.append(size - 1)
-            size, sources, targets = 1, source, target
-    return np.split(order, np.cumsum(starts, dtype=np.int64))
+        return best_fit(np.maximum(totals, 1), most)
+    order, sizes, sources, targets = (-totals).argsort(kind="stable"), [0], 0, 0
+    for source, target in widths[order].tolist():
+        sources = source if source > sources else sources
+        targets = target if target > targets else targets
+        if (sizes[-1] + 1) * (sources + targets) > most:
+            sizes.append(0)
+            sources, targets = source, target
+        sizes[-1] += 1
+    return order, np.array(sizes)
 
 
 class _Measured(NamedTuple):
@@ -101,7 +98,7 @@ class _Measured(NamedTuple):
 
     indices: Indices
     positions: Indices
-    costs: Costs
+    costs: Indices
     widths: Indices  # [samples, 2]: of each sequence, in a batch of just that sample
     owners: Indices  # the machines that have their shards
 
@@ -148,7 +145,7 @@ class Assignment(Sharding):
         """Yield each step's samples, in a random order: ties must not follow a mixture's beat."""
         positions = np.arange(*self.timeline.span(steps))
         indices, owners = np.zeros((2, len(positions)), np.int64)
-        costs, widths = np.ones(len(positions)), np.zeros((len(positions), 2), np.int64)
+        costs, widths = np.ones_like(positions), np.zeros((len(positions), 2), np.int64)
         padding = self.limit.padding if self.limit else DEFAULT_PADDING
         for name, (slots, draws) in self.stream.counted(positions, self.data).items():
             drawn = self.stream.indices(name, draws, self.data)
@@ -157,7 +154,7 @@ class Assignment(Sharding):
                 owners[slots] = self._owners(name, draws, drawn)
             if self.pipelines:
                 pipeline = self.pipelines[name]
-                extents = pipeline.extents(pipeline.view.rows(drawn), padding)
+                extents = pipeline.extents(pipeline.view.rows(drawn))
                 costs[slots] = costs_of(extents)
                 widths[slots, : extents.shape[2]] = pipeline.widths(extents[:, 0], padding)
         every = _Measured(indices, positions, costs, widths, owners)
@@ -202,15 +199,16 @@ class Assignment(Sharding):
             longest_first = np.argsort(-samples.widths[own].sum(axis=1), kind="stable")
             return np.array_split(own[longest_first], count)
         most, varlen = self.limit.tokens, self._varlen
-        each = {
-            rank: [slots[batch] for batch in fewest_batches(samples.widths[slots], most, varlen)]
-            for rank, slots in groups(ranks)
-        }
-        count, batches = max(map(len, each.values())), each.get(self.rank, [own])
+        count = max(
+            len(fewest_batches(samples.widths[slots], most, varlen)[1])
+            for _, slots in groups(ranks)
+        )
         if varlen:  # under FSDP, ranks wait for each other after every micro-batch
             bins = balanced(samples.costs[own], [len(own)] * count)
             if np.bincount(bins, samples.widths[own].sum(axis=1)).max(initial=0) <= most:
                 return [own[bins == number] for number in range(count)]
+        order, sizes = fewest_batches(samples.widths[own], most, varlen)
+        batches = np.split(own[order], sizes.cumsum()[:-1])
         while len(batches) < count:
             fullest = max(range(len(batches)), key=lambda number: len(batches[number]))
             batches[fullest : fullest + 1] = np.array_split(batches[fullest], 2)

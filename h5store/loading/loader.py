@@ -10,7 +10,7 @@ from h5store.batching.backend import Item
 from h5store.errors import UsageError
 from h5store.loading.assign import Limit
 from h5store.loading.checks import check_limits
-from h5store.loading.prefetch import with_next_shards
+from h5store.loading.prefetch import BATCHES_TO_HIDE_A_REQUEST, with_next_shards
 from h5store.loading.reader import BatchReader
 from h5store.loading.sampler import Sampler, Steering
 from h5store.loading.spec import Batched, MapDataset, fingerprint_of, size_of, sources_of
@@ -53,7 +53,7 @@ class ResumableLoader(Steering, BaseLoader):
 
     def __iter__(self) -> Iterator[Item]:
         for plan, blocks in self.batch_sampler.plans():
-            batches = map(self._moved, self._load(blocks))
+            batches = map(self._moved, self._load(blocks, self._least_ahead))
             yield from plan.committed(with_next_shards(batches, plan, self.batch_sampler))
 
     def __setattr__(self, name: str, value: object) -> None:
@@ -67,6 +67,10 @@ class ResumableLoader(Steering, BaseLoader):
     @property
     def _sampler(self) -> Sampler:  # type: ignore[override]
         return self.batch_sampler
+
+    @property
+    def _least_ahead(self) -> int:
+        return BATCHES_TO_HIDE_A_REQUEST if self.batch_sampler.machines > 1 else 1
 
     def peek(self) -> Item:
         """Return the next batch without moving the cursor."""
@@ -109,7 +113,7 @@ class ResumableLoader(Steering, BaseLoader):
             blocks, again = tee(planned)
             shapes = (shape for block in again for shape in block.batches)
             first = next(shapes)
-            batches = self._load(blocks, ahead=(first.to_come or 0) + 1)
+            batches = self._load(blocks, max(self._least_ahead, (first.to_come or 0) + 1))
             steps = by_step(zip(batches, chain([first], shapes), strict=True), reader)
             for batches_of_step, targets in plan.committed(with_next_shards(steps, plan, sampler)):
                 total, ranks = summed(targets), sampler.world_size

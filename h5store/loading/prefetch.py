@@ -33,7 +33,7 @@ Machine = tuple[int, int]  # this one's number, and how many there are
 _ROWS_IN_FLIGHT = 256
 _LEAST_BATCHES, _MOST_BATCHES = 2, 16  # in flight
 # With a cache, a row that crosses shards or a sample of another machine still makes a request.
-_BATCHES_TO_HIDE_A_REQUEST = 8
+BATCHES_TO_HIDE_A_REQUEST = 8
 _SHARDS_AHEAD = 3  # without a shuffle, where one is read at a time
 
 _DOWNLOADS = 4  # at a time, so that one's latency hides behind the others' transfers
@@ -45,16 +45,19 @@ _SHARE_OF_MEMORY = 0.25  # for shards that are brought into the page cache
 
 
 def map_ahead(
-    read: Callable[[BatchRequest], T], requests: Iterator[BatchRequest], spec: DatasetSpec
+    read: Callable[[BatchRequest], T],
+    requests: Iterator[BatchRequest],
+    spec: DatasetSpec,
+    ahead: int,
 ) -> Generator[T, None, None]:
-    """Yield what `read` makes of each request, in threads that keep some batches ahead."""
+    """Yield what `read` makes of each request, in threads that keep `ahead` or more coming."""
     for first in requests:
+        depth, threads = _LEAST_BATCHES, 1
         if any(view.store.uncached_remote for view in spec.sources.views.values()):
-            depth = min(max(_ROWS_IN_FLIGHT // len(first), _LEAST_BATCHES), _MOST_BATCHES)
-            threads = depth
-        else:
-            depth, threads = _BATCHES_TO_HIDE_A_REQUEST, 1
-        yield from background.map_ahead(read, chain([first], requests), depth, threads)
+            depth = threads = min(max(_ROWS_IN_FLIGHT // len(first), depth), _MOST_BATCHES)
+        elif any(pipeline.rows_cross_shards for pipeline in spec.pipelines.values()):
+            depth = BATCHES_TO_HIDE_A_REQUEST
+        yield from background.map_ahead(read, chain([first], requests), max(depth, ahead), threads)
 
 
 def reads_from_network(sources: Sources) -> bool:

@@ -63,14 +63,14 @@ class BatchReader:
         spec = self.spec or next((one.spec for one in dicts if isinstance(one, Sample)), None)
         return collated(spec, self._collate_fn, dicts) if spec else self._collate_fn(dicts)
 
-    def batches(self, requests: Iterator[BatchRequest]) -> Iterator[Item]:
-        """Load the requests without workers. Threads fetch remote data some batches ahead."""
+    def batches(self, requests: Iterator[BatchRequest], ahead: int) -> Iterator[Item]:
+        """Load the requests without workers. Threads fetch `ahead` or more of remote data's."""
         if not self.spec or not prefetch.reads_from_network(self.spec.sources):
             joined = self.spec.joined if self.spec and self.samples_suffice else None
             return self._in_groups(requests, joined) if joined else map(self.load, requests)
         if self._direct and not self.spec.calls_users_code:
-            return prefetch.map_ahead(self.load, requests, self.spec)
-        return self._read_ahead(requests, self.spec)
+            return prefetch.map_ahead(self.load, requests, self.spec, ahead)
+        return self._read_ahead(requests, self.spec, ahead)
 
     def _in_groups(self, requests: Iterator[BatchRequest], pipeline: Pipeline) -> Iterator[Item]:
         """A slow disk is asked one batch ahead instead. An error comes with its own batch."""
@@ -83,10 +83,11 @@ class BatchReader:
                     each = pipeline.read_batches(*to_read(group))
             yield from map(self.load, group, each)
 
-    def _read_ahead(self, requests: Iterator[BatchRequest], spec: DatasetSpec) -> Iterator[Item]:
-        with closing(
-            prefetch.map_ahead(lambda one: (one, spec.read(one)), requests, spec)
-        ) as ready:
+    def _read_ahead(
+        self, requests: Iterator[BatchRequest], spec: DatasetSpec, ahead: int
+    ) -> Iterator[Item]:
+        ready = prefetch.map_ahead(lambda one: (one, spec.read(one)), requests, spec, ahead)
+        with closing(ready):
             for request, read in ready:
                 yield self.load(request, read)
 

@@ -88,7 +88,7 @@ def _check_lengths(pipeline: Pipeline, most: int, padding: Padding) -> None:
     if longest and pipeline.widths(np.array([longest]), padding).sum() <= most:
         return
     for first, rows in pipeline.view.steps():
-        tokens = pipeline.widths(pipeline.extents(rows, padding)[:, 0], padding).sum(axis=1)
+        tokens = pipeline.widths(pipeline.extents(rows)[:, 0], padding).sum(axis=1)
         if tokens.max() <= most:
             continue
         slot = int(tokens.argmax())

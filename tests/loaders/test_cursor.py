@@ -276,7 +276,6 @@ def test_a_copy_of_a_loader_has_its_own_cursor():
         ({"batch_size": 0}, "batch_size must be at least 1, not 0"),
         ({"batch_size": 2.5}, "whole number, not 2.5"),
         ({"batch_size": 2, "global_batch_size": 2}, "not both"),
-        ({"global_batch_size": 8, "rank": 0, "world_size": 3}, "8, which 3 ranks do not divide"),
         ({"rank": 2, "world_size": 2}, "rank is 2"),
         ({"batch_size": 11, "drop_last": True}, "10 samples, fewer than one global batch of 11"),
         ({"num_samples": 0}, "num_samples"),

@@ -135,9 +135,9 @@ def test_no_grouping_of_padded_samples_has_fewer_batches(lengths, most):
         )
         return min(options)
 
-    batches = fewest_batches(np.array([lengths]).T, most, varlen=False)
-    assert sorted(np.concatenate(batches)) == list(range(len(lengths)))
-    assert len(batches) == least(list(range(len(lengths))))
+    order, sizes = fewest_batches(np.outer(lengths, [1, 0]), most, varlen=False)
+    assert sorted(order) == list(range(sizes.sum())) == list(range(len(lengths)))
+    assert len(sizes) == least(list(range(len(lengths))))
 
 
 def test_the_greatest_cost_goes_to_the_emptiest_bin_with_room():
@@ -159,7 +159,7 @@ def by_rank(dataset, ranks, **options):
     return loaders, list(zip(*loaders, strict=True))
 
 
-@pytest.mark.parametrize("kind", ["documents", "packed", "mixture", "pairs"])
+@pytest.mark.parametrize("kind", ["documents", "trimmed", "mixture", "pairs"])
 def test_balance_keeps_each_global_batch_and_the_sizes_and_evens_the_work(stores, kind):
     dataset, _ = dataset_of(stores, kind)
     (plain_loaders, plain), (loaders, even) = (
@@ -174,16 +174,22 @@ def test_balance_keeps_each_global_batch_and_the_sizes_and_evens_the_work(stores
 
     def slowest(steps):
         def work(batch):
-            if kind == "packed":
-                return int((batch["labels"] != -100).sum())
             return sum(int(v.sum()) for k, v in batch.items() if k.endswith("attention_mask"))
 
         return sum(max(map(work, step)) for step in steps)
 
-    assert slowest(even) < (1 if kind == "packed" else 0.95) * slowest(plain)
+    assert slowest(even) < 0.95 * slowest(plain)
     traced = loaders[0].trace(1)
     for rank, batch in enumerate(even[1]):
         assert sorted(one["row"] for one in traced if one["rank"] == rank) == sorted(batch["index"])
+
+
+def test_a_packed_row_costs_the_sum_of_its_isolated_documents(stores):
+    rows, _ = dataset_of(stores, "packed varlen")
+    extents = rows.pipeline.extents(np.arange(len(rows)))
+    for (tokens, squares), row in zip(extents[:, :, 0], rows, strict=False):
+        pieces = np.diff(np.flatnonzero(row["position_ids"] == 0), append=len(row["input_ids"]))
+        assert (tokens, squares) == (pieces.sum(), (pieces**2).sum())
 
 
 def test_balanced_ranks_all_meet_every_source_of_equal_rows(stores):

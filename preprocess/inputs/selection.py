@@ -2,6 +2,7 @@
 
 import os
 import re
+from bisect import bisect
 from collections import defaultdict
 from fnmatch import fnmatchcase
 from typing import BinaryIO
@@ -48,7 +49,8 @@ _NOT_DATA = [
     (_BOOKKEEPING, "Left out as checksums or bookkeeping", ""),
     (_IMAGE, IMAGES, ""),
 ]
-_HELD_OUT = {"test", "testing", "val", "valid", "validation", "dev", "eval", "heldout", "holdout"}
+_HELD_OUT = {"test", "testing", "val", "valid", "validation", "dev", "eval", "evaluation"}
+_HELD_OUT |= {"heldout", "holdout"}
 _TRAINING = {"train", "training"}
 
 
@@ -205,16 +207,27 @@ def refuse_held_out_files(files: list[Input]) -> None:
     named = _words(" ".join(files[0].options.include or ()))
     unasked = [name for name, split in held_out.items() if split not in named]
     if unasked and len(held_out) < len(files):
-        both = ",".join(f"*{split}*" for split in sorted(set(held_out.values())))
+        other = next(file.name for file in files if file.name not in held_out)
+        chosen = _pattern_for("train", other[start:])
+        both = {_pattern_for(split, name[start:]) for name, split in held_out.items()}
+        both.add(f"*{_ending(other)}")
         raise UsageError(
             f"{unasked[0]} is named as test or validation data, and would be mixed with the "
             "training data. Name only the training files, or choose them as in --include "
-            f"'*train*'. To read it too, name it there as well: --include '*train*,{both}'."
+            f"'{chosen}'. To read it too, name it there: --include '{','.join(sorted(both))}'."
         )
 
 
+def _pattern_for(word: str, path: str) -> str:
+    """Return what --include takes for the word as this path spells it, or else for the path."""
+    spelled = re.search(word, path, re.IGNORECASE)
+    return f"*{spelled[0]}*" if spelled else path
+
+
 def _words(name: str) -> list[str]:
-    return re.findall("[a-z]+", name.lower())
+    """Find `test` in `my_test`, `myTest`, `testset` and `testdata` alike."""
+    words = re.findall("[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)
+    return [re.sub(r"\B(set|data)$", "", word.lower()) for word in words]
 
 
 def _without(words: list[str], left_out: set[str]) -> tuple[str | None, ...]:
@@ -222,20 +235,32 @@ def _without(words: list[str], left_out: set[str]) -> tuple[str | None, ...]:
 
 
 def refuse_copies(files: list[Input]) -> None:
-    """Refuse files whose names differ only in their compression, or in the format of a table."""
+    """Refuse a file beside itself in another compression or format, its backup or its archive."""
+    names = sorted(file.name for file in files)
     seen: dict[tuple[str, str], str] = {}
     for file in files:
         suffix = suffix_of(file.name)
         stem = file.name.removesuffix(_ending(file.name))
-        first = seen.setdefault((stem, "" if _has_columns(file) else suffix), file.name)
+        is_archive = file.format == ARCHIVE
+        holds_records = is_archive or _has_columns(file)
+        if holds_records and has_data_suffix(stem):  # `a.jsonl.bak`, `a.csv.zip`
+            stem = stem.removesuffix(_ending(stem))
+        first = seen.setdefault((stem, "" if holds_records else suffix), file.name)
+        next_name = names[bisect(names, f"{stem}/") % len(names)]
+        if is_archive and next_name.startswith(f"{stem}/"):
+            first = next_name  # the folder that it was unpacked into
         if first == file.name or not suffix:
             continue
         both = [f"*{_ending(first)}", f"*{_ending(file.name)}"]
         if not set(both) <= set(file.options.include or ()):
+            # --include looks inside an archive, so it cannot leave one out.
+            has_archive = is_archive or is_plain_archive(first)
+            choice = (
+                "move the other away" if has_archive else f"choose it with --include '{both[0]}'"
+            )
             raise UsageError(
                 f"{first} and {file.name} seem to be one file in two forms, which would be read "
-                f"twice. Name one, or choose it with --include '{both[0]}'. If they differ, pass "
-                f"--include '{','.join(both)}'."
+                f"twice. Name one, or {choice}. If they differ, pass --include '{','.join(both)}'."
             )
 
 

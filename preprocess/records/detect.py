@@ -90,7 +90,7 @@ def recognise(
         if columns:
             columns = _with_settings(replace(columns, judges=judges), task, settings)
             if columns.task == "text" and not settings.task:
-                _refuse_turns_as_text(columns.by_role["text"], records, where)
+                _refuse_json_as_text(columns.by_role["text"], records, where)
             return _checked(columns, records, where)
     usable = [p for p in choices if _as_roles_of(p, flagged).keys() <= (p.needs | p.takes).keys()]
     if usable:
@@ -103,7 +103,16 @@ def recognise(
     raise UsageError(f"No kind of record takes {' with '.join(given)}.")
 
 
-def _refuse_turns_as_text(name: str, records: _Evidence, where: str) -> None:
+def _refuse_json_as_text(name: str, records: _Evidence, where: str) -> None:
+    """Refuse a column of text in which most of the first values are turns, or whole records."""
+    for key in ("text", "prompt", "instruction", "question", *presets.MESSAGES):
+        inside = f"{name}.{key}"
+        if 2 * sum(value_at(record, inside) is not None for record in records) > len(records):
+            raise UsageError(
+                f"{where}: the column {name} holds whole records. Name their parts with the column "
+                f"flags, which take a path such as {inside}, or pass --task text to train on them "
+                "as they are written."
+            )
     if 2 * sum(cells.spells_turns(value_at(record, name)) for record in records) > len(records):
         raise UsageError(
             f"{where}: the column {name} holds conversations. Pass --messages-column {name} if "

@@ -23,7 +23,8 @@ _PLAIN_TASKS = ("text", "caption")
 _DEEPEST = 4  # keys within objects
 _IMAGE = re.compile(r"\.(jpe?g|png|webp|gif|bmp|tiff?)$", re.IGNORECASE)
 _RECORDING = re.compile(r"\.(wav|mp3|flac|ogg|opus|m4a|aac|mp4|avi|mov|mkv|webm)$", re.IGNORECASE)
-_SENTENCE = re.compile(r"(\s[a-z]\S*|(\s\S+){3})\.$|[?!。？！]$|\S\s*\n\s*\S")
+_SENTENCE = re.compile(r"(\s[a-z]\S*( \S+)?|(\s\S+){3})\.$|[?!。？！]$|\S\s*\n\s*\S")
+_LETTERED = re.compile(r"\(?A[.):] .+ \(?B[.):] ", re.IGNORECASE)  # options in one line
 _UNSPACED = re.compile(r"[\u0e00-\u0eff\u3040-\u9fff]")  # scripts that put no spaces between words
 _WORDS_OF_PROSE, _CHARACTERS_OF_PROSE = 8, 16
 _TOOL_KEYS = ("parameters", "input_schema", "function")
@@ -148,7 +149,8 @@ def _media(column: Column) -> Doubt | None:
 def _is_prose(text: str) -> bool:
     """Tell a sentence from a short label, a name, a date or a URL."""
     text = text.strip()
-    if _SENTENCE.search(text[-200:]) or len(text.split(None, _WORDS_OF_PROSE)) >= _WORDS_OF_PROSE:
+    is_long = len(text.split(None, _WORDS_OF_PROSE)) >= _WORDS_OF_PROSE
+    if is_long or _SENTENCE.search(text[-200:]) or _LETTERED.match(text):
         return True
     return not text.isascii() and len(_UNSPACED.findall(text)) >= _CHARACTERS_OF_PROSE
 
@@ -167,12 +169,12 @@ def _content(column: Column) -> Doubt | None:
     advice = f"if it is the prompt, pass --prompt-column {name}" if lacks_prompt else ""
     if cells.holds_turns(value):
         return column.unless_repeated(Doubt(name, "turns", advice=advice))
+    if _is_among(used.get("completion"), value.get("text") if isinstance(value, dict) else value):
+        return _options(column)
     if isinstance(value, dict):  # its keys are judged one by one
         return None
-    reply = used.get("completion")
-    if isinstance(value, list) and len(value) > 1 and isinstance(reply, str) and reply in value:
-        return _options(column)
-    if not any(map(_is_prose, texts_in(value))) or _lays_out_the_record(column):
+    is_a_table = isinstance(first, list) and any(texts_in(first))
+    if not (is_a_table or any(map(_is_prose, texts_in(value)))) or _lays_out_the_record(column):
         return None
     meaning = "context"
     if re.match("sys|developer|instructions", column.words) and "system" not in used:
@@ -182,6 +184,15 @@ def _content(column: Column) -> Doubt | None:
     elif _NAMES_A_REPLY(name.lower()):  # in the prompt, it would give the reply away
         meaning = "ignore"
     return column.unless_repeated(Doubt(name, "text that the prompt lacks", meaning, advice))
+
+
+def _is_among(reply: object, options: object) -> bool:
+    """Say whether a reply is an item of a list, or the letter or the number of one."""
+    if not isinstance(options, list) or len(options) < 2:
+        return False
+    if isinstance(reply, int):
+        return reply in options or (isinstance(options[0], str) and 0 <= reply <= len(options))
+    return isinstance(reply, str) and reply in (*options, *"ABCDEFGHIJ"[: len(options)])
 
 
 def _lays_out_the_record(column: Column) -> bool:
@@ -309,11 +320,12 @@ _NAMES: dict[str, Judge] = {
     rf"(is_)?({_SAYS_BAD}|{_SAYS_GOOD})": _verdict,
     r"(num_)?(prompt|prefix|response|completion)_(len|length|tokens|start)": _prompt_length,
     rf"rejected|(rejected|negative|incorrect|wrong)_{_REPLY}": _rejected_side,
-    r"(.*_)?(options|choices)|endings|choice_list|(op|option_|choice_|ending_)?[a-e]": _options,
-    r"(option|choice|ending)_\d": _options,
+    r"(.*_)?(options|choices)|endings|choice_list|(op)?[a-e]": _options,
+    r"(opt|option|choice|ending)_[a-e\d]|answer_[a-e]": _options,
     r"inputs?": _input,
-    rf"completion|response|answer|output|{'|'.join(MESSAGES)}": _reply_to_a_text,
-    r"role|from": _speaker,
+    r"completion|response|reply|answers?|solution|output|target": _reply_to_a_text,
+    "|".join(MESSAGES): _reply_to_a_text,
+    r"role|from|speaker": _speaker,
     r"(.*_)?template_(kwargs|args|variables)": _variables,
     r"(.*_)?(image|img)s?(_(\d+|url|bytes))?": _image,
     r"pixel_values|input_features|(chosen|rejected)_images?": _other_input,

@@ -42,7 +42,8 @@ _WRAPPER_KEYS = re.compile(
 _CONTENT_KEYS = re.compile(
     "text|content|sentence|caption|messages|conversations?|chat|dialog(ue)?|turns|contents|history"
     "|prompt|completion|instructions?|input|output|response|question|answer|query|problem|solution"
-    "|chosen|rejected|input_ids|article|document|src|tgt|target|system.*|tools",
+    "|chosen|rejected|input_ids|article|document|src|tgt|target|system.*|tools"
+    "|context|persona|definition|.*_(prompt|prefix)",
     re.IGNORECASE,
 )
 _SHARED_KEYS = re.compile("text|system.*", re.IGNORECASE)  # as likely in a wrapper as in a record

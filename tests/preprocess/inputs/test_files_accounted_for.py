@@ -453,6 +453,10 @@ def test_json_under_a_text_suffix_is_refused():
         ("train/0.jsonl", "validation/0.jsonl"),
         ("train-00000-of-00001.jsonl", "set_dev.jsonl"),
         ("wiki.train.md", "wiki.valid.md"),
+        ("trainSet.jsonl", "testSet.jsonl"),
+        ("traindata.jsonl", "devset.jsonl"),
+        ("Training.jsonl", "Evaluation.jsonl"),
+        ("data.jsonl", "TEST.json"),
     ],
 )
 def test_test_data_beside_training_data_is_refused(training, held_out):
@@ -470,9 +474,31 @@ def test_titles_of_texts_are_not_taken_for_splits():
     assert len(read("pages")) == 3
 
 
-def test_a_file_beside_its_compressed_copy_is_refused():
+@pytest.mark.parametrize(
+    ("name", "archive"),
+    [("a.jsonl", "a.zip"), ("a.jsonl", "a.jsonl.zip"), ("c/d/a.jsonl", "c.zip")],
+)
+def test_an_archive_beside_what_was_unpacked_from_it_is_refused(name, archive):
+    write(f"twice/{name}", LINES)
+    with zipfile.ZipFile(f"twice/{archive}", "w") as packed:
+        packed.writestr(name, LINES)
+    with pytest.raises(UsageError, match="read twice") as refusal:
+        build("twice")
+    [both] = re.findall("--include '(.*?)'", str(refusal.value))
+    assert read("twice", include=both) == ROWS * 2
+
+
+@pytest.mark.parametrize("key", ["Definition", "task_prefix"])
+def test_a_task_beside_its_examples_is_not_lost(key):
+    write("task.json", {key: "Translate.", "examples": ROWS})
+    with pytest.raises(DataError, match=f"has {key}, examples"):
+        build("task.json")
+
+
+@pytest.mark.parametrize(("ending", "pack"), [("gz", gzip.compress), ("bak", bytes)])
+def test_a_file_beside_its_copy_is_refused(ending, pack):
     write("twice/a.jsonl", LINES)
-    write("twice/a.jsonl.gz", gzip.compress(LINES.encode()))
+    write(f"twice/a.jsonl.{ending}", pack(LINES.encode()))
     with pytest.raises(UsageError, match="read twice") as refusal:
         build("twice")
     one, both = re.findall("--include '(.*?)'", str(refusal.value))

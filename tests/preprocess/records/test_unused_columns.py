@@ -55,6 +55,16 @@ DOUBTFUL = [
     (QA, {"messages": TWO_REPLIES["messages"]}),
     (QA, {"starter_code": "def f(x):\n  pass"}),
     (QA, {"candidates": ["No", "Yes"]}),
+    (QA | {"answer": "B"}, {"alternatives": ["brick", "pear"]}),
+    (QA | {"answer": "B"}, {"sums": [12, 14]}),
+    (QA | {"answer": 1}, {"picks": ["brick", "pear"]}),
+    (QA, {"mc": "A) brick B) pear"}),
+    (QA, {"answerA": "brick"}),
+    (QA, {"table": {"rows": [["Cork", "high"]]}}),
+    (CHAT, {"sys": "Answer in French."}),
+    (TEXT, {"reply": "Yes"}),
+    (TEXT, {"target": "Yes"}),
+    (TEXT, {"speaker": "user"}),
     (QA, {"labels": [True, False]}),
     (QA, {"meta": {"loss_weight": 0}}),
     (QA, {"meta": '{"train": false}'}),
@@ -350,3 +360,19 @@ def test_turns_written_in_a_text_column_are_not_trained_on_as_text(tmp_path):
     printed = [str(CHAT["messages"])]
     assert "--task text" in refusal(tmp_path / "refused", printed)
     assert text_of(store_of(tmp_path / "t", printed, seq_len=96, task="text")).startswith("[{'")
+
+
+def test_options_with_their_letters_reach_the_prompt_by_the_ready_line(tmp_path):
+    options = {"text": ["brick", "pear"], "label": ["A", "B"]}
+    records = [{"question": "Q?", "alts": options, "answer": "B"}]
+    settings = ready_line(refusal(tmp_path / "refused", records))
+    store = store_of(tmp_path / "s", records, seq_len=256, **settings)
+    assert "A. brick\nB. pear\n" in text_of(store)
+
+
+@pytest.mark.parametrize(("record", "role"), [(CHAT, "messages"), (TEXT, "text")])
+def test_records_that_were_encoded_twice_are_not_trained_on_as_json(tmp_path, record, role):
+    twice = [{"text": json.dumps(record)}]
+    assert f"such as text.{role}," in refusal(tmp_path / "refused", twice)
+    store = store_of(tmp_path / "s", twice, seq_len=64, **{f"{role}_column": f"text.{role}"})
+    assert store.fingerprint == store_of(tmp_path / "once", [record], seq_len=64).fingerprint

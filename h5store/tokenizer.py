@@ -209,7 +209,9 @@ def _codec_of(files: dict[str, bytes]) -> Codec:
             Path(copy, name).write_bytes(data)
         _drop_file_names(Path(copy, "tokenizer_config.json"))
         slow = AutoTokenizer.from_pretrained(copy, trust_remote_code=False)
-    return Codec(lambda texts: [bare_ids(slow, text) for text in texts], slow.decode)
+    return Codec(
+        lambda texts: [bare_ids(slow, t) for t in texts], lambda ids: str(slow.decode(ids))
+    )
 
 
 def _drop_file_names(config: Path) -> None:

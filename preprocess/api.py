@@ -11,11 +11,12 @@ from typing import Any
 
 from numpy.typing import DTypeLike
 
-from h5store.errors import StoreError, UsageError
+from h5store.errors import Error, StoreError, UsageError
 from h5store.format import manifest
 from h5store.interop.token_files.finding import open_token_files
 from h5store.preprocess.documents.from_records import bytes_to_read, recognise_inputs, record_files
 from h5store.preprocess.documents.from_stores import find_stores, stored_documents
+from h5store.preprocess.documents.reuse import Reuse, UnreadableStoreError
 from h5store.preprocess.documents.source import DocumentSource
 from h5store.preprocess.dry_run import preview
 from h5store.preprocess.inputs.finding import find_inputs
@@ -37,7 +38,15 @@ from h5store.urls import is_url, scrubbing
 from h5store.validation import read_yaml
 
 _log = logging.getLogger("h5store")
-_NOT_IN_FILES = {"record_fn", "trust_remote_code", "overwrite", "scheduler", "part", "dry_run"}
+_NOT_IN_FILES = {
+    "record_fn",
+    "trust_remote_code",
+    "overwrite",
+    "reuse",
+    "scheduler",
+    "part",
+    "dry_run",
+}
 
 
 class SummaryWarning(UserWarning):
@@ -51,6 +60,7 @@ def prepare(
     config: Location | Mapping[str, object] | Settings | None = None,
     record_fn: RecordFn | None = None,
     overwrite: bool = False,
+    reuse: Location | None = None,
     progress: bool = True,
     executor: Executor | None = None,
     scheduler: str | None = None,
@@ -71,7 +81,8 @@ def prepare(
     if others are unfinished. `dry_run` prints the first samples, writes nothing and returns None.
 
     A rerun does only the unfinished tasks. A store of other inputs or settings is refused unless
-    `overwrite`, and then stays whole until the new one is.
+    `overwrite`, and then stays whole until the new one is. The documents of files that are
+    unchanged since the store at `reuse`, or the one that is overwritten, are copied from it.
     """
     values = _configured(config)
     configured_inputs, configured_out = values.pop("inputs", None), values.pop("out", None)
@@ -85,7 +96,7 @@ def prepare(
         raise UsageError("Give an executor or a scheduler, not both.")
     options = dict(storage_options or {})
     named = list(inputs) if isinstance(inputs, list | tuple | set) else [inputs]
-    addresses = [name for name in [*named, out, scheduler] if isinstance(name, str)]
+    addresses = [name for name in [*named, out, scheduler, reuse] if isinstance(name, str)]
     with scrubbing(addresses, options), contextlib.ExitStack() as stack:
         folder = folder_at(out or os.devnull, options)
         stores = find_stores(inputs, checked.tokenizer, options)
@@ -113,8 +124,19 @@ def prepare(
             return None
         if share.of > 1 and read_once(source.inputs):
             raise UsageError("With part=, the inputs are read twice. Pass a list, not a generator.")
+        earlier = Reuse(source, folder_at(reuse, options)) if reuse else None
         stack.enter_context(folder.locked(shared=share.of > 1))
-        manifests = build(Run(source, folder, overwrite, progress), share, pool)
+        if overwrite and not reuse and not read_once(source.inputs):
+            with contextlib.suppress(Error):
+                earlier = Reuse(source, folder)
+        try:
+            manifests = build(Run(source, folder, overwrite, progress, earlier), share, pool)
+        except UnreadableStoreError:
+            if reuse:
+                raise
+            _log.info("%s is damaged, so all is tokenized again.", folder.shown)
+            pool = Pool(checked.workers, record_fn, executor)
+            manifests = build(Run(source, folder, overwrite, progress), share, pool)
     if not manifests:
         _log.info("Part %d of %d is done. The last part to end finishes the store.", *share)
         return None
@@ -155,11 +177,13 @@ def _check_record_inputs(settings: Settings) -> None:
             "Bad settings: tokenizer is missing. Only a store as the input needs none. See "
             "`h5store prepare --help`."
         )
-    if settings.where is not None:
-        raise UsageError(
-            "--where chooses among the documents of a store. Prepare these inputs with "
-            "--keep-columns first. Then pass that store here, or load it with dataset.where()."
-        )
+    for name in ("where", "unique", "decontaminate"):
+        if getattr(settings, name) not in (None, False):
+            first = " with --keep-columns" * (name == "where")
+            raise UsageError(
+                f"{flag(name)} chooses among the documents of a store. Prepare these inputs{first} "
+                f"first. Then pass that store here, or load it with dataset.{name}()."
+            )
 
 
 def _check_store_inputs(

@@ -53,6 +53,10 @@ class Settings(ReadOptions):
     """Shuffle the documents of each task, with this seed."""
     where: str | None = None
     """Keep those documents of a store for which this is true."""
+    unique: bool = False
+    """Keep only the first of a store's equal documents."""
+    decontaminate: Listed | None = None
+    """Leave out a store's documents that hold an item of these files: a.jsonl,b.csv."""
     splits: dict[str, float] | None = None
     """One store a split, by content: train=0.99,val=0.01."""
     on_error: Literal["fail", "skip"] = "fail"
@@ -127,6 +131,12 @@ class Settings(ReadOptions):
     @classmethod
     def _path_as_text(cls, given: object) -> object:
         return os.fspath(given) if isinstance(given, os.PathLike) else given
+
+    @field_validator("decontaminate", mode="before")
+    @classmethod
+    def _paths_as_text(cls, given: object) -> object:
+        listed = [given] if isinstance(given, os.PathLike) else given
+        return list(map(cls._path_as_text, listed)) if isinstance(listed, list | tuple) else given
 
     @field_validator("class_names", mode="before")
     @classmethod

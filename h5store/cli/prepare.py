@@ -32,6 +32,9 @@ def command(
         str | None, typer.Option(metavar="FILE", help="A YAML file of settings. Flags win.")
     ] = None,
     overwrite: Overwrite = False,
+    reuse: Annotated[
+        str | None, typer.Option(metavar="DIR", help="Copy unchanged files from an earlier store.")
+    ] = None,
     record_fn: Annotated[
         str | None, typer.Option(metavar="FILE.py:NAME", help="A function that reshapes records.")
     ] = None,
@@ -60,6 +63,7 @@ def command(
         config=config,
         record_fn=function,
         overwrite=overwrite,
+        reuse=reuse,
         progress=progress,
         scheduler=scheduler,
         part=part,

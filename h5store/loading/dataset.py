@@ -50,7 +50,7 @@ class BaseDataset(Batched):
     """
 
     _split_type = Split
-    # What `decontaminate` left out: each document's `origin`, its `item` and the `item_origin`.
+    # What `decontaminate` left out: each one's `index` in `store`, `origin`, `item`, `item_origin`
     contaminated: Sequence[Json] = ()
 
     def __init__(

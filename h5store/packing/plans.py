@@ -127,7 +127,8 @@ def _chunks(documents: Counts, lengths: Indices, width: int) -> tuple[Counts, Co
 def rows_by_shard(shard_tokens: Iterable[int], width: int) -> Indices:
     """Count the rows that start in each shard, where all tokens lie end to end."""
     firsts = -(-np.cumsum([0, *shard_tokens]) // width)
-    return np.diff(firsts)
+    counts: Indices = np.diff(firsts)
+    return counts
 
 
 def compact(values: Indices) -> Counts:

@@ -77,7 +77,8 @@ def publish(folder: Folder, made: Manifest, overwrite: bool) -> Manifest:
         hashed = xxhash.xxh3_64_hexdigest(data)
         name = f"inputs-{hashed}.json"
         folder.write(name, data)
-        made = made.model_copy(update={"inputs": (), "files": made.files | {name: hashed}})
+        # It comes first, since the accounts for --reuse have a name of the same form.
+        made = made.model_copy(update={"inputs": (), "files": {name: hashed} | made.files})
     with _turn(folder, manifest.dump(made)) as turn:
         old = None if overwrite else read_manifest(folder)
         if old and old.fingerprint != made.fingerprint:

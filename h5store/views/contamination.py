@@ -118,7 +118,8 @@ def decontaminate(view: View, items: Sequence[Item]) -> tuple[View, list[Json]]:
 
     left_out, matched = kept([name, key_of(view)], view.store.tokens, work)
     report: list[Json] = [
-        {"origin": view.store.origin(row), "item": items[item].text, "item_origin": items[item][1:]}
+        {"index": row, "origin": view.store.origin(row)}
+        | {"item": items[item].text, "item_origin": items[item][1:]}
         for row, item in zip(view.rows(left_out).tolist(), matched.tolist(), strict=True)
     ]
     examples = "".join(f"\n  {one['origin']} holds {one['item']!r:.100}" for one in report[:_SHOWN])

@@ -1,12 +1,13 @@
 """Records as a source of documents. The first ones decide how all are rendered and tokenized."""
 
+import importlib.metadata
 import os
 from bisect import bisect_right
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
-from itertools import chain
+from itertools import chain, zip_longest
 from typing import cast
 
 import xxhash
@@ -21,7 +22,9 @@ from h5store.packing.losses import Stats
 from h5store.preprocess import chat
 from h5store.preprocess.documents import kept_columns
 from h5store.preprocess.documents.kept_columns import ColumnKeeper, KeptColumn
+from h5store.preprocess.documents.reuse import copied_blocks
 from h5store.preprocess.documents.source import (
+    REVISION,
     Account,
     Block,
     Covered,
@@ -66,6 +69,7 @@ from h5store.validation import suggest
 _BLOCK_CHARACTERS = 1 << 20
 _BLOCK_EXAMPLES = 1 << 16
 _BLOCK_CELLS = 1 << 22  # in a block's rows, where each example takes one
+_FEW_PIECES, _SMALL_PIECE = 64, 1 << 16  # a block for each of many smaller ones would be slow
 FILTERED = "left out by the record function"
 _KEY_VERSION = 2  # with another number, every cache is made again
 _RECORDS_SEARCHED = 10_000  # for a column that the first records lack
@@ -216,17 +220,40 @@ class RecordReader(TaskReader):
         line += self._lines_before(number) - self._starts[number]
         return f"{self._pieces[number].name}, line {line}"
 
-    def records(self) -> Iterator[Reshaped]:
-        for number, covered in enumerate(self.covered):
-            piece, before = self._pieces[number], self._starts[-1]
+    def blocks(self) -> Iterator[Block]:
+        """Pieces are counted one by one where they can be reused, unless they are many and tiny."""
+        numbers, size = range(len(self._pieces)), sum(piece.size for piece in self._pieces)
+        if not self._source.reuse_key or len(numbers) > _FEW_PIECES + size // _SMALL_PIECE:
+            yield from self._tokenized(numbers)
+            return
+        for number, covered, copy in zip_longest(numbers, self.covered, self._task.copies):
+            self.tally = covered.stats = {}
+            if copy and self._is_unchanged(number, *copy.expected):
+                yield from copied_blocks(self._source, copy, self._starts[-1])
+                covered.lines, covered.copied = len(copy.lines), True
+                self._starts.append(self._starts[-1] + covered.lines)
+            else:
+                yield from self._tokenized([number])
+
+    def _is_unchanged(self, number: int, file_hash: str, dependencies: str) -> bool:
+        covered = self.covered[number]
+        if file_hash not in ("", digest([covered.digest])):
+            return False
+        if self._source.depends_on:
+            deque(self._source.results(self._task, number, covered), maxlen=0)
+        return covered.dependencies == dependencies
+
+    def _records(self, numbers: Iterable[int]) -> Iterator[Reshaped]:
+        for number in numbers:
+            piece, covered, before = self._pieces[number], self.covered[number], self._starts[-1]
             results = self._source.results(self._task, number, covered)
             yield from ((before + line, result) for line, result in results) if before else results
             self._starts.append(before + covered.lines)
             if piece.local and piece.digest() != covered.digest:
                 raise changed_while_read(piece.name)
 
-    def blocks(self) -> Iterator[Block]:
-        """Yield each block once it is full, and at the end all the others.
+    def _tokenized(self, numbers: Iterable[int]) -> Iterator[Block]:
+        """Yield each block of some pieces once it is full, and at the end all the others.
 
         Records that give no example are accounted for in the first split.
         """
@@ -235,7 +262,7 @@ class RecordReader(TaskReader):
         split_of = SplitChooser(source.settings.splits) if source.settings.splits else None
         text_column = None if self._keeper else columns.text_column
         holds_control = self._context.encoder.holds_control
-        for line, record in self.records():
+        for line, record in self._records(numbers):
             notes = None
             if text_column is not None and type(record) is dict:
                 text = record.get(text_column)
@@ -372,7 +399,10 @@ def record_files(
         "record_fn": record_fn and identify(record_fn, first),
     }
     depends_on = "an image file" if images else ""
+    in_order = settings.seq_len is None and settings.shuffle is None and not settings.limit
+    code = REVISION, importlib.metadata.version("h5store"), settings.fast_tokenizer, repr(kept)
     return RecordFiles(
+        reuse_key=digest(code) if in_order and all(column.type for column in kept) else "",
         settings=settings,
         schema=schema,
         fit=fit,

@@ -6,8 +6,8 @@ import os
 import re
 import tempfile
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
@@ -15,7 +15,7 @@ from typing import cast
 
 import numpy as np
 
-from h5store.core.conditions import Condition
+from h5store.core.conditions import Condition, Mask
 from h5store.core.samples import START, Column, Fields, Samples, Tokens, unify_columns
 from h5store.core.schema import ColumnInfo, Schema, layout_of
 from h5store.display.text import counted
@@ -34,6 +34,7 @@ from h5store.preprocess.documents.source import (
     Block,
     Covered,
     DocumentSource,
+    Rejected,
     SplitChooser,
     Task,
     TaskReader,
@@ -43,19 +44,27 @@ from h5store.preprocess.documents.source import (
     with_fit,
 )
 from h5store.preprocess.documents.tokenizing import fit_documents, rules_for
+from h5store.preprocess.inputs.benchmarks import read_items
 from h5store.preprocess.inputs.input import StorageOptions
+from h5store.preprocess.records.examples import Dropped
 from h5store.preprocess.settings import Settings, flag
 from h5store.preprocess.tokenize import tokenizer as tokenizers
 from h5store.source import Source, TokenSource, documents_of
 from h5store.storage.locations import folder_at
 from h5store.urls import is_url
 from h5store.validation import suggest
+from h5store.views.contamination import decontaminate
+from h5store.views.contents import unique
 from h5store.views.joined import record_differences
+from h5store.views.view import View
+from h5store.views.where import filtered
 
-NOT_CHOSEN = "left out by --where"
+NOT_CHOSEN, REPEATED = "left out by --where", "a copy of an earlier document"
+CONTAMINATED = "contaminated"
 _FOR_STORES = {
     *("where", "shuffle", "splits", "keep_columns", "compress", "workers", "on_error"),
     *("seq_len", "packing", "overlong", "target_seq_len", "compact", "tokenizer"),
+    *("unique", "decontaminate"),
 }
 _LINES_IN_A_ROW_STORE = 2**32  # a shard of rows keeps lines in 32 bits
 _SIGNATURE = re.compile(rb'\s*\{\s*"format":\s*"h5store"')
@@ -77,6 +86,9 @@ class StorePiece:
     stop: int
     tokens: int
     lines_before: int  # in the files that the earlier stores came from
+    # By a document's place in the piece:
+    repeated: Mask | None = None
+    contaminated: Mapping[int, str] = field(default_factory=dict)  # the item that it holds
 
     def digest(self) -> str:
         """What the stores hold is part of the source's identity, so only the place is needed."""
@@ -90,13 +102,22 @@ class StoredDocuments(DocumentSource):
     kept: tuple[str, ...]
     left_out: tuple[str, ...]  # columns that rows cannot hold
     condition: Condition | None
+    # By a document's number in all the stores:
+    repeated: Mask | None = field(metadata=AT_HOME)
+    contaminated: Mapping[int, str] = field(metadata=AT_HOME)
 
     def tasks(self) -> Iterator[Task]:
         """A task a shard keeps the cuts, and so the fingerprint of a plain copy."""
         most = -1 if self.settings.shuffle is None else _SHUFFLED_TOKENS
         pieces: list[StorePiece] = []
-        number = tokens = 0
+        number = tokens = stop = 0
+        numbers = np.array(list(self.contaminated), np.int64)
         for piece in _pieces(self.stores):
+            if self.repeated is not None:
+                first, stop = stop, stop + piece.stop - piece.first
+                own = numbers[slice(*numbers.searchsorted([first, stop]))].tolist()
+                items = {document - first: self.contaminated[document] for document in own}
+                piece = replace(piece, repeated=self.repeated[first:stop], contaminated=items)
             if pieces and tokens + piece.tokens > most:
                 yield Task(number, pieces)
                 number, pieces, tokens = number + 1, [], 0
@@ -155,6 +176,9 @@ class _StoreReader(TaskReader):
             columns = store.read(numbers, Fields(tokens=False, columns=infos)).columns
             chosen, others = self._choose(columns, store.lengths(numbers))
             yield others
+            if piece.repeated is not None:
+                chosen, others = self._clean(piece, numbers, chosen)
+                yield others
             for read, documents in read_documents(store, numbers[chosen], marks, kept):
                 lines = documents.marks["line"] if store.inputs else read + 1
                 documents.marks["line"] = lines + piece.lines_before
@@ -171,6 +195,20 @@ class _StoreReader(TaskReader):
             chosen &= lengths > 0
         stats.counts["records"] = int((~chosen).sum())
         return np.flatnonzero(chosen), Block(source.splits[0], stats, [])
+
+    def _clean(self, piece: StorePiece, numbers: Indices, chosen: Indices) -> tuple[Indices, Block]:
+        """Do as `_choose`, for --unique and --decontaminate."""
+        assert piece.repeated is not None
+        places, rejected = numbers[chosen] - piece.first, Rejected()
+        repeated, contaminated = piece.repeated[places], np.isin(places, [*piece.contaminated])
+        for place in places[contaminated].tolist():
+            document = piece.first + place
+            [line] = piece.store.origins(document, document + 1).lines.tolist() or [document + 1]
+            error = Dropped(piece.contaminated[place], CONTAMINATED)
+            rejected.append((piece.lines_before + line, error))
+        count = int(repeated.sum())
+        stats = Stats(Counter(records=count + len(rejected)), Counter({REPEATED: count}))
+        return chosen[~(repeated | contaminated)], Block(self._source.splits[0], stats, rejected)
 
     def _by_split(self, documents: Samples) -> Iterator[Block]:
         """A document's ids pick its split. Neighbours from one line, as turns are, share one."""
@@ -290,10 +328,13 @@ def stored_documents(settings: Settings, stores: Sequence[Source]) -> StoredDocu
     if condition:  # an expression that compares the wrong types fails before any task starts
         nulls = {name: Column.nulls(info, 0) for name, info in columns.items()}
         condition.test(nulls, np.zeros(0, np.int64))
+    repeated, contaminated = _unwanted(settings, stores)
     identity = deciding_settings(settings) | {
         "tokenizer": schema.tokenizer and schema.tokenizer.fingerprint,
         "input_store": digest(list(map(_content_digest, stores))),
     }
+    if settings.decontaminate:  # its files may be edited or moved
+        identity["decontaminate"] = digest(list(contaminated))
     kind = "store" if any(store.manifest for store in stores) else "token file"
     return StoredDocuments(
         settings=settings,
@@ -310,7 +351,28 @@ def stored_documents(settings: Settings, stores: Sequence[Source]) -> StoredDocu
         kept=kept,
         left_out=left_out,
         condition=condition,
+        repeated=repeated,
+        contaminated=contaminated,
     )
+
+
+def _unwanted(settings: Settings, stores: Sequence[Source]) -> tuple[Mask | None, dict[int, str]]:
+    """Find the copies and the contaminated among the documents that --where keeps."""
+    if not (settings.unique or settings.decontaminate):
+        return None, {}
+    view = View.beside([View(store) for store in stores])
+    repeated, contaminated = np.zeros(view.size, bool), {}
+    if settings.where is not None:
+        view = view.picked(filtered(view, settings.where))
+    if settings.unique:
+        view, repeated[:] = view.picked(unique(view)), True
+        for _, documents in view.steps():
+            repeated[documents] = False
+    if settings.decontaminate:
+        for found in decontaminate(view, read_items(settings.decontaminate))[1]:
+            message = "it holds {}, line {}: ".format(*found["item_origin"])
+            contaminated[found["index"]] = f"{message}{found['item']!r:.200}"
+    return repeated, contaminated
 
 
 def _document_schema(store: Source) -> Schema:

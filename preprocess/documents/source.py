@@ -4,6 +4,7 @@ A source's identity names its receipts and `text_loader`'s caches, and finished 
 by it. So a new setting must change nothing for those who do not use it.
 """
 
+import json
 from abc import ABC, abstractmethod
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -26,7 +27,11 @@ from h5store.preprocess.inputs.input import Input, Notice
 from h5store.preprocess.records.examples import Dropped, UnclearKey, located
 from h5store.preprocess.records.record_fn import canonical
 from h5store.preprocess.settings import Settings
+from h5store.source import Source
 
+# Raise this when some input gives other shards than before. Finished tasks of an unfinished job
+# are then done again, and no older store is reused, so that no store is half corrected.
+REVISION = 2
 _ERRORS_SOUGHT, _ERRORS_SHOWN = 1000, 10
 # These decide how the work is done, and change no shard.
 _HOW_NOT_WHAT = {"workers", "on_error", "fast_tokenizer", "streaming"}
@@ -48,10 +53,22 @@ class TaskPiece(Protocol):
     def digest(self) -> str: ...
 
 
+class Copy(NamedTuple):
+    """Where an earlier job's stores hold what comes of a piece."""
+
+    stores: Mapping[str, Source]  # by split, as are the counts and the records left out
+    lines: range  # from 0, among those stores' inputs
+    stats: Mapping[str, Stats]
+    rejected: Mapping[str, Sequence[tuple[int, RecordError]]]
+    expected: tuple[str, str]  # the hashes of its file and dependencies, unless they were compared
+
+
 class Task(NamedTuple):
     number: int
     pieces: Sequence[TaskPiece]  # one part of an input, or several inputs whole
     lines_before: int = 0  # that part, where they have been counted
+    copies: Sequence[Copy | None] = ()  # for each piece, if a store is reused
+    reused: str = ""  # names that store
 
 
 class Covered(BaseModel):
@@ -62,6 +79,8 @@ class Covered(BaseModel):
     lines: int = 0
     dependencies: str = ""  # a hash of its image files, and of a record function's results
     notices: list[Notice] = []  # what reading it left out
+    stats: dict[str, Stats] | None = None  # by split, if it was counted by itself
+    copied: bool = False
 
 
 class Account(NamedTuple):
@@ -103,6 +122,7 @@ class DocumentSource(ABC):
     tokenizer_files: Callable[[], dict[str, bytes]] = field(metadata=AT_HOME)  # by name in a store
     inputs: Sequence[Input] = field(default=(), metadata=AT_HOME)  # files and records
     depends_on: str = ""  # what can change its shards while its inputs and settings stay the same
+    reuse_key: str = ""  # what else a store must share to be reused. Empty if none can be.
     needs_little_python: bool = True  # numpy or the tokenizer does the work, so threads will do
 
     def __getstate__(self) -> dict[str, object]:
@@ -112,6 +132,11 @@ class DocumentSource(ABC):
     def splits(self) -> list[str]:
         """The names of the stores in the folder. The folder itself has the empty name."""
         return list(self.settings.splits or [""])
+
+    @property
+    def recorded_identity(self) -> dict[str, object]:
+        """The identity as it is when it is read back."""
+        return dict(json.loads(json.dumps(self.identity)))
 
     @abstractmethod
     def tasks(self) -> Iterator[Task]: ...
@@ -139,6 +164,7 @@ class TaskReader(ABC):
         self.covered = source.cover(task)  # the pass fills in the rest
         self.engine = ""  # that tokenizes
         self.new_types: dict[str, tuple[str, int]] = {}  # see `ColumnKeeper`
+        self.tally: dict[str, Stats] = {}  # the counts since the reader last replaced this
         self._skips = source.settings.on_error == "skip"
         self._bad: Rejected = []
 
@@ -162,12 +188,13 @@ class TaskReader(ABC):
         stats = {split: Stats() for split in sinks}
 
         def account(split: str, counted: Stats, rejected: Rejected) -> None:
-            stats[split].add(counted)
             for line, error in rejected:
                 if self._may_leave_out(line, error):
-                    stats[split].counts["bad_records"] += not isinstance(error, Dropped)
-                    stats[split].dropped[error.reason] += 1
+                    counted.counts["bad_records"] += not isinstance(error, Dropped)
+                    counted.dropped[error.reason] += 1
                     leave_out(split, line, error)
+            stats[split].add(counted)
+            self.tally.setdefault(split, Stats()).add(counted)
 
         for block in self.blocks():
             account(block.split, block.stats, block.rejected)

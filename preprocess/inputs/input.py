@@ -223,6 +223,7 @@ class Section:
     origin: int  # where the file's first section starts
     schema: bytes = field(default=b"", repr=False)  # Arrow's, in formats that have rows, not lines
     row_groups: range | None = None  # Parquet's
+    rows: int = 0  # in those, where a footer says
 
 
 @dataclass(frozen=True)

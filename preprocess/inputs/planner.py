@@ -12,6 +12,7 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
+import numpy as np
 import orjson
 import xxhash
 
@@ -53,6 +54,11 @@ class FilePiece:
         return self.section.size if self.section else self.file.size
 
     @property
+    def start(self) -> int:
+        """Tells it from the file's other pieces, and is 0 for the first."""
+        return self.section.start - self.section.origin if self.section else 0
+
+    @property
     def local(self) -> bool:
         return self.file.filesystem is None
 
@@ -85,10 +91,20 @@ class FilePiece:
             return 0
         before = replace(section, start=section.origin, end=section.start)
         if section.row_groups:
-            before = replace(before, row_groups=range(section.row_groups.start))
-            return Reading(self._read(before, Notices()), Notices()).count_lines()
+            before = replace(before, row_groups=range(section.row_groups.start), rows=0)
+        return replace(self, section=before).count_lines()
+
+    def count_lines(self) -> int:
+        """Count a section's lines the quickest way. One that no line break ends is not counted."""
+        section = self.section
+        assert section
+        if section.row_groups:
+            return section.rows or self.read().count_lines()
         with opened(self.file) as raw:
-            return sum(chunk.count(b"\n") for chunk in section_chunks(self.file, raw, before))
+            chunks = (
+                np.frombuffer(one, np.uint8) for one in section_chunks(self.file, raw, section)
+            )
+            return sum(int(np.count_nonzero(chunk == ord("\n"))) for chunk in chunks)
 
 
 @dataclass
@@ -118,6 +134,11 @@ class RecordsPiece:
 
     def lines_before(self) -> int:
         return self.before
+
+    def count_lines(self) -> int:
+        return self.lines
+
+    start = property(lines_before)
 
 
 Piece = FilePiece | RecordsPiece
@@ -202,7 +223,18 @@ def _weight(input: Input) -> int:
     return input.size
 
 
-def _pieces(index: int, input: Input, total: int, target: int) -> Iterable[Piece]:
+def total_weight(inputs: Sequence[Input]) -> int:
+    return sum(map(_weight, inputs))
+
+
+def _task_weight(total: int) -> int:
+    """The count and the size of tasks both grow as the square root: 75 MB makes 17 of 4 MB."""
+    return MB if total <= MB else min(math.isqrt(total * MB) // 2, _MAX_TASK)
+
+
+def pieces_of(index: int, input: Input, total: int) -> Iterable[Piece]:
+    """Cut one input, as a job does whose inputs have this `total_weight`."""
+    target = _task_weight(total)
     if input.rows is not None:
         return _read_ahead(index, input, None)
     if _weight(input) <= target:
@@ -253,10 +285,9 @@ def _bundled(pieces: Iterable[Piece], target: int) -> Iterator[list[Piece]]:
 
 def plan(inputs: Sequence[Input], options: ReadOptions) -> Iterator[list[Piece]]:
     """Yield tasks in input order: one part of a big input, or several small inputs whole."""
-    total = sum(map(_weight, inputs))
-    # The count and the size of tasks both grow as the square root: 75 MB makes 17 of 4 MB.
-    target = MB if total <= MB else min(math.isqrt(total * MB) // 2, _MAX_TASK)
+    total = total_weight(inputs)
+    target = _task_weight(total)
     if options.limit:
         return _bundled(_first_records(inputs, options.limit), target)
-    by_input = (_pieces(index, input, total, target) for index, input in enumerate(inputs))
+    by_input = (pieces_of(index, input, total) for index, input in enumerate(inputs))
     return _bundled((piece for pieces in by_input for piece in pieces), target)

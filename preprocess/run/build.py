@@ -15,6 +15,7 @@ from h5store.format import manifest
 from h5store.format.manifest import Manifest
 from h5store.hashing import digest
 from h5store.packing.losses import Stats
+from h5store.preprocess.documents.reuse import dump_accounts
 from h5store.preprocess.documents.source import changes, recorded_settings
 from h5store.preprocess.inputs.input import Input, few
 from h5store.preprocess.inputs.reading import read_once
@@ -219,18 +220,27 @@ def _finish(run: Run, done: list[Receipt]) -> Manifests:
         if not stats[split].counts["rows"]:
             raise _nothing_kept(run, split, stats[split], next(results.rejected(split), None))
     results.check_types()
-    tokenizer_files = source.tokenizer_files()
-    hashes = {name: xxhash.xxh3_64_hexdigest(data) for name, data in tokenizer_files.items()}
+    side_files = dict(source.tokenizer_files())
+    about = {}
+    if source.reuse_key:
+        accounts = dump_accounts(source, results.pieces)
+        about["accounts"] = f"inputs-{xxhash.xxh3_64_hexdigest(accounts)}.json"
+        side_files[about["accounts"]] = accounts
+    if run.reuse:
+        copied = {piece.input for piece in results.pieces if piece.copied}
+        _log.info("Reused the documents of %d of %d files.", len(copied), len(source.inputs))
+    hashes = {name: xxhash.xxh3_64_hexdigest(data) for name, data in side_files.items()}
     account = source.account(results.pieces, ", ".join(sorted({one.engine for one in done})))
     # The types that each task found, in all splits, so that the splits agree.
     columns = [info for one in done for output in one.outputs.values() for info in output.columns]
     manifests = {}
     for split in source.splits:
         folder = run.folder / split
-        for name, data in tokenizer_files.items():
+        for name, data in side_files.items():
             folder.write(name, data)
         warnings = stats[split].warnings(source.fit, flags=True) | account.warnings
-        summary = account.about | stats[split].summary() | {"warnings": list(warnings.values())}
+        summary = account.about | about | stats[split].summary()
+        summary["warnings"] = list(warnings.values())
         if warnings:
             summary["warning_codes"] = list(warnings)
         if account.notes:

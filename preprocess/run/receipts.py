@@ -11,13 +11,11 @@ from h5store.core.schema import ColumnInfo
 from h5store.format.manifest import Shard
 from h5store.hashing import digest
 from h5store.packing.losses import Stats
+from h5store.preprocess.documents.reuse import Reuse
 from h5store.preprocess.documents.source import Covered, DocumentSource
 from h5store.storage.folder import WORK, Folder
 
 CLAIM = f"{WORK}/claim.json"
-# Raise this when some input gives other shards than before. Finished tasks of an unfinished job
-# are then done again, so that no store is half corrected.
-REVISION = 2
 M = TypeVar("M", bound=BaseModel)
 
 
@@ -44,6 +42,7 @@ class Receipt(BaseModel):
     outputs: dict[str, Output]  # by split
     engine: str
     revision: int = 0
+    reused: str = ""  # names the store, since a cut file is copied by all its tasks or by none
     # The type and first line of each kept column that was all nulls in the job's first records.
     new_types: dict[str, tuple[str, int]] = {}
 
@@ -64,11 +63,11 @@ class Run:
     folder: Folder
     overwrite: bool
     progress: bool
+    reuse: Reuse | None = None
 
     @property
     def claim(self) -> Claim:
-        identity = json.loads(json.dumps(self.source.identity))  # as it is when it is read back
-        return Claim(identity=identity, inputs=list(self.source.names))
+        return Claim(identity=self.source.recorded_identity, inputs=list(self.source.names))
 
     def holds_claim(self, or_nobody: bool = False) -> bool:
         claim = read(self.folder, CLAIM, Claim)

@@ -17,7 +17,7 @@ from h5store.errors import Error, RecordError
 from h5store.hashing import digest
 from h5store.preprocess.documents.from_records import changed_while_read
 from h5store.preprocess.documents.sinks import shard_sink
-from h5store.preprocess.documents.source import Covered, DocumentSource, Task
+from h5store.preprocess.documents.source import REVISION, Covered, DocumentSource, Task
 from h5store.preprocess.inputs.input import Input
 from h5store.preprocess.inputs.streams import out_of_memory
 from h5store.preprocess.run import receipts
@@ -54,7 +54,9 @@ class FinishedTasks:
         if not self.has(task):
             return None
         receipt = receipts.read(self._run.folder, receipts.receipt_name(self._key, task), Receipt)
-        if not receipt or receipt.revision != receipts.REVISION:
+        if not receipt or receipt.revision != REVISION:
+            return None
+        if receipt.reused != (self._run.reuse.name if self._run.reuse else ""):
             return None
         if receipt.outputs.keys() != self._sizes.keys():
             return None
@@ -92,6 +94,7 @@ def run_tasks(run: Run, part: Part, pool: Pool) -> tuple[list[Receipt], int]:
             size = sum(piece.size for piece in task.pieces)
             submitted += size
             pool.expect(max(source.size // part.of, submitted), source.needs_little_python)
+            task = run.reuse.with_copies(task) if run.reuse else task
             future = pool.submit(run_task, source, run.folder, task, finished.get(task.number))
             waiting.append((task.pieces[0].name, size, future))
         while waiting:
@@ -144,7 +147,8 @@ def run_task(
             pieces=reader.covered,
             outputs=outputs,
             engine=reader.engine,
-            revision=receipts.REVISION,
+            revision=REVISION,
+            reused=task.reused,
             new_types=reader.new_types,
         )
 

@@ -259,7 +259,11 @@ def split_parquet(file: Input, raw: BinaryIO, target: int) -> list[Section] | No
             starts.append(column.dictionary_page_offset or column.data_page_offset)
             ends.append(starts[-1] + column.total_compressed_size)
         spans.append((min(starts), max(ends)))
-    return _sections(file, spans, parquet.schema_arrow, target)
+    sections = _sections(file, spans, parquet.schema_arrow, target)
+    return sections and [
+        replace(one, rows=sum(parquet.metadata.row_group(n).num_rows for n in one.row_groups or ()))
+        for one in sections
+    ]
 
 
 def split_arrow(file: Input, raw: BinaryIO, target: int) -> list[Section] | None:

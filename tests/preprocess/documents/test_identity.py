@@ -9,7 +9,7 @@ from faults import FAST, corpus, stamps
 import h5store
 from h5store.preprocess import Settings, prepare
 from h5store.preprocess.documents.source import changes, deciding_settings
-from h5store.preprocess.run import receipts
+from h5store.preprocess.run import scheduler
 
 pytestmark = pytest.mark.filterwarnings("ignore::h5store.preprocess.api.SummaryWarning")
 
@@ -40,6 +40,6 @@ def test_unfinished_tasks_of_another_revision_are_done_again(tmp_path, monkeypat
     source, out = corpus(tmp_path / "corpus.jsonl"), tmp_path / "out"
     prepare(source, out, part="0/3", **FAST)
     before = {path: stamp for path, stamp in stamps(out).items() if path.suffix == ".receipt"}
-    monkeypatch.setattr(receipts, "REVISION", receipts.REVISION + revised)
+    monkeypatch.setattr(scheduler, "REVISION", scheduler.REVISION + revised)
     prepare(source, out, part="0/3", **FAST)
     assert len(before) == 1 and (before.items() <= stamps(out).items()) != revised

@@ -14,7 +14,7 @@ from benchmarks.measuring import Failure, Run
 SECTIONS = (
     *("load", "workers", "cold", "resume", "shards", "mixture", "modelzoo", "memory", "disk"),
     *("prepare", "chat", "encoders", "scale", "large", "documents", "documents_scale", "tokens"),
-    *("bucket", "styles", "chat_loading", "balance", "machines"),
+    *("bucket", "styles", "chat_loading", "scan", "balance", "machines"),
 )
 
 

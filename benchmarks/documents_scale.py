@@ -76,18 +76,18 @@ def filtered(folder, kind):
     return {"seconds": seconds}
 
 
-def _new_store(out):
+def new_store(out):
     from h5store.core.schema import TEXT, Schema, TokenizerInfo
-    from h5store.shards.writer import new_store
+    from h5store.shards import writer
     from h5store.storage.folder import Folder
 
     tokenizer = TokenizerInfo(name="counting", fingerprint="", vocab_size=_VOCABULARY, pad_id=0)
     fields = TEXT.fields("uint16", [1])
     schema = Schema(layout="text", fields=fields, tokenizer=tokenizer, unit="documents")
-    return new_store(Folder(str(out)), schema, False)
+    return writer.new_store(Folder(str(out)), schema, False)
 
 
-def _documents(lengths, columns):
+def counting(lengths, columns):
     """Make documents whose tokens count upwards, so that any row can be checked."""
     from h5store.core.samples import TARGET, Column, Samples, Tokens
 
@@ -100,8 +100,8 @@ def _one_shard(out, writes):
     """64 writes make a shard as large as shards get."""
     random = np.random.default_rng(0)
     cuts = random.choice(_WRITE_TOKENS - 1, _WRITE_TOKENS // _MEAN_LENGTH, replace=False) + 1
-    documents = _documents(np.diff(np.sort(cuts), prepend=0, append=_WRITE_TOKENS), {})
-    with _new_store(out) as writer:
+    documents = counting(np.diff(np.sort(cuts), prepend=0, append=_WRITE_TOKENS), {})
+    with new_store(out) as writer:
         for _ in range(writes):
             writer.write(documents)
 
@@ -115,10 +115,10 @@ def _values(count):
 
 def _with_columns(out, count):
     lengths, scores, languages = _values(count)
-    with _new_store(out) as writer:
+    with new_store(out) as writer:
         for first in range(0, count, _WRITE_DOCUMENTS):
             part = slice(first, first + _WRITE_DOCUMENTS)
             urls = [f"https://example.org/pages/{number}" for number in range(count)[part]]
             columns = {"score": scores[part], "language": _LANGUAGES[languages[part]]}
-            writer.write(_documents(lengths[part], columns | {"url": np.array(urls, object)}))
+            writer.write(counting(lengths[part], columns | {"url": np.array(urls, object)}))
             writer.flush()  # `prepare` too ends a shard with each task

@@ -21,7 +21,7 @@ from h5store.preprocess.documents.from_records import (
     RecordReader,
     record_files,
 )
-from h5store.preprocess.documents.source import Task
+from h5store.preprocess.documents.source import Block, Task
 from h5store.preprocess.documents.tokenizing import Outcome, rules_for
 from h5store.preprocess.inputs.input import Input, Numbered, Record, Rows
 from h5store.preprocess.inputs.reading import records
@@ -131,7 +131,10 @@ class _SampleReader(RecordReader):
     def block_examples(self) -> int:
         return self._sink.fewest_documents()
 
-    def records(self) -> Iterator[Numbered]:
+    def blocks(self) -> Iterator[Block]:
+        return self.tokenized(self._numbered())
+
+    def _numbered(self) -> Iterator[Numbered]:
         for place, record in self._sampled:
             self._places.append(place)
             yield len(self._places) - 1, record

@@ -224,7 +224,7 @@ class RecordReader(TaskReader):
         """Pieces are counted one by one where they can be reused, unless they are many and tiny."""
         numbers, size = range(len(self._pieces)), sum(piece.size for piece in self._pieces)
         if not self._source.reuse_key or len(numbers) > _FEW_PIECES + size // _SMALL_PIECE:
-            yield from self._tokenized(numbers)
+            yield from self.tokenized(self._records(numbers))
             return
         for number, covered, copy in zip_longest(numbers, self.covered, self._task.copies):
             self.tally = covered.stats = {}
@@ -233,7 +233,7 @@ class RecordReader(TaskReader):
                 covered.lines, covered.copied = len(copy.lines), True
                 self._starts.append(self._starts[-1] + covered.lines)
             else:
-                yield from self._tokenized([number])
+                yield from self.tokenized(self._records([number]))
 
     def _is_unchanged(self, number: int, file_hash: str, dependencies: str) -> bool:
         covered = self.covered[number]
@@ -252,8 +252,8 @@ class RecordReader(TaskReader):
             if piece.local and piece.digest() != covered.digest:
                 raise changed_while_read(piece.name)
 
-    def _tokenized(self, numbers: Iterable[int]) -> Iterator[Block]:
-        """Yield each block of some pieces once it is full, and at the end all the others.
+    def tokenized(self, records: Iterable[Reshaped]) -> Iterator[Block]:
+        """Yield each block of some records once it is full, and at the end all the others.
 
         Records that give no example are accounted for in the first split.
         """
@@ -262,7 +262,7 @@ class RecordReader(TaskReader):
         split_of = SplitChooser(source.settings.splits) if source.settings.splits else None
         text_column = None if self._keeper else columns.text_column
         holds_control = self._context.encoder.holds_control
-        for line, record in self._records(numbers):
+        for line, record in records:
             notes = None
             if text_column is not None and type(record) is dict:
                 text = record.get(text_column)

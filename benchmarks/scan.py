@@ -1,4 +1,4 @@
-"""A corpus that changes: reuse, copies, decontamination, and plans that are kept. All in CPU time."""
+"""A corpus that changes: reuse, copies, decontamination and kept plans, all in CPU time."""
 
 import json
 import multiprocessing

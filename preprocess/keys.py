@@ -35,6 +35,10 @@ _METADATA_WORD = re.compile(
     "|hash|model|steps?|epoch|run"
 ).fullmatch
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[^\W\d_A-Z]+|\d+")
+_SENTENCE = re.compile(r"(\s[a-z]\S*( \S+)?|(\s\S+){3})\.$|[?!。？！]$|\S\s*\n\s*\S")
+_LETTERED = re.compile(r"\(?A[.):] .+ \(?B[.):] ", re.IGNORECASE)  # options in one line
+_UNSPACED = re.compile(r"[\u0e00-\u0eff\u3040-\u9fff]")  # scripts that put no spaces between words
+_WORDS_OF_PROSE, _CHARACTERS_OF_PROSE = 8, 16
 
 
 def folded(name: object) -> str:
@@ -66,6 +70,15 @@ def is_empty(value: object) -> bool:
     if isinstance(value, list | tuple):
         return all(map(is_empty, value))
     return value is None
+
+
+def is_prose(text: str) -> bool:
+    """Tell a sentence from a short label, a name, a date or a URL."""
+    text = text.strip()
+    is_long = len(text.split(None, _WORDS_OF_PROSE)) >= _WORDS_OF_PROSE
+    if is_long or _SENTENCE.search(text[-200:]) or _LETTERED.match(text):
+        return True
+    return not text.isascii() and len(_UNSPACED.findall(text)) >= _CHARACTERS_OF_PROSE
 
 
 @dataclass(frozen=True)

@@ -26,7 +26,26 @@ def shared_record(view: View) -> str:
         held = held_samples(store, (rows for _, rows in view.steps()))
         if sum(int(mask.sum()) for mask in held.values()) < view.size:
             return f"This view of {store.path} holds a document twice"
+    if _stores_overlap(view):
+        return f"A record lies in more than one of the stores of {store.path}"
     return next(filter(None, map(_shared_line, store.leaves)), "")
+
+
+def _stores_overlap(view: View) -> bool:
+    """Say whether a view has a record in two stores that were made from the same file."""
+    leaves = {leaf.fingerprint: leaf for leaf in view.store.leaves}
+    files = [file for leaf in leaves.values() for file in set(file_hashes(leaf))]
+    if len(set(files)) == len(files):
+        return False
+    held = held_samples(view.store, (rows for _, rows in view.steps()))
+    seen: dict[str, Mask] = {}
+    for name, leaf in leaves.items():
+        for file, shares in held_lines(leaf, [np.flatnonzero(held[name])]).items():
+            lines = seen.setdefault(file, np.zeros(len(shares), bool))
+            if shares[lines].any():
+                return True
+            lines |= shares > 0
+    return False
 
 
 def held_samples(source: Source, each: Iterable[Indices]) -> dict[str, Mask]:

@@ -348,7 +348,7 @@ def _check_turns(turns: list[Message], render: Callable[[list[Message]], str]) -
         for key in [key for key in turn if key not in _KNOWN_KEYS]:
             matters = turn_keys.may_be_content(key, turn[key]) and not _repeats_the_turn(turn, key)
             if matters and is_unread(number, {}, key):
-                what = f"a key of a {turn['role']} turn: {key!r} may hold something that matters"
+                what = f"a key of one {turn['role']} turn: {key!r} may hold something that matters"
                 advice = f"Pass --key-meanings {key}=context or --key-meanings {key}=reasoning"
                 raise _dropped(what, advice, key)
 

@@ -6,7 +6,15 @@ from functools import lru_cache
 
 from h5store.errors import RecordError
 from h5store.preprocess.chat.turns import Message, as_list, as_text, malformed, parse_json
-from h5store.preprocess.keys import KeyRules, folded, is_empty, mark_advice, names_a_mark, words
+from h5store.preprocess.keys import (
+    KeyRules,
+    folded,
+    is_empty,
+    is_prose,
+    mark_advice,
+    names_a_mark,
+    words,
+)
 
 # The tools that define these read them on assistant turns only.
 _WEIGHTS = ("weight", "loss", "loss_weight", "loss_scale")
@@ -20,7 +28,7 @@ _VERDICT_WORD = re.compile(
     "label|target|keep|drop|use|include|active|enabled|good|bad|(in)?correct|wrong|valid|chosen"
     "|reject(ed)?|preferred|accepted|desirable|positive|negative|sft|(fine)?tune|grad(ient)?|kto"
     "|backprop|predict|frozen|freeze|hide|hidden|omit|discard|only|history|shot|demo|masking"
-    "|supervision"
+    "|supervision|approved|flagged"
 ).fullmatch
 _YES, _NO = ("1", "1.0", "true", "yes"), ("0", "0.0", "false", "no")
 _GOOD, _BAD = ("good", "correct", "thumbs_up"), ("bad", "incorrect", "wrong", "thumbs_down")
@@ -33,9 +41,8 @@ _CONTENT = re.compile(
     "(^|_)((context|doc|document|passage|tool|function|call|result|observation|thought|instruction"
     "|input|output|response)s?|evidence|knowledge|options|choices|think(ing)?|reasoning|rationale"
     "|cot|plan|system|repl(y|ies)|answer|parts|chosen|rejected|kwargs)"
-    "(_(texts?|contents?|details|list|json|message))*$"
+    "(_(texts?|contents?|details|blocks|list|json|message))*$"
 ).search
-_WORDS_OF_PROSE = 8  # under any name; a label, a date or an address has fewer
 _MEANINGS = ("train", "skip", "reasoning", "context", "options")  # the others are for columns
 
 CONTEXT = "\0context"  # collects the keys that `--key-meanings` makes part of a turn's text
@@ -148,8 +155,8 @@ def may_be_content(key: str, value: object) -> bool:
         return value == "analysis"  # gpt-oss's name for reasoning
     if not isinstance(value, str | list | tuple | dict) or is_empty(value):
         return False
-    is_prose = isinstance(value, str) and value.count(" ") >= _WORDS_OF_PROSE
-    return is_prose or _CONTENT(_snake_case(key)) is not None
+    texts = [text for text in as_list(value) if isinstance(text, str)]
+    return any(map(is_prose, texts)) or _CONTENT(_snake_case(key)) is not None
 
 
 def unsupported_media(name: str) -> RecordError:

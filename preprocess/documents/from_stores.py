@@ -521,6 +521,11 @@ def _parts(store: Source) -> list[Source]:
 def _check_usable(store: Source) -> None:
     if not layout_of(store.schema).sequences:
         raise UsageError(f"{store.path} holds no token documents, so prepare cannot read it.")
+    if store.blank:
+        raise UsageError(
+            f"without() only blanks the documents of {store.path} while they are loaded. To erase "
+            "them, pass the store's path with where=, or prepare its source files without them."
+        )
     concat = store.manifest and store.schema.packing == "concat"
     if not concat and store.width is not None:
         raise UsageError(

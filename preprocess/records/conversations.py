@@ -252,12 +252,21 @@ def reply_turns(values: Values, role: str, context: Context) -> list[Message]:
     text, prompt = string(values, role), values.get("prompt", values.get("instruction"))
     if isinstance(prompt, str) and is_laid_out(prompt):
         text = text.removeprefix(" ")  # the space after a transcript's `Assistant:`
-    if context.single_bos_eos and context.encoder.holds_control(text):  # the template ends it
-        text = without_bos_eos(Text(text), context.encoder.tokenizer, adds_eos=True).text
     turn = _turn("assistant", text)
+    if context.encoder.holds_control(text):
+        turn = _without_eos(turn, context)
     if values.get("reasoning"):
         turn["reasoning_content"] = string(values, "reasoning")
     return _normalized(turn, context)
+
+
+def _without_eos(turn: Message, context: Context) -> Message:
+    """The template ends a reply, so one that spells its own EOS would end twice."""
+    is_plain = turn["role"] == "assistant" and isinstance(turn["content"], str)
+    if not (context.single_bos_eos and is_plain and chat.without_annotations([turn]) == [turn]):
+        return turn
+    bare = without_bos_eos(Text(turn["content"]), context.encoder.tokenizer, adds_eos=True)
+    return turn | {"content": bare.text}
 
 
 def joined_turns(
@@ -361,7 +370,9 @@ def template_inputs(
     guarded = context.encoder.guarded
     if any(extras):
         extras = chat.Extras(guarded(extras[0]), guarded(extras[1]), guarded(extras[2]))
-    return context.template, guarded(turns), extras
+    if context.encoder.holds_control(turns):
+        turns = guarded([_without_eos(turn, context) for turn in turns])
+    return context.template, turns, extras
 
 
 def with_image_parts(turns: list[Message], context: Context) -> list[Message]:

@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -40,7 +40,7 @@ _FOR_CHATS = ("chat_template", "template_variables", "assistant_header", "end_of
 _TEXT_ROLES = ("text", "pair", "prompt", "instruction", "completion", "chosen", "rejected")
 _TURN_START = re.compile(r"\W*(system|user|human|assistant|inst|start_of_turn)(?![a-z])", re.I)
 _IMAGE_TAG = re.compile(r"image|img|vision|row_\d", re.I)
-_MANY = 10  # records, among the first, whose special tokens are no accident
+_MANY = 10  # so many special tokens in the first records are no accident
 
 Source = str | dict[str, str]  # a template's Jinja text, or several by name
 
@@ -425,17 +425,16 @@ def refuse_meant_tokens(
     where: str,
 ) -> None:
     """Stop if the first records seem to spell special tokens on purpose."""
-    if settings.special_as_text is not None or columns.are_chats(first):
+    if settings.special_as_text is not None:
         return
-    usual = {tokenizer.bos, tokenizer.spelled(tokenizer.around_text.eos)}
-    if not columns.all_targets:
-        usual.update(working_tags(tokenizer, images))
-    unusual = any_of(tokenizer.controls.keys() - usual)
+    are_chats = columns.are_chats(first)
+    tags = working_tags(tokenizer, images) if are_chats or not columns.all_targets else ()
+    unusual = any_of(tokenizer.controls.keys() - tags)
     records = list(map(columns.present, first))
-    bare = (without_bos_eos(Text(" ".join(_texts(one))), tokenizer, True) for one in records)
-    if _are_rendered(records, tokenizer):
+    counts = [_count_within(unusual, values, tokenizer) for values in records]
+    if not are_chats and _are_rendered(records, tokenizer):
         cause = "look already rendered with a chat template"
-    elif sum(unusual.search(one.text) is not None for one in bare) >= max(_MANY, len(first) / 2):
+    elif sum(counts) >= _MANY and 2 * counts.count(0) <= len(counts):
         cause = "mostly spell special tokens"
     else:
         return
@@ -443,6 +442,14 @@ def refuse_meant_tokens(
         f"The first records of {where} {cause}. Pass --no-special-as-text to make those tokens of "
         "their text, or --special-as-text to keep it as text."
     )
+
+
+def _count_within(token: re.Pattern[str], values: Values, tokenizer: Tokenizer) -> int:
+    """Count the first few matches in a record's texts, less the BOS and EOS around each."""
+    spoken = [cells.from_json_text(values.get(role)) for role in (*_TEXT_ROLES, "messages")]
+    bare = (without_bos_eos(Text(text), tokenizer, True).text for text in cells.texts_in(spoken))
+    matches = (token.finditer(text.lstrip().removeprefix(tokenizer.bos)) for text in bare)
+    return len(list(islice(chain.from_iterable(matches), _MANY)))
 
 
 def _texts(values: Values) -> list[str]:

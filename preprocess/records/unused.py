@@ -23,10 +23,6 @@ _PLAIN_TASKS = ("text", "caption")
 _DEEPEST = 4  # keys within objects
 _IMAGE = re.compile(r"\.(jpe?g|png|webp|gif|bmp|tiff?)$", re.IGNORECASE)
 _RECORDING = re.compile(r"\.(wav|mp3|flac|ogg|opus|m4a|aac|mp4|avi|mov|mkv|webm)$", re.IGNORECASE)
-_SENTENCE = re.compile(r"(\s[a-z]\S*( \S+)?|(\s\S+){3})\.$|[?!。？！]$|\S\s*\n\s*\S")
-_LETTERED = re.compile(r"\(?A[.):] .+ \(?B[.):] ", re.IGNORECASE)  # options in one line
-_UNSPACED = re.compile(r"[\u0e00-\u0eff\u3040-\u9fff]")  # scripts that put no spaces between words
-_WORDS_OF_PROSE, _CHARACTERS_OF_PROSE = 8, 16
 _TOOL_KEYS = ("parameters", "input_schema", "function")
 # Most metadata: an id, a date or a URL, or a label of a few words. No file, bool or sentence.
 _PLAIN = re.compile(r"(?ai)(?!true|false)([\w:+-]+|https?://\S+\w|[a-z][\w-]*( [\w-]+){1,3})")
@@ -146,15 +142,6 @@ def _media(column: Column) -> Doubt | None:
     return _image(column) if _IMAGE.search(path[-8:]) else None
 
 
-def _is_prose(text: str) -> bool:
-    """Tell a sentence from a short label, a name, a date or a URL."""
-    text = text.strip()
-    is_long = len(text.split(None, _WORDS_OF_PROSE)) >= _WORDS_OF_PROSE
-    if is_long or _SENTENCE.search(text[-200:]) or _LETTERED.match(text):
-        return True
-    return not text.isascii() and len(_UNSPACED.findall(text)) >= _CHARACTERS_OF_PROSE
-
-
 def _content(column: Column) -> Doubt | None:
     """Notice tools, turns, options and prose."""
     name, value, used = column.name, column.value, column.used
@@ -174,7 +161,7 @@ def _content(column: Column) -> Doubt | None:
     if isinstance(value, dict):  # its keys are judged one by one
         return None
     is_a_table = isinstance(first, list) and any(texts_in(first))
-    if not (is_a_table or any(map(_is_prose, texts_in(value)))) or _lays_out_the_record(column):
+    if not (is_a_table or any(map(keys.is_prose, texts_in(value)))) or _lays_out_the_record(column):
         return None
     meaning = "context"
     if re.match("sys|developer|instructions", column.words) and "system" not in used:

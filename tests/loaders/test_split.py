@@ -10,6 +10,7 @@ from made import GPT2, numbers, store_of
 
 import h5store
 from h5store.loaders import HDF5Dataset, Mixture, ResumableSampler, Split
+from h5store.preprocess import prepare
 
 RATIOS = {"train": 0.8, "val": 0.2}
 HEAD = "format: h5store-split\nversion: 1\nsize: 10\nfingerprint: ''\n"
@@ -142,7 +143,9 @@ def test_samples_that_share_a_record_are_split_only_when_that_is_asked_for(tmp_p
     docs = HDF5Dataset(store_of(tmp_path / "docs", texts, seq_len=None))
     turns = [{"role": role, "content": "Hi"} for role in ("user", "assistant") * 2]
     settings = {"seq_len": None, "per_turn": True, "chat_template": "plain", "tokenizer": GPT2}
+    long = HDF5Dataset(prepare(docs.store, tmp_path / "long", where="tokens > 14"))
     for dataset, reason in [
+        (docs + long, "more than one of the stores"),
         (docs.pack(16), "cut documents"),
         (docs.pack(8, "best-fit")[2:], "cut documents"),
         (HDF5Dataset(store_of(tmp_path / "rows", texts)), "cut documents"),
@@ -157,7 +160,7 @@ def test_samples_that_share_a_record_are_split_only_when_that_is_asked_for(tmp_p
             dataset.split(halves)
         dataset.split(halves, by="sample").save(tmp_path / "split.yaml")
         assert sum(map(len, Split.load(tmp_path / "split.yaml", dataset).values())) == len(dataset)
-    for dataset in (docs, docs[:5] + docs[5:], docs.pack(32, "best-fit")):
+    for dataset in (docs, docs[:5] + docs[5:], docs[:10] + long, docs.pack(32, "best-fit")):
         parts = dataset.split(halves).values()
         lines = [line for part in parts for n in range(len(part)) for _, line in part.origin(n)]
         assert sorted(lines) == list(range(1, 21))

@@ -136,7 +136,14 @@ def test_a_users_turn_is_a_target_by_a_flag_and_not_by_a_weight(prepared):
 
 @pytest.mark.parametrize(
     "keys",
-    [{"mask": 0}, {"keep": False}, {"is_correct": "no"}, {"label": 0}, {"meta": {"train": False}}],
+    [
+        {"mask": 0},
+        {"keep": False},
+        {"is_correct": "no"},
+        {"label": 0},
+        {"meta": {"train": False}},
+        {"approved": False},
+    ],
 )
 def test_a_key_that_may_be_a_mark_stops_the_run_and_the_advice_works(prepared, keys):
     with pytest.raises(DataError, match=f"line 1: turn 2: the key '{next(iter(keys))}") as error:
@@ -185,6 +192,19 @@ def test_content_that_would_not_reach_the_model_is_refused_and_the_advice_works(
     with pytest.raises(DataError, match="'rationale'") as error:
         prepared(turns)
     assert trained(prepared(turns, **advised(error)[1])) == [" <think>\nMaps.\n</think>\n\nLima.$"]
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"snippets": ["Lima lies on the coast."]},
+        {"材料": "利马是秘鲁的首都也是全国最大的城市和港口"},
+        {"thinking_blocks": [{"type": "thinking", "thinking": "Maps."}]},
+    ],
+)
+def test_content_in_a_list_or_another_script_is_not_lost_either(prepared, keys):
+    with pytest.raises(DataError, match=f"'{next(iter(keys))}' may hold something"):
+        prepared([ASK, reply("Lima.", **keys)])
 
 
 def test_content_that_the_template_reads_is_accepted(prepared):

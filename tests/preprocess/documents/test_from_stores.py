@@ -138,6 +138,7 @@ def test_other_inputs_are_refused_with_what_to_do(store, source, tmp_path):
     for inputs, out, options, said in [
         (store.path, store.path, {"overwrite": True}, "is an input and an output"),
         ([source, store.path], tmp_path / "out", {}, "is a store and .* is not"),
+        (Dataset(store).without("id == 1").store, tmp_path / "out", {}, "only blanks"),
         (padded.path, tmp_path / "out", {}, "holds finished rows"),
         (source, tmp_path / "out", {"tokenizer": "bytes", "where": "id"}, "--keep-columns first"),
     ]:

@@ -112,6 +112,28 @@ def test_first_records_that_mean_their_tokens_stop_the_run_until_told(prepared, 
     assert sum(i in special for i in documents(prepared(records, special_as_text=True))[0]) == 1
 
 
+@pytest.mark.parametrize(
+    ("records", "token"),
+    [
+        ([f"A story.\n{END}\n" * 20], END),
+        ([f"One.{END}Two."] * 12, END),
+        ([{"messages": chat("Go.", "<reponame>tea")}] * 12, "<reponame>"),
+    ],
+)
+def test_separators_and_tags_that_most_records_spell_stop_the_run(prepared, records, token):
+    with pytest.raises(UsageError, match="mostly spell special tokens"):
+        prepared(records)
+    ids = documents(prepared(records, special_as_text=False))[0]
+    assert pretrained(SMOLLM).convert_tokens_to_ids(token) in ids[:-1]
+
+
+def test_a_reply_that_spells_its_end_has_one(prepared):
+    store = prepared([{"messages": chat("Q", f"A{END}") * 2}] * 12)
+    assert (
+        documents(store)[0] == pretrained(SMOLLM).apply_chat_template(chat("Q", "A") * 2).input_ids
+    )
+
+
 def test_one_late_rendered_page_is_text(prepared):
     store = prepared(["plain"] * 1100 + [f"<|im_start|>user\nQ{END} said the page."], seq_len=32)
     assert documents(store)[-1].count(pretrained(SMOLLM).eos_token_id) == 1

@@ -10,7 +10,7 @@ FOLDERS = {"h5store": "h5store", "preprocess": "h5store.preprocess", "loaders": 
 # A package may import only those of earlier lines.
 LAYERS = [
     ["errors", "hashing"],
-    ["urls"],
+    ["urls", "file_names"],
     ["validation"],
     ["core"],
     ["format"],

@@ -8,6 +8,7 @@ from fnmatch import fnmatchcase
 from typing import BinaryIO
 
 from h5store.errors import UsageError
+from h5store.file_names import HELD_OUT, TRAINING, words_of
 from h5store.preprocess.inputs.formats import text
 from h5store.preprocess.inputs.formats.registry import FORMATS, PLAIN_TEXT
 from h5store.preprocess.inputs.input import Input, ReadOptions
@@ -49,9 +50,6 @@ _NOT_DATA = [
     (_BOOKKEEPING, "Left out as checksums or bookkeeping", ""),
     (_IMAGE, IMAGES, ""),
 ]
-_HELD_OUT = {"test", "testing", "val", "valid", "validation", "dev", "eval", "evaluation"}
-_HELD_OUT |= {"heldout", "holdout"}
-_TRAINING = {"train", "training"}
 
 
 def suffix_of(name: str) -> str:
@@ -192,19 +190,19 @@ def refuse_held_out_files(files: list[Input]) -> None:
     if len(files) < 2 or any(suffix_of(f.name) in CODE_SUFFIXES for f in files):
         return
     start = os.path.commonprefix([file.name for file in files]).rfind("/") + 1
-    words = [_words(file.name[start:]) for file in files]
+    words = [words_of(file.name[start:]) for file in files]
     # The names of the training files, with None in place of that word.
-    training = {_without(name, _TRAINING) for name in words if _TRAINING.intersection(name)}
+    training = {_without(name, TRAINING) for name in words if TRAINING.intersection(name)}
     held_out = {}
     for file, name in zip(files, words, strict=True):
-        split = next((word for word in name if word in _HELD_OUT), None)
-        if not split or _TRAINING.intersection(name):
+        split = next((word for word in name if word in HELD_OUT), None)
+        if not split or TRAINING.intersection(name):
             continue
         # In the title of a text, the word may mean something else.
         is_a_table_of_it = _has_columns(file) and (training or name[0] == split)
-        if is_a_table_of_it or _without(name, _HELD_OUT) in training:
+        if is_a_table_of_it or _without(name, HELD_OUT) in training:
             held_out[file.name] = split
-    named = _words(" ".join(files[0].options.include or ()))
+    named = words_of(" ".join(files[0].options.include or ()))
     unasked = [name for name, split in held_out.items() if split not in named]
     if unasked and len(held_out) < len(files):
         other = next(file.name for file in files if file.name not in held_out)
@@ -222,12 +220,6 @@ def _pattern_for(word: str, path: str) -> str:
     """Return what --include takes for the word as this path spells it, or else for the path."""
     spelled = re.search(word, path, re.IGNORECASE)
     return f"*{spelled[0]}*" if spelled else path
-
-
-def _words(name: str) -> list[str]:
-    """Find `test` in `my_test`, `myTest`, `testset` and `testdata` alike."""
-    words = re.findall("[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)
-    return [re.sub(r"\B(set|data)$", "", word.lower()) for word in words]
 
 
 def _without(words: list[str], left_out: set[str]) -> tuple[str | None, ...]:

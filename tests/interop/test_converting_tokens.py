@@ -229,9 +229,19 @@ def test_ctrl_c_says_how_to_go_on(run, tmp_path, monkeypatch):
     assert (status, "Run the same command again" in said) == (130, True)
 
 
-def test_a_folder_with_validation_tokens_is_not_imported_whole(tmp_path):
-    raw(tmp_path / "train.bin"), raw(tmp_path / "val.bin")
-    with pytest.raises(UsageError, match="would mix them"):
+@pytest.mark.parametrize(
+    ("ids", "other", "said"),
+    [
+        ("train.bin", "val.bin", "would mix them"),
+        ("shard0.bin", "devSet.bin", "would mix them"),
+        ("input_ids.npy", "labels.npy", "labels.npy is no file of token ids"),
+    ],
+)
+def test_a_folder_with_validation_tokens_or_labels_is_not_imported_whole(
+    tmp_path, ids, other, said
+):
+    raw(tmp_path / ids), raw(tmp_path / other)
+    with pytest.raises(UsageError, match=said):
         import_tokens(tmp_path, tmp_path / "out", dtype="uint16", eos_id=EOS)
 
 

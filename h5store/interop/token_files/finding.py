@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from h5store.errors import StoreError, UsageError
+from h5store.file_names import HELD_OUT, TRAINING, words_of
 from h5store.interop.token_files import datatrove, megatron, olmo
 from h5store.interop.token_files.flat import NO_EOS, EosIndex, open_flat
 from h5store.interop.token_files.store import TokenFileStore
@@ -24,6 +25,7 @@ _NOT_IDS = (
     *(".json", ".jsonl", ".csv", ".tsv", ".txt", ".md", ".yaml", ".py", ".log"),
     *(".parquet", ".arrow", ".pkl", ".pt", ".safetensors", ".h5", ".tar"),
 )
+_BESIDE_IDS = re.compile(r"(^|/)(labels|[a-z]+_mask|position_ids|lengths|offsets)[-_\d]*\.\w+$")
 _BESIDE_DATATROVE = re.compile(r"(?<=\.ds)\.(index|loss|metadata)$")
 
 
@@ -106,7 +108,7 @@ def _check_flat(path: str, eos_id: int | None) -> None:
     suffix = os.path.splitext(path)[1].lower()
     if suffix in _COMPRESSED:
         raise UsageError(f"{path} is compressed. If it holds token ids, unpack it first.")
-    if suffix in _NOT_IDS:
+    if suffix in _NOT_IDS or _BESIDE_IDS.search(path):
         raise UsageError(
             f"{path} is no file of token ids, by its name. Name only the token files. For text, "
             "use prepare."
@@ -167,9 +169,9 @@ def _check_folder(folder: str, files: list[str]) -> None:
 
 def _refuse_mixed_splits(folder: str, files: list[str]) -> None:
     """nanoGPT and llm.c keep the validation tokens beside those for training."""
-    words = {file: set(re.split(r"[^a-z]+", os.path.basename(file).lower())) for file in files}
-    training = [file for file in files if "train" in words[file]]
-    held_out = [file for file in files if words[file] & {"val", "valid", "validation", "test"}]
+    words = {file: set(words_of(os.path.basename(file))) for file in files}
+    held_out = [file for file in files if words[file] & HELD_OUT and not words[file] & TRAINING]
+    training = sorted(set(files).difference(held_out))
     if training and held_out:
         raise UsageError(
             f"{folder} holds both {training[0]} and {held_out[0]}, and one store would mix them. "

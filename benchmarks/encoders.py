@@ -1,28 +1,72 @@
-"""Preparing text with the tokenizers that fastokens does not take, as a process with 2 workers."""
+"""WordPiece and Unigram: tokenizing alone, and preparing as a process with 2 workers."""
 
 import functools
 import itertools
+import json
+import os
 import shutil
+import time
 
 import numpy as np
 
 from benchmarks import corpus, prepare, report, stores, system
 from benchmarks.corpus import SEQ_LEN
 
+# Each with its target against transformers' batch call.
 _TOKENIZERS = {
-    "BERT": "google-bert/bert-base-uncased",
-    "T5": "google-t5/t5-small",
-    "XLM-R": "FacebookAI/xlm-roberta-base",
+    "BERT": ("google-bert/bert-base-uncased", 10),
+    "T5": ("google-t5/t5-small", 4),
+    "XLM-R": ("FacebookAI/xlm-roberta-base", 4),
 }
+_ONLY_IDS = {"return_attention_mask": False, "return_token_type_ids": False}
 
 
 def measure(run):
     first = corpus.paths(corpus.text(run))[0]
     inputs = run.made("inputs/half", lambda folder: shutil.copy(first, folder))
-    for label, name in _TOKENIZERS.items():
+    size = f"{system.size(inputs) / 1e6:.0f} MB"
+    for label, (name, target) in _TOKENIZERS.items():
+        results = _tokenizing(run, inputs, label, name)
+        title = f"Tokenize {size} with {label}, CPU time"
+        yield from report.against(title, "s", results, "cpu_seconds", {"transformers": target})
         results = _race(run, inputs, label, name)
-        title = f"Prepare {system.size(inputs) / 1e6:.0f} MB of JSONL with {label}"
+        title = f"Prepare {size} of JSONL with {label}"
         yield from report.against(title, "s", results, "process_seconds", {"datasets": 1.2})
+
+
+def _tokenizing(run, inputs, label, name):
+    tokenizer = corpus.tokenizer(run, name)
+
+    def timed(tool):
+        return run.call(tool, tokenize, tool, inputs, tokenizer)
+
+    return report.agreed(run.compare(f"tokenize-{label}", ["h5store", "transformers"], timed))
+
+
+def tokenize(tool, inputs, tokenizer):
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"  # threads only add to the CPU time
+    encode = {"h5store": _by_h5store, "transformers": _by_transformers}[tool](_loaded(tokenizer))
+    seconds, arrays = 0, []
+    with open(corpus.paths(inputs)[0], "rb") as file:
+        while lines := file.readlines(1 << 20):
+            texts = [json.loads(line)["text"] for line in lines]
+            start = time.process_time()
+            sequences = encode(texts)
+            seconds += time.process_time() - start
+            arrays.append(np.concatenate([np.asarray(ids, np.uint32) for ids in sequences]))
+    return {"cpu_seconds": seconds} | prepare.digest(arrays)
+
+
+def _by_h5store(loaded):
+    from h5store.preprocess.tokenize.encoding import Encoder, Text
+    from h5store.preprocess.tokenize.tokenizer import describe
+
+    encoder = Encoder(describe(loaded, ""), fast=True, as_text=False)
+    return lambda texts: [encoder.encode(list(map(Text, texts))).tokens.ids]
+
+
+def _by_transformers(loaded):
+    return lambda texts: loaded(texts, add_special_tokens=False, **_ONLY_IDS)["input_ids"]
 
 
 def _race(run, inputs, label, name):
@@ -54,8 +98,7 @@ def datasets(inputs, tokenizer, out):
     dtype = "uint16" if len(_loaded(tokenizer)) <= 1 << 16 else "uint32"
 
     def rows(batch):
-        only_ids = {"return_attention_mask": False, "return_token_type_ids": False}
-        documents = _loaded(tokenizer)(batch["text"], **only_ids)["input_ids"]
+        documents = _loaded(tokenizer)(batch["text"], **_ONLY_IDS)["input_ids"]
         ids = np.fromiter(itertools.chain.from_iterable(documents), dtype)
         return {"input_ids": np.split(ids, range(SEQ_LEN, len(ids), SEQ_LEN))}
 

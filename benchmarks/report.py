@@ -18,13 +18,14 @@ _LABELS = {
     "litdata": "LitData",
     "grain": "Grain",
     "datasets": "HF datasets",
+    "transformers": "transformers' batch call",
     "mosaic": "Mosaic Streaming",
     "memmap": "bare memmap",
     "memmap_random": "memmap, MADV_RANDOM",
     "h5py": "h5py, virtual dataset",
 }
 _REFERENCES = "memmap", "memmap_random", "megatron_narrow"  # shown, but no library as advised
-_OURS = "h5store torch numpy h5py transformers tokenizers fastokens"
+_OURS = "h5store torch numpy h5py transformers tokenizers fastokens tokie"
 _THEIRS = "megatron-core litdata grain datasets torchdata mosaicml-streaming datatrove"
 _HEADER = "Measurement", "Unit", "h5store", "Against", "Its value", "Ratio", "Target", "Result"
 

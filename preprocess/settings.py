@@ -64,7 +64,7 @@ class Settings(ReadOptions):
     workers: int | None = Field(default=None, ge=1)
     """Tasks at once. Default: cores."""
     fast_tokenizer: bool = True
-    """Use fastokens wherever it gives transformers' ids."""
+    """Use fastokens or tokie wherever it gives transformers' ids."""
     eos_token: str | None = Field(default=None, min_length=1)
     """The token that ends a text. Default: the model's."""
     single_bos_eos: bool = True

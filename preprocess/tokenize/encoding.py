@@ -23,8 +23,8 @@ from h5store.preprocess.tokenize.engines import (
     replace_sequences,
 )
 from h5store.preprocess.tokenize.fast_bpe import FastBpeEngine
+from h5store.preprocess.tokenize.fast_words import FastWordsEngine
 from h5store.preprocess.tokenize.tokenizer import Tokenizer
-from h5store.preprocess.tokenize.word_cache import WordCacheEngine
 from h5store.tokenizer import BYTES
 
 _CHUNK = 1 << 20  # characters; `tokenizers` takes over 100 bytes of memory for each
@@ -202,10 +202,8 @@ def _build(tokenizer: Tokenizer, fast: bool, as_text: bool) -> Engine:
     if not isinstance(reference, TokenizersEngine):
         reference = TokenizersEngine(tokenizer, as_text, rules)
         _built[tokenizer.rules, False, as_text] = reference
-    if not fast:
-        return reference
-    candidates = [FastBpeEngine] if rules["model"]["type"] == "BPE" else []
-    for candidate in (*candidates, WordCacheEngine):
+    if fast:
+        candidate = FastBpeEngine if rules["model"]["type"] == "BPE" else FastWordsEngine
         with contextlib.suppress(FastMismatch):
             return candidate(reference, rules)
     return reference

@@ -1,7 +1,8 @@
 """The reference libraries that turn text into ids. None of them adds special tokens."""
 
+import contextlib
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import chain
 from typing import Any
 
@@ -15,10 +16,22 @@ from h5store.tokenizer import BYTES, BYTES_EOS, BYTES_EOS_TEXT
 
 Spans = Sequence[tuple[int, int]]
 TokenizerJson = dict[str, Any]  # a parsed tokenizer.json, or an object within it
+SPACE = "\u2581"  # how SentencePiece writes a space
 
 
 class FastMismatch(Exception):
     """A fast engine failed, or gave other ids than `tokenizers`."""
+
+
+@contextlib.contextmanager
+def panics_as_mismatch() -> Iterator[None]:
+    """Around a fast library, which may be missing, refuse the rules, or fail on a text."""
+    try:
+        yield
+    except (KeyboardInterrupt, SystemExit):
+        raise
+    except BaseException as error:  # a panic in Rust is no Exception
+        raise FastMismatch from error
 
 
 class Engine:
@@ -130,16 +143,18 @@ class FastEngine(Engine):
         self.reference = reference
 
     def check(self, texts: list[str]) -> None:
-        fast, slow = self.encode(texts), self.reference.encode(texts)
-        if not (np.array_equal(fast.ids, slow.ids) and np.array_equal(fast.lengths, slow.lengths)):
+        if not self._agrees(texts, self.encode(texts)):
             raise FastMismatch
+
+    def _agrees(self, texts: list[str], fast: Tokens) -> bool:
+        slow = self.reference.encode(texts)
+        return np.array_equal(fast.ids, slow.ids) and np.array_equal(fast.lengths, slow.lengths)
 
     def locate(self, text: str, ids: Ids, spans: Spans) -> Spans:
         return self.reference.locate(text, ids, spans)
 
-    def _redo(self, texts: list[str], tokens: Tokens, is_hard: Callable[[int], bool]) -> Tokens:
+    def _redo(self, texts: list[str], tokens: Tokens, hard: list[int]) -> Tokens:
         """Replace the ids of the hard texts, chosen by number, with the reference's."""
-        hard = list(filter(is_hard, range(len(texts))))
         if not hard:
             return tokens
         return replace_sequences(tokens, hard, self.reference.encode([texts[n] for n in hard]))

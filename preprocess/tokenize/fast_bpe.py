@@ -16,19 +16,20 @@ from h5store.core.samples import TARGET, Tokens
 from h5store.errors import RecordError
 from h5store.hashing import Indices
 from h5store.preprocess.tokenize.engines import (
+    SPACE,
     FastEngine,
     FastMismatch,
     Spans,
     TokenizerJson,
     TokenizersEngine,
     normalizers_of,
+    panics_as_mismatch,
 )
 from h5store.tokenizer import PROBE
 
 # For `(?i:'s)`, the regular expressions of `tokenizers` take the long s as an s. fastokens' do not.
 _LONG_S = "\u017f"
 _TOKENS_PROBED, _OVERLAPS_PROBED = 300, 20_000
-SPACE = "\u2581"  # how SentencePiece writes a space
 SPACE_TO_SYMBOL: TokenizerJson = {"type": "Replace", "pattern": {"String": " "}, "content": SPACE}
 _NFC = {"type": "NFC"}
 _BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
@@ -48,12 +49,10 @@ class FastBpeEngine(FastEngine):
             source = orjson.dumps(_without_metaspace(rules)).decode()
             if metaspace["prepend_scheme"] == "first":
                 self._no_space_before = (" ", SPACE, *(token["content"] for token in added))
-        try:
+        with panics_as_mismatch():
             import fastokens
 
             self._fast = fastokens.Tokenizer.from_json_str(source)
-        except (ImportError, ValueError, TypeError) as error:  # no wheel, or not a plain BPE
-            raise FastMismatch from error
         self._sizes = _token_sizes(rules, self.tokenizer.info.vocab_size)
         self.check([*PROBE, *_added_token_probes(added)])
 
@@ -63,14 +62,10 @@ class FastBpeEngine(FastEngine):
             given = [
                 " " + text if text and not text.startswith(openings) else text for text in texts
             ]
-        try:
+        with panics_as_mismatch():
             ids, offsets = self._fast.encode_batch_flat(given, False, False)
-        except (KeyboardInterrupt, SystemExit):
-            raise
-        except BaseException as error:  # a panic in Rust is no Exception
-            raise FastMismatch from error
         tokens = Tokens.of(np.frombuffer(ids, np.uint32), np.diff(np.frombuffer(offsets, np.int64)))
-        return self._redo(texts, tokens, lambda number: _LONG_S in texts[number])
+        return self._redo(texts, tokens, [n for n, text in enumerate(texts) if _LONG_S in text])
 
     def mark_targets(
         self, texts: list[str], spans: Sequence[Spans], tokens: Tokens

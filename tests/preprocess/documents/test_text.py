@@ -37,9 +37,9 @@ def with_eos(tokenizer, text):
         (GPT2, "fastokens"),
         (ROBERTA, "fastokens"),
         (SMOLLM, "fastokens"),
-        (BERT, "tokenizers"),
-        (XLMR, "tokenizers"),
-        (T5, "tokenizers"),
+        (BERT, "tokie"),
+        (XLMR, "tokie"),
+        (T5, "tokie"),
     ],
 )
 def test_ids_and_truncation_equal_transformers(tmp_path, name, engine):

@@ -3,7 +3,11 @@
 import functools
 import inspect
 import json
+import multiprocessing
 import pickle
+import re
+import string
+import sys
 import textwrap
 from pydoc_data.topics import topics
 
@@ -15,7 +19,7 @@ from transformers import GemmaTokenizer, LlamaTokenizer, PreTrainedTokenizerFast
 
 from h5store.core.samples import TARGET
 from h5store.errors import UsageError
-from h5store.preprocess.tokenize import word_cache
+from h5store.preprocess.tokenize import encoding, fast_words
 from h5store.preprocess.tokenize.encoding import Encoder, Text
 from h5store.preprocess.tokenize.tokenizer import copy_of, describe
 
@@ -27,6 +31,7 @@ DOCUMENTS += [f"Title\n{sign * size}\n" for sign in "-=.*~" for size in (3, 7, 1
 PIECES = [*" \n\t\r\v\f\x00\x1f\x85\xa0\u3000\u2028\u200b\u200d\u2581", "  ", "\r\n", "\n\n"]
 PIECES += [*"\u0301\u0308\ufe0f\uff9e\u0e33\u0600\U0001f3fb\xb4ſÉΣ½ﬁ東한👩'.-", "word", "The", "12"]
 PIECES += ["<s>", "</s>", "[SEP]", "<mask>", "<|endoftext|>", "<|im_end|>", "User:", "'s"]
+PIECES += [*"\x7f\u061d\u0890\u0d4e\xaa{<", "<unk>", "[UNK]", "[sep]", "＜/s＞", "---"]
 WORDS = r"[^\r\n\p{L}\p{N}]?\p{L}+"
 OTHERS = r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 CONTRACTIONS = "(?i:'s|'t|'re|'ve|'m|'ll|'d)"
@@ -53,14 +58,35 @@ def like_llama_3():
     return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<|endoftext|>")
 
 
+def with_tokens(name, *tokens):
+    tokenizer = copy_of(pretrained(name))
+    tokenizer.add_tokens(list(tokens))
+    return tokenizer
+
+
+def bert_with_accents():
+    tokenizer = copy_of(pretrained(BERT))
+    tokenizer.backend_tokenizer.normalizer = normalizers.BertNormalizer(strip_accents=False)
+    return tokenizer
+
+
+def t5_with_misread_scores():
+    """As transformers 4 loads it. Sums of such scores are rounded."""
+    backend = Tokenizer.from_str(pretrained(T5).backend_tokenizer.to_str())
+    return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>")
+
+
 FAMILIES = {
     "smollm": (lambda: pretrained(SMOLLM), "FastBpeEngine"),
     "llama 3": (like_llama_3, "FastBpeEngine"),
     "llama 2": (lambda: LlamaTokenizer(**byte_fallback_vocabulary()), "FastBpeEngine"),
     "legacy": (lambda: LlamaTokenizer(**byte_fallback_vocabulary(), legacy=True), "FastBpeEngine"),
     "gemma": (lambda: GemmaTokenizer(**byte_fallback_vocabulary()), "FastBpeEngine"),
-    "bert": (lambda: pretrained(BERT), "WordCacheEngine"),
-    "t5": (lambda: pretrained(T5), "WordCacheEngine"),
+    "bert": (lambda: pretrained(BERT), "FastWordsEngine"),
+    "bert with words": (lambda: with_tokens(BERT, "Word-12", "éa", "The"), "FastWordsEngine"),
+    "bert with accents": (bert_with_accents, "FastWordsEngine"),
+    "t5": (lambda: pretrained(T5), "FastWordsEngine"),
+    "t5 from its file": (t5_with_misread_scores, "FastWordsEngine"),
 }
 
 
@@ -146,12 +172,66 @@ def test_added_tokens_that_overlap_give_transformers_ids(added, special, ending)
     assert ids_by(encoder, texts) == expected_ids(tokenizer, texts)
 
 
-def test_the_cache_of_words_starts_anew_when_it_is_full(monkeypatch):
-    monkeypatch.setattr(word_cache, "_MAX_BYTES", 1000)
-    encoder = Encoder(describe(pretrained(BERT), BERT), True, False)
+@pytest.mark.parametrize("name", [BERT, T5])
+def test_any_characters_give_transformers_ids_wherever_the_text_is_cut(monkeypatch, name):
+    pattern = fast_words._STRETCH.pattern.replace(str(fast_words._USUAL), "6")
+    monkeypatch.setattr(fast_words, "_STRETCH", re.compile(pattern, re.DOTALL))
+    monkeypatch.setattr(fast_words, "_USUAL", 6)
+    tokenizer, random = pretrained(name), np.random.default_rng(0)
+    words = [word.replace("##", "").replace("▁", " ") for word in sorted(tokenizer.get_vocab())]
+    characters = list(map(chr, [*range(0x3400), *range(0xF900, 0x12000)]))
+    pools = PIECES, [" ", "\n"], words, characters
+    texts = [
+        "".join(pools[pool][number % len(pools[pool])] for pool, number in choices)
+        for choices in random.integers(0, [len(pools), 1 << 30], (3000, 8, 2)).tolist()
+    ]
+    encoder = Encoder(describe(tokenizer, name), True, False)
+    assert ids_by(encoder, texts) == expected_ids(tokenizer, texts)
+
+
+def test_runs_of_a_sign_and_long_words_give_transformers_ids(family):
+    tokenizer, fast, _ = family
+    runs = [sign * size for sign in string.punctuation for size in range(2, 24)]
+    texts = [*runs, *("{" + run for run in runs), "é東a," * 12_000, "abcdef." * 10_001]
+    assert ids_by(fast, texts) == expected_ids(tokenizer, texts)
+
+
+@pytest.mark.parametrize(("name", "token"), [(T5, "word"), (BERT, "New York")])
+def test_an_added_token_that_tokie_would_miss_gives_transformers_ids(name, token):
+    tokenizer, texts = with_tokens(name, token), ["a" * 3995 + f" {token}s, s{token}"]
+    encoder = Encoder(describe(tokenizer, name), True, False)
+    assert ids_by(encoder, texts) == expected_ids(tokenizer, texts)
+
+
+def test_tokie_is_loaded_anew_so_that_its_cache_stays_small(monkeypatch):
+    monkeypatch.setattr(fast_words, "_RENEWAL", 100)
+    encoder = Encoder(describe(pretrained(T5), T5), True, False)
     for text in MANUALS[:3]:
-        assert ids_by(encoder, [text]) == expected_ids(pretrained(BERT), [text])
-    assert 0 < len(encoder.engine._ids) < 2 * len(MANUALS[2].split())
+        before = encoder.engine._fast
+        assert ids_by(encoder, [text]) == expected_ids(pretrained(T5), [text])
+        assert encoder.engine._fast is not before
+
+
+@pytest.mark.parametrize("name", [BERT, T5])
+def test_tokie_works_after_a_fork(name):
+    encoder = Encoder(describe(pretrained(name), name), True, False)
+    texts = ["Plain words. " * 10_000] * 3
+    ids = ids_by(encoder, texts)
+    child = multiprocessing.get_context("fork").Process(
+        target=lambda: sys.exit(ids_by(encoder, texts) != ids), daemon=True
+    )
+    child.start()
+    child.join(30)
+    assert child.exitcode == 0
+
+
+@pytest.mark.parametrize(("name", "library"), [(BERT, "tokie"), (GPT2, "fastokens")])
+def test_a_machine_without_the_fast_library_gives_the_same_ids(monkeypatch, name, library):
+    monkeypatch.setattr(encoding, "_built", {})
+    monkeypatch.setitem(sys.modules, library, None)
+    encoder = Encoder(describe(pretrained(name), name), True, False)
+    assert encoder.engine.name == "tokenizers"
+    assert ids_by(encoder, MANUALS[:3]) == expected_ids(pretrained(name), MANUALS[:3])
 
 
 def test_eos_token_ends_texts_and_chats_and_is_saved(tmp_path):

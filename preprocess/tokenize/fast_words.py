@@ -1,0 +1,128 @@
+"""WordPiece (BERT) and Unigram (T5, XLM-R) by `tokie`, on the text where it is exact.
+
+White space always separates these tokenizers' tokens. So a text is cut into stretches, and only
+a stretch that tokie may get wrong goes to `tokenizers`.
+"""
+
+import functools
+import re
+import tempfile
+import unicodedata
+from itertools import chain
+
+import numpy as np
+import orjson
+
+from h5store.core.samples import Tokens
+from h5store.preprocess.tokenize.engines import (
+    SPACE,
+    FastEngine,
+    FastMismatch,
+    TokenizerJson,
+    TokenizersEngine,
+    normalizers_of,
+    panics_as_mismatch,
+)
+from h5store.tokenizer import PROBE
+
+# In characters. From 64 KiB on, tokie cuts a text for its threads, even within a word.
+_USUAL, _LONGEST = 4000, 16_000
+_STRETCH = re.compile(rf".{{1,{_USUAL}}}(?=[ \n]|\Z)|.[^ \n]*", re.DOTALL)
+_RENEWAL = 64 << 20  # characters, after which tokie is loaded anew: its cache of words only grows
+# A character is tried in a word, alone, and where it may join a neighbour that is normalized.
+_CONTEXTS = ("a{0}a {0} {0}a", "\xaa{0} {0}\u0301")
+_DELETE = "\x7f"  # tokie's BERT normalizer leaves it in ASCII text
+_METASPACE = {"type": "Metaspace", "replacement": SPACE, "prepend_scheme": "always", "split": True}
+_WORDS_WITH_SPACE = {"type": "Sequence", "pretokenizers": [{"type": "WhitespaceSplit"}, _METASPACE]}
+_SQUEEZE_SPACES = {"type": "Replace", "pattern": {"Regex": " {2,}"}, "content": " "}
+
+
+class FastWordsEngine(FastEngine):
+    name = "tokie"
+
+    def __init__(self, reference: TokenizersEngine, rules: TokenizerJson) -> None:
+        """Raise FastMismatch if tokie cannot give this tokenizer's ids."""
+        super().__init__(reference)
+        added = [token["content"] for token in rules["added_tokens"]]
+        has_spaces = re.search(r"\s", unicodedata.normalize("NFKC", "".join(added)))
+        if has_spaces or not _splits_at_spaces(rules):
+            raise FastMismatch
+        # tokie only has to find the added tokens, since each makes its stretch hard.
+        anywhere = [token | {"single_word": False} for token in rules["added_tokens"]]
+        rules, model = rules | {"added_tokens": anywhere}, rules["model"]
+        self._hard_ids, self._hard_text = [token["id"] for token in anywhere], _DELETE
+        if model["type"] == "Unigram":
+            rules["model"], sums_are_exact = _with_whole_scores(model, added)
+            self._hard_ids.append(model["unk_id"])
+            if sums_are_exact:  # so tokie's other score for an unknown character breaks no tie
+                self._hard_ids = [one for one in self._hard_ids if one != model["unk_id"]]
+                self._hard_text = model["vocab"][model["unk_id"]][0]
+        self._rules = orjson.dumps(rules)
+        self._is_exact = functools.cache(self._try_character)
+        self._load()
+        singles = [*map(chr, range(128)), *added, *map(str.upper, added)]
+        self.check([*PROBE, *(probe for one in singles for probe in (f"a{one}b", f"a {one} b"))])
+
+    def _load(self) -> None:
+        with panics_as_mismatch(), tempfile.NamedTemporaryFile() as file:
+            import tokie
+
+            file.write(self._rules)
+            file.flush()
+            self._fast, self._characters = tokie.Tokenizer.from_json(file.name), 0
+
+    def encode(self, texts: list[str], target: bool = False) -> Tokens:
+        if self._characters > _RENEWAL:
+            self._load()
+        self._characters += sum(map(len, texts))
+        by_text = [_STRETCH.findall(text) if len(text) > _USUAL else [text] for text in texts]
+        stretches = list(chain.from_iterable(by_text))
+        tokens = self._by_tokie([one if self._is_easy(one) else "" for one in stretches])
+        # Where a blank stretch should have no token, tokie may give one.
+        hard = (tokens.lengths <= 1) | (tokens.each(np.isin(tokens.ids, self._hard_ids)) > 0)
+        tokens = self._redo(stretches, tokens, np.flatnonzero(hard).tolist())
+        firsts = np.cumsum([0, *map(len, by_text[:-1])])
+        return tokens._replace(lengths=np.add.reduceat(tokens.lengths, firsts))
+
+    def _by_tokie(self, texts: list[str]) -> Tokens:
+        with panics_as_mismatch():  # one at a time, or it starts a thread and a cache for each core
+            ids = [self._fast.encode_batch_flat([text], False)[0] for text in texts]
+        return Tokens.of(np.concatenate(ids), list(map(len, ids)))
+
+    def _is_easy(self, stretch: str) -> bool:
+        if len(stretch) > _LONGEST or self._hard_text in stretch:
+            return False
+        return stretch.isascii() or all(map(self._is_exact, set(stretch)))
+
+    def _try_character(self, character: str) -> bool:
+        """The two libraries know different versions of Unicode, and tokie ignores some options."""
+        probes = [context.format(character) for context in _CONTEXTS]
+        return self._agrees(probes, self._by_tokie(probes))
+
+
+def _splits_at_spaces(rules: TokenizerJson) -> bool:
+    """Say whether the steps are those of BERT or T5. tokie would take others for one of these."""
+    steps = [step["type"] for step in normalizers_of(rules) if step != _SQUEEZE_SPACES]
+    model, splitter = rules["model"]["type"], rules["pre_tokenizer"]
+    if model == "WordPiece":
+        return steps == ["BertNormalizer"] and splitter == {"type": "BertPreTokenizer"}
+    return model == "Unigram" and steps == ["Precompiled"] and splitter == _WORDS_WITH_SPACE
+
+
+def _with_whole_scores(model: TokenizerJson, added: list[str]) -> tuple[TokenizerJson, bool]:
+    """Scale a Unigram's scores to integers, since tokie misreads a fraction's last digit.
+
+    Also say whether their sums are never rounded, as for SentencePiece's 32-bit scores.
+    """
+    pieces, scores = zip(*model["vocab"], strict=True)
+    ordinary = set(pieces).difference(added)
+    # tokie has other rules for a character that is known only as part of a piece, and for these.
+    is_odd = re.search(rf"<0x..>|\S{SPACE}", " ".join(pieces)) or len(set(pieces)) < len(pieces)
+    if is_odd or model["unk_id"] is None or not ordinary.issuperset("".join(ordinary)):
+        raise FastMismatch
+    for scale in (2.0**32, 2.0**56):  # a power of two changes no comparison
+        scaled = np.array(scores) * scale
+        whole = scaled.clip(-(2**62), 2**62).astype(np.int64)
+        if np.array_equal(scaled, whole):
+            return model | {"vocab": list(zip(pieces, whole.tolist(), strict=True))}, scale == 2**32
+    raise FastMismatch

@@ -14,7 +14,7 @@ from h5store.loading.loader import ResumableLoader, sampler_for
 from h5store.loading.mixture import BaseMixture
 from h5store.loading.reader import BatchReader, checked_padding
 from h5store.loading.sampler import Sampler
-from h5store.loading.spec import MapDataset, check_backend
+from h5store.loading.spec import Batched, MapDataset, check_backend
 from h5store.loading.split import Split
 from h5store.order.sharding import SampleBlock
 from h5store.storage.background import map_ahead
@@ -33,7 +33,7 @@ class Mixture(BaseMixture):
     __doc__ = BaseMixture.__doc__
 
     backend = NUMPY
-    _dataset_type = Dataset
+    dataset_type = Dataset
 
 
 class _JaxSampler(Sampler):
@@ -51,6 +51,8 @@ class Loader(ResumableLoader):
     `world_size` default to those of jax.distributed, else to the variables RANK and WORLD_SIZE.
     With `num_workers`, that many threads each make `prefetch_factor` batches ahead.
     """
+
+    _mixture_type = Mixture
 
     def __init__(
         self,
@@ -99,6 +101,7 @@ class Loader(ResumableLoader):
         padding = checked_padding(dataset, trim_padding, pad_to_multiple_of, padding_side)
         self._workers = integer("num_workers", num_workers, 0)
         self._ahead = self._workers * integer("prefetch_factor", prefetch_factor or 2, 1)
+        self._collate_fn = collate_fn
         self._batches = BatchReader(dataset, collate_fn, padding, NUMPY)
 
     def __setattr__(self, name: str, value: object) -> None:
@@ -115,11 +118,15 @@ class Loader(ResumableLoader):
         """The samples in one rank's batch."""
         return self.batch_sampler.batch_size
 
+    def _use_dataset(self, dataset: Batched) -> None:
+        self._batches = BatchReader(dataset, self._collate_fn, self._batches.padding, NUMPY)
+
     def _reader(self) -> BatchReader:
         return self._batches
 
-    def _load(self, blocks: Iterable[SampleBlock], ahead: int = 1) -> Iterator[Item]:
-        reader = self._batches
+    def _load(
+        self, reader: BatchReader, blocks: Iterable[SampleBlock], ahead: int = 1
+    ) -> Iterator[Item]:
         if not (ahead and self._workers):
             return reader.batches(reader.requests(blocks), ahead)
         return map_ahead(

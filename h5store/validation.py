@@ -49,7 +49,7 @@ def explain(error: ValidationError, known: Iterable[str] = ()) -> str:
         name = ".".join(map(str, problem["loc"]))
         message = problem["msg"].removeprefix("Value error, ")
         if problem["type"] == "extra_forbidden":
-            problems.append(f"unknown key {name}{suggest(name, known)}")
+            problems.append(f"unknown key {name}{suggest(str(problem['loc'][-1]), known)}")
         elif problem["type"] == "missing":
             problems.append(f"{name} is missing")
         elif name:

@@ -98,4 +98,4 @@ class HDF5Dataset(BaseDataset, _TorchBatched):
 class Mixture(BaseMixture, _TorchBatched):
     __doc__ = BaseMixture.__doc__
 
-    _dataset_type = HDF5Dataset
+    dataset_type = HDF5Dataset

@@ -43,7 +43,8 @@ def evaluation_loader(
     loss, so add up losses and targets, then divide. Other keywords are DataLoader's,
     `pad_to_multiple_of` and `padding_side`.
     """
-    if isinstance(dataset, Mixture) and dataset.spec.sources.active != dataset.names:
+    sources = sources_of(dataset)
+    if isinstance(dataset, Mixture) and (sources.plan or sources.active != dataset.names):
         dataset = Mixture(dataset.sources)  # in which every source decides on the batches
     if not isinstance(dataset, Batched) or not sources_of(dataset).all_ours:
         if isinstance(dataset, Batched) and options.get("collate_fn") is None:
@@ -122,7 +123,7 @@ class OnceLoader(TorchLoader):
     batch_sampler: OnceSampler
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        yield from map(self._moved, self._load(self.batch_sampler.blocks()))
+        yield from map(self._moved, self._load(self._reader(), self.batch_sampler.blocks()))
 
     def without_filler(self) -> Self:
         """Return a copy for losses that count every row, whether it has targets or not."""

@@ -57,6 +57,8 @@ class RestartableCallback(Callback):
     ) -> object:
         if isinstance(loader, TorchLoader):
             _use_strategy_ranks(trainer, loader)
+            if sources_of(loader.dataset).plan and trainer.max_epochs != 0:
+                trainer.fit_loop.max_epochs = 1  # which is the whole run
             tokenizer = self.tokenizer or getattr(trainer.lightning_module, "tokenizer", None)
             check_tokenizer(loader.dataset, tokenizer)
             model = trainer.model

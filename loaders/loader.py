@@ -13,7 +13,9 @@ from h5store.errors import UsageError
 from h5store.hashing import key
 from h5store.loaders import device as devices
 from h5store.loaders.backend import TORCH
+from h5store.loaders.dataset import Mixture
 from h5store.loaders.device import Device
+from h5store.loaders.models.choosing import change_dataset
 from h5store.loaders.sampler import RankSampler, ResumableSampler
 from h5store.loaders.workers.pool import WorkerPool
 from h5store.loading.loader import BaseLoader, ResumableLoader, sampler_for
@@ -78,8 +80,9 @@ class TorchLoader(BaseLoader, DataLoader[Any]):
         padding = checked_padding(self.dataset, *options)
         return BatchReader(self.dataset, self.collate_fn, padding, TORCH)
 
-    def _load(self, blocks: Iterable[SampleBlock], ahead: int = 1) -> Iterator[Item]:
-        reader = self._reader()
+    def _load(
+        self, reader: BatchReader, blocks: Iterable[SampleBlock], ahead: int = 1
+    ) -> Iterator[Item]:
         here = not (ahead and self.num_workers)
         if here:
             batches: Iterator[Item] = reader.batches(reader.requests(blocks), ahead)
@@ -129,6 +132,7 @@ class RestartableDataLoader(ResumableLoader, TorchLoader):  # type: ignore[misc]
     """
 
     batch_sampler: ResumableSampler
+    _mixture_type = Mixture
 
     def __init__(
         self,
@@ -181,6 +185,9 @@ class RestartableDataLoader(ResumableLoader, TorchLoader):  # type: ignore[misc]
             device=device,
             **options,
         )
+
+    def _use_dataset(self, dataset: Batched) -> None:
+        change_dataset(self, lambda _: dataset)
 
     def _summing(self, group: Any) -> Callable[[int], int | None]:
         if not (distributed.is_available() and distributed.is_initialized()):

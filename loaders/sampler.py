@@ -29,7 +29,7 @@ class RankSampler(Ranks, DistributedSampler[Any]):  # type: ignore[override]
         return None
 
 
-class ResumableSampler(Sampler, RankSampler):  # type: ignore[override,misc]
+class ResumableSampler(Sampler, RankSampler):  # type: ignore[override]
     __doc__ = f"""{Sampler.__doc__}
     The cursor moves as batches are yielded. A stock DataLoader with workers asks ahead, so it is
     refused: use RestartableDataLoader there.

@@ -22,6 +22,7 @@ _COMMANDS = {
     "show": ("inspection", "show", "Print one sample as text, with its targets marked."),
     "verify": ("inspection", "verify", "Read a whole store, and name each damaged file."),
     "report": ("inspection", "report", "Write an HTML page with counts, charts and samples."),
+    "plan": ("plan", "command", "Say what a run's file will read, before the run starts."),
     "trace": ("inspection", "trace", "Say which samples were in a training step."),
     "import": ("convert", "import_", "Convert another program's files to a store."),
     "export": ("convert", "export", "Write a store in another program's format."),

@@ -20,6 +20,7 @@ from h5store.source import Source
 from h5store.storage.locations import folder_at
 from h5store.tokenizer import NamedTokenizer
 
+_RUN_FILES = (".yaml", ".yml")
 AsJson = Annotated[bool, typer.Option("--json", help="Print everything, as JSON.")]
 Folders = Annotated[list[str], typer.Argument(metavar="DIR...", help="Read as one store.")]
 SeqLen = Annotated[
@@ -128,7 +129,9 @@ def trace(
     state: Annotated[
         str, typer.Argument(metavar="STATE", help="A loader state as JSON, or a checkpoint folder.")
     ],
-    stores: Annotated[list[str], typer.Argument(metavar="DIR...", help="The stores of the run.")],
+    stores: Annotated[
+        list[str], typer.Argument(metavar="DIR...", help="The stores of the run, or its YAML file.")
+    ],
     step: Annotated[int, typer.Option(help="The global batch, from 0.")],
     accumulation: Annotated[
         int | None, typer.Option(help="Count optimizer steps of this many batches.")
@@ -149,8 +152,19 @@ def trace(
         "features": names(features),
         "tokenizer": tokenizer,
     }
-    opened = [open_store(path, **{name: given[name] for name in _takes(path)}) for path in stores]
-    samples = tracing.trace(state, opened, step, accumulation=accumulation, world_size=world_size)
+    counting = {"accumulation": accumulation, "world_size": world_size}
+    if state.endswith(_RUN_FILES):  # named before its state
+        state, stores = stores[0], [state, *stores[1:]]
+    if len(stores) == 1 and stores[0].endswith(_RUN_FILES):
+        from h5store.numpy import Loader  # which the other commands do without
+
+        loader = Loader.from_config(stores[0], rank=0, world_size=1)
+        loader.load_state_dict(tracing.read_state(state))
+        unranked: dict[str, Any] = {} if world_size else {"rank": None}
+        samples = [sample | unranked for sample in loader.trace(step, **counting)]
+    else:
+        opened = [open_store(path, **{key: given[key] for key in _takes(path)}) for path in stores]
+        samples = tracing.trace(state, opened, step, **counting)
     if as_json:
         print(json.dumps(samples, indent=2))
         return

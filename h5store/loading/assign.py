@@ -103,7 +103,7 @@ class _Measured(NamedTuple):
     owners: Indices  # the machines that have their shards
 
     def take(self, slots: Indices) -> "_Measured":
-        return _Measured(*(values[slots] for values in self))  # type: ignore[arg-type]
+        return _Measured(*(values[slots] for values in self))
 
 
 @dataclass(frozen=True)

@@ -2,20 +2,24 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import chain, tee
-from typing import Any, TypeVar
+from typing import Any, ClassVar, Self, TypeVar
 
 from h5store.batching.backend import Item
 from h5store.errors import UsageError
 from h5store.loading.assign import Limit
-from h5store.loading.checks import check_limits
+from h5store.loading.checks import check_limits, check_order
+from h5store.loading.config import RunConfig
+from h5store.loading.mixture import BaseMixture
 from h5store.loading.prefetch import BATCHES_TO_HIDE_A_REQUEST, with_next_shards
 from h5store.loading.reader import BatchReader
 from h5store.loading.sampler import Sampler, Steering
 from h5store.loading.spec import Batched, MapDataset, fingerprint_of, size_of, sources_of
+from h5store.loading.stages import Run
 from h5store.loading.updates import Update, by_step, checked_limit
 from h5store.order.sharding import SampleBlock
+from h5store.storage.folder import Location
 
 S = TypeVar("S", bound=Sampler)
 
@@ -23,6 +27,7 @@ _ORDER_ARGUMENTS = (
     *("global_batch_size", "shuffle", "seed", "num_samples", "rank", "world_size"),
     *("shuffle_window", "group_by_length", "permute_batch", "balance", "machines"),
 )
+_READING_ARGUMENTS = ("cache_dir", "cache_size", "storage_options")
 
 
 class BaseLoader(ABC):
@@ -32,7 +37,9 @@ class BaseLoader(ABC):
     def _reader(self) -> BatchReader: ...
 
     @abstractmethod
-    def _load(self, blocks: Iterable[SampleBlock], ahead: int = 1) -> Iterator[Item]:
+    def _load(
+        self, reader: BatchReader, blocks: Iterable[SampleBlock], ahead: int = 1
+    ) -> Iterator[Item]:
         """Yield the batches of blocks, in order. Workers keep at least `ahead` of them coming.
 
         With 0, the batches are made in this thread.
@@ -47,13 +54,45 @@ class ResumableLoader(Steering, BaseLoader):
     """The loader pulls a plan from the cursor, loads its batches, and commits each one's step."""
 
     batch_sampler: Sampler
+    _mixture_type: ClassVar[type[BaseMixture]]
+    _held_out: Mapping[str, Any] = {}
+
+    @classmethod
+    def from_config(cls, config: Location | Mapping[str, Any], **options: Any) -> Self:
+        """Return the loader of a whole run, from its YAML file or a dict of the same keys.
+
+        All its stages are one epoch, with one state. `options` are what depends on the hardware:
+        the loader's `num_workers`, `device`, `rank`, `balance` and so on, and the datasets'
+        `cache_dir`, `cache_size` and `storage_options`.
+        """
+        described = RunConfig.read(config)
+        order = described.model_dump(include={"seed", "shuffle", "shuffle_window"})
+        repeated = sorted(order.keys() & options.keys())
+        if repeated:
+            raise UsageError(f"{repeated[0]} decides the order, so it belongs in the run's file.")
+        reading = {name: options.pop(name) for name in _READING_ARGUMENTS if name in options}
+        run = Run(described, cls._mixture_type, reading)
+        dataset = run.dataset()
+        with described.at("shuffle_window"):
+            check_order(
+                dataset.spec.sources, described.shuffle, described.shuffle_window or 0, False
+            )
+        loader = cls(dataset, **order, **options)  # type: ignore[call-arg]
+        loader._held_out = run.held_out
+        return loader
+
+    @property
+    def held_out(self) -> dict[str, Any]:
+        """The documents that a run's file holds out of training, as a dataset for each source."""
+        return dict(self._held_out)
 
     def __len__(self) -> int:
         return len(self.batch_sampler)
 
     def __iter__(self) -> Iterator[Item]:
         for plan, blocks in self.batch_sampler.plans():
-            batches = map(self._moved, self._load(blocks, self._least_ahead))
+            reader = self._reader().at(plan.runs[0][0])
+            batches = map(self._moved, self._load(reader, blocks, self._least_ahead))
             yield from plan.committed(with_next_shards(batches, plan, self.batch_sampler))
 
     def __setattr__(self, name: str, value: object) -> None:
@@ -74,7 +113,8 @@ class ResumableLoader(Steering, BaseLoader):
 
     def peek(self) -> Item:
         """Return the next batch without moving the cursor."""
-        return self._moved(next(self._load([self.batch_sampler.next_block()], ahead=0)))
+        reader, block = self._reader().at(self.step), self.batch_sampler.next_block()
+        return self._moved(next(self._load(reader, [block], ahead=0)))
 
     def updates(
         self,
@@ -97,7 +137,7 @@ class ResumableLoader(Steering, BaseLoader):
         """
         reader = self._reader()
         limit = checked_limit(reader.spec, micro_batch_tokens, micro_batch_size, reader.padding)
-        return self._updates(reader, limit, self._summing(group))
+        return self._updates(limit, self._summing(group))
 
     def _summing(self, group: Any) -> Callable[[int], int | None]:
         """Return what adds up a count over all ranks, or gives None where nothing joins them."""
@@ -105,15 +145,13 @@ class ResumableLoader(Steering, BaseLoader):
             raise UsageError("group= is a process group of torch's, and none has been started.")
         return lambda count: count if self.batch_sampler.world_size == 1 else None
 
-    def _updates(
-        self, reader: BatchReader, limit: Limit, summed: Callable[[int], int | None]
-    ) -> Iterator[Update]:
+    def _updates(self, limit: Limit, summed: Callable[[int], int | None]) -> Iterator[Update]:
         sampler = self.batch_sampler
         for plan, planned in sampler.plans(limit):
             blocks, again = tee(planned)
             shapes = (shape for block in again for shape in block.batches)
-            first = next(shapes)
-            batches = self._load(blocks, max(self._least_ahead, (first.to_come or 0) + 1))
+            first, reader = next(shapes), self._reader().at(plan.runs[0][0])
+            batches = self._load(reader, blocks, max(self._least_ahead, (first.to_come or 0) + 1))
             steps = by_step(zip(batches, chain([first], shapes), strict=True), reader)
             for batches_of_step, targets in plan.committed(with_next_shards(steps, plan, sampler)):
                 total, ranks = summed(targets), sampler.world_size
@@ -147,6 +185,8 @@ def _made_for(sampler: Sampler, dataset: MapDataset) -> bool:
 def batches_left(loader: ResumableLoader, epoch: int, first: int | None = None) -> int:
     """Count the batches of an epoch, or of its `first` steps, that are still to be handed out."""
     snapshot = loader.batch_sampler.snapshot()
+    if epoch and loader.batch_sampler.sources.plan:
+        return 0
     start, stop = snapshot.timeline.first_step(epoch), snapshot.timeline.first_step(epoch + 1)
     stop = stop if first is None else min(stop, start + first)
     return sum(map(len, snapshot.timeline.runs(max(start, snapshot.step), stop)))
@@ -154,6 +194,7 @@ def batches_left(loader: ResumableLoader, epoch: int, first: int | None = None) 
 
 def updates_left(loader: ResumableLoader, epochs: float, accumulation: int) -> int:
     """Count the optimizer steps until `epochs` are done. An epoch's end closes a short window."""
+    epochs = min(epochs, 1) if loader.batch_sampler.sources.plan else epochs
     whole, per_epoch = int(epochs), math.ceil(len(loader) / accumulation)
     part = (math.ceil(epochs * per_epoch) - whole * per_epoch) * accumulation
     counts = [batches_left(loader, epoch) for epoch in range(loader.epoch, whole)]
@@ -167,8 +208,14 @@ def epochs_done(loader: ResumableLoader) -> float:
 
 
 def check_updates(loader: ResumableLoader, updates: int, accumulation: int) -> None:
-    """Raise if `max_epochs` would not let the data last for so many more optimizer steps."""
+    """Raise if a run's file or `max_epochs` would not last for so many more optimizer steps."""
     sampler = loader.batch_sampler
+    left = updates_left(loader, 1, accumulation)
+    if sampler.sources.plan and updates > left:
+        raise UsageError(
+            f"The run's file has {left:,} optimizer steps left, and max_steps asks for "
+            f"{updates:,}. Leave max_steps out, or lengthen a stage."
+        )
     if updates > 0 and sampler.sources.limits:
         stream, timeline, _ = sampler.snapshot()
         end = timeline.at(_last_step(loader, updates, accumulation)).stop

@@ -1,7 +1,7 @@
 """Several datasets drawn in exact proportions, and the shares that their weights stand for."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from fractions import Fraction
 from itertools import accumulate, pairwise
@@ -20,6 +20,7 @@ from h5store.loading.spec import (
     DIRECT,
     Batched,
     DatasetSpec,
+    RunPlan,
     Sources,
     check_backend,
     fingerprint_of,
@@ -51,7 +52,7 @@ class BaseMixture(Batched):
     one by name, makes it an error to pass over a source more often.
     """
 
-    _dataset_type: ClassVar[type[BaseDataset]]
+    dataset_type: ClassVar[type[BaseDataset]]
 
     def __init__(
         self,
@@ -68,11 +69,8 @@ class BaseMixture(Batched):
         if not isinstance(sources, Mapping) or not sources:
             raise UsageError(f"Give the sources by name, as a dict, not {sources!r:.60}.")
         self.sources = {name: self._source(name, given) for name, given in sources.items()}
-        self.names = list(self.sources)
-        specs = {n: s.spec for n, s in self.sources.items() if isinstance(s, BaseDataset)}
-        ours = {name: spec.pipelines[""] for name, spec in specs.items()}
         sizes = {name: len(source) for name, source in self.sources.items()}
-        views = {name: pipeline.view for name, pipeline in ours.items()}
+        views = {name: spec.pipelines[""].view for name, spec in self._specs().items()}
         counts = None
         if epochs is not None:
             if weights is not None or schedule or unit != "samples":
@@ -82,33 +80,53 @@ class BaseMixture(Batched):
             weights = counts = samples_for(epochs, sizes)
         self._sample_sizes = sample_sizes(unit, sizes, views)
         shares = schedule_of(sizes, weights, schedule or {}, self._sample_sizes)
-        described = Sources(
-            sizes,
-            {name: fingerprint_of(source) for name, source in self.sources.items()},
-            views,
-            dict(zip(sizes, accumulate(sizes.values(), initial=DIRECT), strict=False)),
-            shares,
-            allow_change,
-            allow_repeats,
+        self._set_up(
+            schedule=shares,
+            allow_change=allow_change,
+            allow_repeats=allow_repeats,
             by_size=counts or (sizes if weights is None and not schedule else {}),
             planned_epoch=sum(counts.values()) if counts else None,
             limits=limits_of(max_epochs, sizes),
         )
-        stages = staged(shares)
+
+    @classmethod
+    def of_run(cls, parts: Mapping[str, BaseDataset], plan: RunPlan) -> Self:
+        """Return the mixture of all of a run's stages. Only those of one stage need be alike."""
+        mixture = cls.__new__(cls)
+        mixture.sources = dict(parts)
+        schedule = {stage.positions.start: stage.weights for stage in plan.stages}
+        samples = plan.stages[-1].positions.stop
+        mixture._set_up(schedule=schedule, allow_repeats=True, planned_epoch=samples, plan=plan)
+        return mixture
+
+    def during(self, names: Sequence[str]) -> Self:
+        pipelines = {name: one for name, one in self.spec.pipelines.items() if name in names}
+        return self.with_spec(replace(self.spec, pipelines=_alike(pipelines, list(pipelines))))
+
+    def _specs(self) -> dict[str, DatasetSpec]:
+        return {name: one.spec for name, one in self.sources.items() if isinstance(one, Batched)}
+
+    def _set_up(self, **order: Any) -> None:
+        """`order` has the fields of `Sources` that do not follow from the sources themselves."""
+        self.names, specs = list(self.sources), self._specs()
+        ours = {name: spec.pipelines[""] for name, spec in specs.items()}
+        sizes = {name: len(source) for name, source in self.sources.items()}
+        described = Sources(
+            sizes,
+            {name: fingerprint_of(source) for name, source in self.sources.items()},
+            firsts=dict(zip(sizes, accumulate(sizes.values(), initial=DIRECT), strict=False)),
+            **order,
+        )
+        stages = staged(described.schedule)
         self.fingerprint = digest(
             described.fingerprints, [[stage.position, stage.weights] for stage in stages]
         )
+        if not described.plan:
+            ours = _alike(ours, [name for name in described.active if name in ours])
+        foreign = {name: source for name, source in self.sources.items() if name not in ours}
         plain = {name: Source("", size, name) for name, size in sizes.items()}
-        self._take(
-            DatasetSpec(
-                _alike(ours, [name for name in described.active if name in ours]),
-                self.backend,
-                shared_last_step(specs.values()),
-                described,
-                {name: source for name, source in self.sources.items() if name not in ours},
-                Stream(0, False, 0, plain, stages),
-            )
-        )
+        last_step, unshuffled = shared_last_step(specs.values()), Stream(0, False, 0, plain, stages)
+        self._take(DatasetSpec(ours, self.backend, last_step, described, foreign, unshuffled))
 
     def __len__(self) -> int:
         return self.spec.sources.epoch_size
@@ -148,7 +166,7 @@ class BaseMixture(Batched):
         if isinstance(given, BaseMixture):
             raise UsageError(f"Source {name!r} is a Mixture. List its sources in this one instead.")
         if isinstance(given, str | os.PathLike | Store):
-            given = self._dataset_type(given)
+            given = self.dataset_type(given)
         check_backend(given, self.backend, f"Source {name!r}")
         if not size_of(given, f"Source {name!r}"):
             raise UsageError(f"Source {name!r} is empty. Leave it out.")

@@ -242,7 +242,7 @@ class _Schedule:
         self._sources = {n: _SourceShards(v, stream, n, machine) for n, v in views.items()}
         self._first = plan.timeline.at(plan.runs[0][0])
         # Many runs have one epoch, and would not use what is fetched for a second.
-        end = LAST if self._first.epoch else plan.timeline.at(plan.runs[-1][-1]).stop
+        end = LAST if self._first.epoch else plan.timeline.at(plan.timeline.first_step(1) - 1).stop
         self._last_draws = stream.draws_at(end)
 
     def at(self, step: StepRange) -> tuple[list[ShardFile], int]:

@@ -43,6 +43,15 @@ class BatchReader:
                 "collate_fn, do the padding there."
             )
 
+    def at(self, step: int) -> "BatchReader":
+        """Return the reader for a step. Each stage of a run from a file has its own."""
+        plan, dataset = self.spec and self.spec.sources.plan, self.dataset
+        if not (plan and isinstance(dataset, Batched)):
+            return self
+        collate_fn = None if self._direct else self._collate_fn
+        dataset = dataset.during(list(plan.stage_at(step).weights))
+        return BatchReader(dataset, collate_fn, self.padding, self.backend)
+
     @property
     def samples_suffice(self) -> bool:
         """Whether a worker need only read samples, of which the loader can make the batch."""
@@ -143,7 +152,8 @@ def checked_padding(dataset: object, trim: bool, multiple: int | None, side: str
             raise UsageError(
                 "A store of your own fields does not say what is padding, so none is trimmed."
             )
-        spec.lead.check_padding(padding)
+        for pipeline in spec.active:
+            pipeline.check_padding(padding)
     elif not spec and padding not in (DEFAULT_PADDING, Padding(side="right")):
         name = "trim_padding" if trim else "pad_to_multiple_of or padding_side"
         raise UsageError(f"{name} needs an HDF5Dataset or a Mixture.")

@@ -3,6 +3,8 @@
 import warnings
 from collections import ChainMap
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any, cast
 
 from h5store.batching.request import requests_of
 from h5store.core.schema import Json
@@ -12,12 +14,12 @@ from h5store.inspection import tracing
 from h5store.loading import checks
 from h5store.loading.assign import Assignment, Limit
 from h5store.loading.checks import problems_of_new
-from h5store.loading.spec import MapDataset, Sources, sources_of, spec_of
+from h5store.loading.spec import Batched, MapDataset, RunPlan, Sources, sources_of, spec_of
 from h5store.order import state
-from h5store.order.cursor import Cursor, EpochPlan
+from h5store.order.cursor import Config, Cursor, EpochPlan
 from h5store.order.grouping import LengthGroups
 from h5store.order.ranks import Ranks
-from h5store.order.resume import resumed
+from h5store.order.resume import replanned, resumed
 from h5store.order.sharding import SampleBlock, Sharding
 from h5store.order.stream import Source, Stream, staged
 from h5store.order.timeline import LAST, BatchConfig
@@ -35,6 +37,7 @@ class Steering:
     """Reads and moves a run's cursor. A loader and its sampler share one."""
 
     _sampler: "Sampler"
+    dataset: Any
 
     @property
     def epoch(self) -> int:
@@ -88,20 +91,37 @@ class Steering:
 
         Other data, another seed or another shuffle is refused if `strict`.
         """
-        saved, timeline, step = state.load(state_dict)
-        place, sources = timeline.at(step), self._sampler.sources
-        stream, differences = resumed(
-            self._sampler.declared, saved, place, sources.allow_change, sources.by_size
-        )
+        sampler, dataset = self._sampler, self.dataset
+        saved, timeline, step = run = state.load(state_dict)
+        sources, declared = sampler.sources, sampler.declared
+        if sources.plan:
+            dataset = sources.plan.continued(dataset, run)
+            sources = sources_of(dataset)
+            declared = replace(declared, **_stream_fields(sources, declared.window))
+            run, saved, differences = replanned(declared, cast(RunPlan, sources.plan).timeline, run)
+        else:
+            place = timeline.at(step)
+            stream, differences = resumed(
+                declared, saved, place, sources.allow_change, sources.by_size
+            )
+            run = run._replace(stream=stream)
         if "" not in sources.sizes and not differences:
-            differences = problems_of_new(saved, state.Snapshot(stream, timeline, step), sources)
+            differences = problems_of_new(saved, run, sources)
         if differences:
             problem = f"This state belongs to another run: {'; '.join(differences)}."
             if strict:
                 raise StateError(f"{problem} To keep its position anyway, pass strict=False.")
             warnings.warn(f"{problem} Samples may repeat or be missed.", stacklevel=2)
-        self._sampler.cursor.restore(state.Snapshot(stream, timeline, step))
-        self._sampler.empty_pass = False
+        if dataset is not self.dataset:
+            self._use_dataset(dataset)
+            sampler.dataset, sampler.sources, sampler.declared = dataset, sources, declared
+            sampler.num_samples = sources.epoch_size
+        sampler.cursor.restore(run)
+        sampler.empty_pass = False
+
+    def _use_dataset(self, dataset: Batched) -> None:
+        """Make batches of another dataset from now on, which only a loader can."""
+        raise StateError("This state holds a run's shares. Load it with the loader's own method.")
 
     def trace(
         self, step: int, *, accumulation: int | None = None, world_size: int | None = None
@@ -121,6 +141,8 @@ class Steering:
         if assignment:
             rank_at = ChainMap(*map(assignment.ranks, steps))
             samples = [sample | {"rank": rank_at[sample["position"]]} for sample in samples]
+        for sample in samples if sampler.sources.plan else ():
+            sample["source"] = sampler.sources.part_of(sample["source"])[0]
         return samples
 
     def seen(self) -> Seen:
@@ -140,13 +162,15 @@ class Steering:
         stream, timeline, current = self._sampler.snapshot()
         step = current if step is None else timeline.reachable(integer("step", step, 0))
         position = timeline.at(step).start
-        report: dict[str, dict[str, float]] = {}
+        sources, report = self._sampler.sources, dict[str, dict[str, float]]()
         for name, count in stream.draws_at(position).items():
-            passes = count / stream.sources[name].size
-            report[name] = {"samples": count, "share": count / max(position, 1), "passes": passes}
-            view = view_of(stream, name, self._sampler.sources.views)
+            source, share = sources.part_of(name)
+            entry = {"samples": count, "share": count / max(position, 1)}
+            entry["passes"] = count / stream.sources[name].size * share
+            view = view_of(stream, name, sources.views)
             if view and view.mean_tokens:
-                report[name]["tokens"] = round(count * view.mean_tokens)
+                entry["tokens"] = round(count * view.mean_tokens)
+            report[source] = {key: report.get(source, {}).get(key, 0) + entry[key] for key in entry}
         if all("tokens" in entry for entry in report.values()):
             total = sum(entry["tokens"] for entry in report.values())
             for entry in report.values():
@@ -194,6 +218,12 @@ class Sampler(Steering, Ranks):
         self.dataset, self._sampler = dataset, self
         self.sources = sources = sources_of(dataset)
         total = sources.epoch_size
+        fixed = batch_size, global_batch_size, num_samples, drop_last, group_by_length
+        if sources.plan and any(fixed):
+            raise UsageError(
+                "A run's file fixes its batches and its length. Leave batch_size, "
+                "global_batch_size, num_samples, drop_last and group_by_length out."
+            )
         if not total:
             raise UsageError("The dataset is empty, so there is nothing to load.")
         self.shuffle, self.seed = bool(shuffle), integer("seed", seed)
@@ -208,17 +238,13 @@ class Sampler(Steering, Ranks):
         spec = spec_of(dataset)
         if balance and not (spec and spec.has_lengths):
             raise UsageError("balance needs lengths, which only h5store's datasets of tokens know.")
-        removed = {name: tuple(removals(view.store)) for name, view in sources.views.items()}
         self.declared = Stream(
             self.seed,
             self.shuffle,
             window,
-            _described(sources, window),
-            staged(sources.schedule),
-            LengthGroups.of(self.config) if group_by_length else None,
-            bool(permute_batch),
-            {name: calls for name, calls in removed.items() if calls},
-            removed_from(sources.views.values()),
+            length_groups=LengthGroups.of(self._batch_config()) if group_by_length else None,
+            permute_batch=bool(permute_batch),
+            **_stream_fields(sources, window),
         )
         # Then the first epoch will be read whole, so a limit that it passes can be said at once.
         self._length_known = num_samples is not None or sources.planned_epoch is not None
@@ -235,14 +261,23 @@ class Sampler(Steering, Ranks):
 
     def __len__(self) -> int:
         """The batches in a whole epoch, wherever the cursor is."""
-        return self.config.steps(self.num_samples)
+        plan = self.sources.plan
+        return plan.stages[-1].steps.stop if plan else self._batch_config().steps(self.num_samples)
 
     def __iter__(self) -> Iterator[list[int]]:
         for plan, blocks in self.plans():
             yield from plan.committed(one for block in blocks for one in requests_of(block))
 
     @property
-    def config(self) -> BatchConfig:
+    def global_batch_size(self) -> int:
+        plan = self.sources.plan
+        return plan.stage_at(self.step).batch_size if plan else super().global_batch_size
+
+    @property
+    def config(self) -> Config:
+        return self.sources.plan.timeline if self.sources.plan else self._batch_config()
+
+    def _batch_config(self) -> BatchConfig:
         config = BatchConfig(self.global_batch_size, self.num_samples, self.drop_last)
         most = max(config.batch_size, config.epoch_size)
         if most > LAST:
@@ -268,6 +303,7 @@ class Sampler(Steering, Ranks):
     ) -> Iterator[tuple[EpochPlan, Iterator[SampleBlock]]]:
         """Yield the rest of the epoch with this rank's samples, and again after each move."""
         empty, self.empty_pass, epoch, self._limit = self.empty_pass, False, self.epoch, limit
+        empty |= bool(epoch and self.sources.plan)  # a run from a file has one epoch
         while not empty and (plan := self.cursor.plan(self.config, epoch)):
             runs = checks.within_limits(self.sources, plan, self._length_known)
             yield plan, self._own_sharding(plan, limit).blocks(runs)
@@ -283,8 +319,10 @@ class Sampler(Steering, Ranks):
         return sharding if isinstance(sharding, Assignment) else None
 
     def _own_sharding(self, run: EpochPlan | state.Snapshot, limit: Limit | None) -> Sharding:
-        if not limit:
-            self.batch_size  # noqa: B018  (plain batches must divide among the ranks)
+        plan = self.sources.plan
+        sizes = [stage.batch_size for stage in plan.stages] if plan else [self.global_batch_size]
+        for size in sizes if not limit else ():
+            self.per_rank(size)  # refuses what does not divide, before the run's first batch
         return self._sharding(run, self.rank, self.world_size, limit)
 
     def _sharding(
@@ -299,10 +337,11 @@ class Sampler(Steering, Ranks):
         return Assignment(*shared, pipelines=pipelines, machines=self.machines, limit=limit)
 
 
-def _described(sources: Sources, window: int) -> dict[str, Source]:
-    described = {}
+def _stream_fields(sources: Sources, window: int) -> dict[str, Any]:
+    """Return the fields of a `Stream` that follow from the dataset."""
+    described, views = {}, sources.views
     for name, size in sources.sizes.items():
-        view = sources.views.get(name)
+        view = views.get(name)
         described[name] = Source(
             sources.fingerprints[name],
             size,
@@ -310,4 +349,10 @@ def _described(sources: Sources, window: int) -> dict[str, Source]:
             recipe=view.recipe if view else None,
             shards=digest(view.shard_rows().tolist()) if view and window else "",
         )
-    return described
+    calls = {name: tuple(removals(view.store)) for name, view in views.items()}
+    return {
+        "sources": described,
+        "stages": staged(sources.schedule),
+        "without": {name: own for name, own in calls.items() if own},
+        "removed": removed_from(views.values()),
+    }

@@ -3,6 +3,7 @@
 import copy
 import warnings
 from abc import ABC, abstractmethod
+from bisect import bisect_right
 from collections.abc import Callable, Collection, Mapping, Sequence, Sized
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -17,7 +18,9 @@ from h5store.core.runs import Partition
 from h5store.core.samples import LABEL, TARGET, Samples
 from h5store.errors import UsageError
 from h5store.hashing import Indices
+from h5store.order.state import Snapshot
 from h5store.order.stream import Schedule, Stream
+from h5store.order.timeline import Timeline
 from h5store.storage.files import DISK
 from h5store.validation import checked_index, integer
 from h5store.views.joined import record_differences
@@ -38,6 +41,27 @@ class MapDataset(Protocol):
     def __getitem__(self, index: int, /) -> Item: ...
 
 
+class RunStage(NamedTuple):
+    batch_size: int
+    weights: dict[str, float]  # shares of the samples, by the mixture's sources
+    steps: range
+    positions: range
+
+
+@dataclass(frozen=True)
+class RunPlan:
+    """What a run's file adds to its mixture. The mixture's sources are parts of the file's."""
+
+    stages: list[RunStage]
+    timeline: Timeline
+    sources: list[str]  # as the file names them
+    parts: dict[str, tuple[str, float]]  # each one's source, and its share of the documents
+    continued: "Callable[[Batched, Snapshot], Batched]"  # takes over the shares of a saved run
+
+    def stage_at(self, step: int) -> RunStage:
+        return self.stages[bisect_right(self.stages, step, key=lambda one: one.steps.start) - 1]
+
+
 @dataclass(frozen=True)
 class Sources:
     """The sources behind a dataset. A plain dataset has one, whose name is empty."""
@@ -52,6 +76,7 @@ class Sources:
     by_size: dict[str, int] = field(default_factory=dict)  # epochs' samples that set the weights
     planned_epoch: int | None = None  # the samples that a mixture's `epochs` add up to
     limits: dict[str, int] = field(default_factory=dict)  # the most samples under `max_epochs`
+    plan: RunPlan | None = None
 
     @property
     def epoch_size(self) -> int:
@@ -61,6 +86,10 @@ class Sources:
     def active(self) -> list[str]:
         """The sources that have a weight at some time."""
         return [name for name in self.sizes if any(name in now for now in self.schedule.values())]
+
+    def part_of(self, name: str) -> tuple[str, float]:
+        """Return what the user calls a source, and the share that it has of that one."""
+        return self.plan.parts.get(name, (name, 1)) if self.plan else (name, 1)
 
     @property
     def all_ours(self) -> bool:
@@ -120,12 +149,14 @@ class DatasetSpec:
         return Sources({"": views[""].size}, {"": views[""].fingerprint}, views)
 
     @cached_property
+    def active(self) -> list[Pipeline]:
+        """A source that never has a weight decides nothing."""
+        return [self.pipelines[name] for name in self.sources.active if name in self.pipelines]
+
+    @cached_property
     def lead(self) -> Pipeline | None:
-        """The pipeline that collates. A source that never has a weight decides nothing."""
-        if not self.mixture:
-            return self.pipelines[""]
-        active = [self.pipelines[n] for n in self.mixture.active if n in self.pipelines]
-        return next(iter(active), None)
+        """The pipeline that collates."""
+        return next(iter(self.active), None)
 
     @cached_property
     def joined(self) -> Pipeline | None:
@@ -139,10 +170,10 @@ class DatasetSpec:
             return None
         return replace(lead, view=View.beside([pipeline.view for pipeline in pipelines]))
 
-    @property
+    @cached_property
     def isolated(self) -> bool:
         """Whether its samples keep documents apart, which a foreign collator could undo."""
-        return bool(self.lead and self.lead.style.isolated)
+        return any(pipeline.style.isolated for pipeline in self.active)
 
     @property
     def has_lengths(self) -> bool:
@@ -245,8 +276,9 @@ class DatasetSpec:
 
     @cached_property
     def _rows(self) -> Partition:
-        sizes, views = self.sources.sizes, self.sources.views
-        return Partition.of(len(views[n].store) if n in views else sizes[n] for n in sizes)
+        """The sources of a run's other stages have none."""
+        stores = {name: view.store for name, view in self.sources.views.items()} | {**self.foreign}
+        return Partition.of(len(stores.get(name, ())) for name in self.sources.sizes)
 
     @cached_property
     def _has_removals(self) -> bool:
@@ -272,6 +304,9 @@ class DatasetSpec:
     def _index_keys(self, request: BatchRequest) -> dict[str, Any]:
         numbers = self._rows.parts(request.rows)
         rows = request.rows - self._rows.edges[numbers]
+        plan = self.sources.plan
+        if plan:
+            numbers = np.array([plan.sources.index(one) for one, _ in plan.parts.values()])[numbers]
         if request.filler:
             numbers[-request.filler :] = rows[-request.filler :] = -1
         keys = {"source_index": self.backend.array(numbers)}
@@ -336,6 +371,10 @@ class Batched(ABC):
     def collate(self, samples: list[Item]) -> Item:
         """Make a batch of samples, as h5store's loaders do. Give it to another library's."""
         return self.spec.collate(samples, DEFAULT_PADDING)
+
+    def during(self, names: Sequence[str]) -> Self:
+        """Return what makes the batches of a run's stage, in which only some sources meet."""
+        return self
 
     def with_spec(self, spec: DatasetSpec) -> Self:
         changed = copy.copy(self)

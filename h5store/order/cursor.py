@@ -13,6 +13,7 @@ from h5store.order.stream import Stream
 from h5store.order.timeline import BatchConfig, Timeline
 
 T = TypeVar("T")
+Config = BatchConfig | Timeline  # a run from a file has all its batch sizes planned
 
 
 class _Move(NamedTuple):
@@ -23,7 +24,7 @@ class _Move(NamedTuple):
 class _Moved(NamedTuple):
     """Where the moves lead under one batch config, before any new skip is applied."""
 
-    config: BatchConfig
+    config: Config
     timeline: Timeline
     step: int
     earliest: int  # of the steps on the way; what lies before it is the past, and stays as it is
@@ -42,7 +43,7 @@ class Cursor:
     the last snapshot that was loaded or handed out.
     """
 
-    def __init__(self, stream: Stream, config: BatchConfig) -> None:
+    def __init__(self, stream: Stream, config: Config) -> None:
         self.restored = False  # loaded from a state, with no batch handed out since
         self._names = set(stream.sources)
         self._base = Snapshot(stream, Timeline().with_config(0, config), 0)
@@ -51,7 +52,7 @@ class Cursor:
         self._skips: list[range] = []
         self._loaded_skips: set[range] | None = set()  # calls that a loaded state holds already
         self._moved: _Moved | None = None
-        self._current: tuple[BatchConfig, Snapshot] | None = None
+        self._current: tuple[Config, Snapshot] | None = None
         self._lock = threading.RLock()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -60,7 +61,7 @@ class Cursor:
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state, _lock=threading.RLock())
 
-    def current(self, config: BatchConfig) -> Snapshot:
+    def current(self, config: Config) -> Snapshot:
         with self._lock:
             if self._current is None or self._current[0] != config:
                 _, timeline, step, earliest = self._after_moves(config)
@@ -70,7 +71,7 @@ class Cursor:
                 self._current = config, snapshot
             return self._current[1]
 
-    def to_save(self, config: BatchConfig) -> Snapshot:
+    def to_save(self, config: Config) -> Snapshot:
         """Return what a state should hold. Another batch size counts only from its first batch."""
         with self._lock:
             now, loaded = self.current(config), self._base
@@ -82,7 +83,7 @@ class Cursor:
             self._base, self._moves, self._moved, self._current = snapshot, [], None, None
             self.restored, self._begun, self._loaded_skips = True, True, None
 
-    def move(self, config: BatchConfig, number: int, in_epochs: bool = False) -> None:
+    def move(self, config: Config, number: int, in_epochs: bool = False) -> None:
         """Go to a step, or to the first step of an epoch."""
         with self._lock:
             move = _Move(number, in_epochs)
@@ -98,7 +99,7 @@ class Cursor:
             self._moves.append(move)
             self._moved, self._current = moved, None
 
-    def skip(self, config: BatchConfig, steps: range) -> None:
+    def skip(self, config: Config, steps: range) -> None:
         with self._lock:
             self._after_moves(config).timeline.reachable(steps.stop)
             self._skips.append(steps)
@@ -108,20 +109,21 @@ class Cursor:
             elif self._loaded_skips:
                 self._loaded_skips.discard(steps)
 
-    def plan(self, config: BatchConfig, epoch: int) -> "EpochPlan | None":
-        """Return the steps that are left of an epoch, or None if the cursor is in another."""
+    def plan(self, config: Config, epoch: int) -> "EpochPlan | None":
+        """Return the steps left of an epoch at this batch size, or None if it is another epoch."""
         snapshot = self.current(config)
         _, timeline, step = snapshot
         if timeline.at(step).epoch != epoch:
             return None
-        runs = list(timeline.runs(step, timeline.first_step(epoch + 1)))
+        stop = min(timeline.first_step(epoch + 1), timeline.next_change(step))
+        runs = list(timeline.runs(step, stop))
         return EpochPlan(self, config, snapshot, runs)
 
     def stands_at(self, snapshot: Snapshot) -> bool:
         current = self._current
         return current is not None and current[1] is snapshot
 
-    def advance(self, config: BatchConfig, expected: Snapshot, following: Snapshot) -> bool:
+    def advance(self, config: Config, expected: Snapshot, following: Snapshot) -> bool:
         """Go on to the following snapshot, unless someone else has moved the cursor."""
         with self._lock:
             if not self.stands_at(expected):
@@ -131,7 +133,7 @@ class Cursor:
             self.restored, self._begun = False, True
             return True
 
-    def _after_moves(self, config: BatchConfig) -> _Moved:
+    def _after_moves(self, config: Config) -> _Moved:
         if self._moved is None or self._moved.config != config:
             _, timeline, step = self._base
             moved = _Moved(config, timeline.with_config(step, config), step, step)
@@ -145,9 +147,9 @@ class Cursor:
             self._loaded_skips = self._base.timeline.already_skipped(self._skips)
         return [steps for steps in self._skips if steps not in self._loaded_skips]
 
-    def _stream(self, config: BatchConfig) -> Stream:
+    def _stream(self, config: Config) -> Stream:
         stream = self._base.stream
-        if stream.length_groups and not self._begun:
+        if stream.length_groups and not self._begun and isinstance(config, BatchConfig):
             return replace(stream, length_groups=LengthGroups.of(config))
         return stream
 
@@ -156,7 +158,7 @@ class EpochPlan:
     """The rest of an epoch. A loader may read ahead in it, and commits each batch it hands out."""
 
     def __init__(
-        self, cursor: Cursor, config: BatchConfig, snapshot: Snapshot, runs: list[range]
+        self, cursor: Cursor, config: Config, snapshot: Snapshot, runs: list[range]
     ) -> None:
         self.stream, self.timeline, _ = snapshot
         self.runs = runs

@@ -48,16 +48,18 @@ class Ranks:
     @property
     def batch_size(self) -> int:
         """The samples in one rank's batch."""
-        if not self._global:
-            return self._local
-        if self._global % self.world_size:
+        return self.per_rank(self.global_batch_size)
+
+    def per_rank(self, size: int) -> int:
+        """Return one rank's samples of a global batch, which all must have equally many of."""
+        if size % self.world_size:
             raise UsageError(
-                f"global_batch_size is {self._global}, which {self.world_size} ranks do not "
+                f"global_batch_size is {size}, which {self.world_size} ranks do not "
                 f"divide. Choose a multiple of {self.world_size}, or train on loader.updates(), "
                 "which takes any. If several processes share a batch, as in tensor parallelism, "
                 "give the data-parallel rank and world_size."
             )
-        return self._global // self.world_size
+        return size // self.world_size
 
     @property
     def global_batch_size(self) -> int:

@@ -2,8 +2,11 @@
 
 from dataclasses import replace
 
-from h5store.order.stream import Schedule, Source, Stream, staged
-from h5store.order.timeline import StepRange
+from h5store.order.state import Snapshot
+from h5store.order.stream import Schedule, Source, Stage, Stream, staged
+from h5store.order.timeline import StepRange, Timeline
+
+_NO_DATA = Source("", 0, "")
 
 
 def resumed(
@@ -50,6 +53,44 @@ def resumed(
         new = _by_what_remains(saved, step, by_size, new[position])
     past = tuple(stage for stage in saved.stages if stage.position < position)
     return replace(sequel, stages=staged(new, past)), differences
+
+
+def replanned(
+    declared: Stream, timeline: Timeline, run: Snapshot
+) -> tuple[Snapshot, Stream, list[str]]:
+    """Return a saved run under a file's stream and timeline, and how their pasts differ.
+
+    The second result is the saved stream without the sources that the file has replaced in time.
+    """
+    saved, past, step = run
+    position, differences = past.at(step).start, []
+    borders = {segment.step for one in (past, timeline) for segment in one.segments}
+    for at in sorted(border for border in borders | {step - 1} if 0 <= border < step):
+        was, now = (one.at(at).stop - one.at(at).start for one in (past, timeline))
+        if timeline.at(at).epoch:
+            differences = [
+                f"the run has made {step:,} steps, and now has {timeline.first_step(1):,}"
+            ]
+        elif was != now:
+            differences = [f"step {at:,} had {was:,} samples, and now has {now:,}"]
+            break
+    old, new = (
+        {stage.position: stage.weights for stage in one.stages if stage.position < position}
+        for one in (saved, declared)
+    )
+    if old != new:
+        differences.append(f"the weights so far were {_shown(old)}, and are now {_shown(new)}")
+    draws = saved.draws_at(position)
+    kept = {
+        name: source
+        for name, source in saved.sources.items()
+        if draws[name] or source.same_data(declared.sources.get(name, _NO_DATA))
+    }
+    without = {name: calls for name, calls in saved.without.items() if name in kept}
+    lasting = replace(saved, sources=kept, without=without, stages=declared.stages)
+    stream, more = resumed(declared, lasting, past.at(step), True, {})
+    lasting = replace(lasting, stages=(Stage(0, dict.fromkeys(kept, 1.0)),))
+    return Snapshot(stream, past.with_config(step, timeline), step), lasting, more + differences
 
 
 def _by_what_remains(

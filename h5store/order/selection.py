@@ -19,6 +19,7 @@ from h5store.hashing import Indices, derive, key
 
 _LISTED_IN_STATE = 256
 _TABLE_LEVELS = 12
+_STRETCHES, _LEAST_STRETCH = 16, 256
 _MANY = 4096  # indices. Where so many lie close together, as for `pack`, a stretch is listed whole
 
 
@@ -40,11 +41,42 @@ class Ranges:
         self.recipe: list[Any] = ["ranges", *([r.start, len(r), r.step] for r in kept)]
         self._starts, sizes, self._steps = np.array(self.recipe[1:], np.int64).reshape(-1, 3).T
         self._firsts = np.cumsum(sizes) - sizes
+        in_order = self.ascending and (self._steps == 1).all()
+        self.runs = Runs(self._starts, sizes) if in_order else None
 
     def __call__(self, indices: Indices) -> Indices:
         which = np.searchsorted(self._firsts, indices, "right") - 1
         picked = self._starts[which] + (indices - self._firsts[which]) * self._steps[which]
         return np.asarray(picked, np.int64)
+
+
+class Share(Ranges):
+    """A share of the indices, as a few runs: that from `low` to `high` of each of some stretches.
+
+    A stretch is counted from a seeded place, and goes on at its start. Shares whose bounds do not
+    overlap are disjoint.
+    """
+
+    def __init__(self, total: int, seed: int, low: float, high: float) -> None:
+        count, ranges = Share._stretches(total), []
+        for number in range(count):
+            start, stop = total * number // count, total * (number + 1) // count
+            size, noise = stop - start, int(key("share", seed, number))
+            rounding, turn = Fraction(noise >> 48, 1 << 16), noise % size
+            first, last = (turn + int(Fraction(bound) * size + rounding) for bound in (low, high))
+            ranges.append(range(start + max(first - size, 0), start + max(last - size, 0)))
+            ranges.append(range(start + min(first, size), start + min(last, size)))
+        super().__init__(ranges)
+        self.recipe = ["share", total, seed, low, high]
+
+    @staticmethod
+    def least(total: int) -> Fraction:
+        """Return a share that is sure to hold an index."""
+        return Fraction(2 * Share._stretches(total), total)
+
+    @staticmethod
+    def _stretches(total: int) -> int:
+        return max(1, min(_STRETCHES, total // _LEAST_STRETCH))
 
 
 class Listed:
@@ -183,6 +215,10 @@ def from_recipe(recipe: Any, total: int) -> Selection:
     match recipe:
         case ["ranges", *spans] if all(_is_span(span, total) for span in spans):
             return Ranges(range(start, start + size * step, step) for start, size, step in spans)
+        case ["share", int(whole), int(seed), float(low), float(high)] if (
+            0 <= low <= high <= 1 and 0 < whole == total
+        ):
+            return Share(total, seed, low, high)
         case ["listed", *indices] if all(type(i) is int and 0 <= i < total for i in indices):
             return Listed(indices, total)
         case ["sampled", int(whole), int(count), int(seed), str(salt), bool(rest)] if (

@@ -65,7 +65,7 @@ class Sharding:
     def _block(self, steps: range) -> SampleBlock:
         first, last = self.timeline.at(steps[0]), self.timeline.at(steps[-1])
         total = self.timeline.config_at(steps[0]).batch_size
-        size, starts = total // self.world_size, np.arange(first.start, last.start, total)
+        size, starts = -(-total // self.world_size), np.arange(first.start, last.start, total)
         positions, filler = self._last_positions(last, size)  # only the last step can be short
         if len(starts):
             slots = self.rank * size + np.arange(size)

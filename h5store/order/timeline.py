@@ -65,8 +65,10 @@ class Timeline:
     segments: tuple[Segment, ...] = ()
     skips: tuple[tuple[int, int], ...] = ()
 
-    def with_config(self, step: int, config: BatchConfig) -> "Timeline":
-        """Return the timeline that follows `config` from `step` on."""
+    def with_config(self, step: int, config: "BatchConfig | Timeline") -> "Timeline":
+        """Return the timeline that follows `config` from `step` on, or a planned one throughout."""
+        if isinstance(config, Timeline):
+            return replace(self, segments=config.segments)
         if not self.segments:
             return replace(self, segments=(Segment(0, 0, 0, 0, config),))
         if self.segments[-1].step <= step and self.segments[-1].config == config:
@@ -96,6 +98,11 @@ class Timeline:
 
     def config_at(self, step: int) -> BatchConfig:
         return self._last_segment("step", step).config
+
+    def next_change(self, step: int) -> int:
+        """Return the first later step at which a segment begins."""
+        later = bisect_right(self.segments, step, key=attrgetter("step"))
+        return self.segments[later].step if later < len(self.segments) else LAST
 
     def _last_segment(self, field: str, most: int) -> Segment:
         return self.segments[bisect_right(self.segments, most, key=attrgetter(field)) - 1]

@@ -92,23 +92,37 @@ class _Fitter:
 
 
 class _WholePlan:
-    """`concat` over all documents as they lie. It reads no length until it is asked for one."""
+    """`concat` over runs of documents as they lie. It reads no length but those at their ends."""
 
-    def __init__(self, documents: TokenSource, stride: int) -> None:
-        self._documents, self._stride = documents, stride
-        self.shard_sizes = plans.rows_by_shard(documents.token_shards.sizes, stride)
+    def __init__(self, documents: TokenSource, stride: int, chosen: Runs | None) -> None:
+        """With no `chosen` runs, it is over all the documents."""
+        self._documents, self._stride, shards = documents, stride, documents.token_shards
+        self._starts, stops = np.array([[0], [documents.tokens]])
+        if chosen:
+            self._starts = documents.spans(chosen.starts).starts[:, 0]
+            stops = documents.spans(chosen.stops - 1).stops[:, 0]
+        self.tokens = Partition.of((stops - self._starts).tolist())
+        _, parts, _, lengths = shards.cut(Runs(self._starts, self.tokens.sizes))
+        by_shard = np.bincount(parts, lengths, len(shards)).astype(np.int64)
+        self.shard_sizes = plans.rows_by_shard(by_shard, stride)
 
-    def runs(self, rows: Indices, width: int) -> Runs:
+    def runs(self, rows: Indices, width: int) -> tuple[Runs, Indices, Indices]:
+        """Return the stored runs of tokens in some rows, the row of each, and the rows' lengths."""
         starts = rows * self._stride
-        return Runs(starts, np.minimum(self._documents.tokens - starts, width))
+        lengths = np.minimum(self.tokens.total - starts, width)
+        if len(self.tokens) == 1:
+            return Runs(starts + self._starts, lengths), np.arange(len(rows)), lengths
+        slots, parts, offsets, sizes = self.tokens.cut(Runs(starts, lengths))
+        return Runs(self._starts[parts] + offsets, sizes), slots, lengths
 
     def pieces(self, rows: Indices, width: int) -> Pieces:
-        runs = self.runs(rows, width)
+        runs, slots, _ = self.runs(rows, width)
         firsts = self._documents.samples_at(runs.starts)
         touched = Runs(firsts, self._documents.samples_at(runs.stops - 1) + 1 - firsts)
         numbers = touched.numbers()
         starts, lengths = self._documents.spans(numbers)
-        return Pieces.overlaps(runs, touched.owners(), numbers, Runs(starts[:, 0], lengths[:, 0]))
+        pieces = Pieces.overlaps(runs, touched.owners(), numbers, Runs(starts[:, 0], lengths[:, 0]))
+        return pieces._replace(slots=slots[pieces.slots])
 
 
 class _Planned(NamedTuple):
@@ -121,9 +135,9 @@ class _Planned(NamedTuple):
 def _make_plan(view: View, fitter: _Fitter, seed: int | None) -> _Planned:
     documents, fit, losses = cast(TokenSource, view.store), fitter.fit, Stats()
     width = fit.widths[0]
-    if (fit.packing, fit.overlong, seed) == ("concat", "split", None) and view.whole:
-        whole = _WholePlan(documents, width)
-        return _Planned(whole, Stats(Counter(tokens_in=documents.tokens)), True, whole)
+    if (fit.packing, fit.overlong, seed) == ("concat", "split", None) and view.runs:
+        whole = _WholePlan(documents, width, None if view.whole else view.runs)
+        return _Planned(whole, Stats(Counter(tokens_in=whole.tokens.total)), True, whole)
 
     def work() -> list[Array]:
         numbers = np.concatenate([compact(rows) for _, rows in view.steps()])
@@ -250,8 +264,9 @@ class Packed(Wrapper):
     def read(self, indices: Indices, fields: Fields) -> Samples:
         only_tokens = not (fields.marks or fields.columns or fields.images)
         if self._whole and fields.tokens and only_tokens:
-            runs = self._whole.runs(indices, self.width[0] + fields.next_token)
-            return Samples((self.child.read_runs(runs, fields.downloads),), {}, [], {})
+            runs, _, lengths = self._whole.runs(indices, self.width[0] + fields.next_token)
+            ids, flags, _ = self.child.read_runs(runs, fields.downloads)
+            return Samples((Tokens(ids, flags, lengths),), {}, [], {})
         pieces = self._plan.pieces(indices, self.width[0])
         read = Samples((), {}, [], {})
         if not only_tokens:
@@ -276,7 +291,7 @@ class Packed(Wrapper):
 
     def prefetch(self, indices: Indices) -> None:
         if self._whole:
-            self.child.prefetch_runs(self._whole.runs(indices, self.width[0]))
+            self.child.prefetch_runs(self._whole.runs(indices, self.width[0])[0])
             return
         for pieces, starts, _ in self._locate(self._plan.pieces(indices, self.width[0])):
             self.child.prefetch_runs(Runs(starts, pieces.lengths))

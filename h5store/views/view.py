@@ -4,10 +4,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cached_property
+from typing import cast
 
 import numpy as np
 
-from h5store.core.runs import Partition
+from h5store.core.runs import Partition, Runs
 from h5store.errors import UsageError
 from h5store.hashing import Indices, digest
 from h5store.order import selection
@@ -52,6 +53,14 @@ class View:
     def whole(self) -> bool:
         """Whether it is all of `store`, with nothing picked."""
         return not self.pick and all(view.whole for view in self.parents)
+
+    @property
+    def runs(self) -> Runs | None:
+        """Its samples as a few ascending runs of the store's, if that is how they were picked."""
+        if self.whole:
+            return Runs(np.zeros(1, np.int64), np.array([self.size]))
+        is_cut = isinstance(self.pick, selection.Ranges) and self.parents[0].whole
+        return cast(selection.Ranges, self.pick).runs if is_cut else None
 
     @staticmethod
     def join(views: Sequence["View"]) -> "View":

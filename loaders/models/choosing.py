@@ -38,7 +38,7 @@ def for_model(
     spec = dataset.spec.with_pipelines(
         lambda pipeline: vision.with_checked_images(pipeline, info, "images" in checked)
     )
-    sources = [spec.pipelines[name] for name in spec.sources.active if name in spec.pipelines]
+    sources = spec.active
     adapter = _adapter(info, sources, checked)
     if spec.isolated:
         problem = _isolation_problem(adapter, info, sources)

@@ -1,5 +1,6 @@
 import base64
 import io
+import json
 import os
 import re
 import shutil
@@ -225,6 +226,23 @@ def test_a_browser_draws_the_bars_the_targets_and_the_image(report, tmp_path):
     assert area((0x3F, 0x6F, 0xD1), (0x6F, 0x9B, 0xF0)) > 1000
     assert area((0xC9, 0xEF, 0xD2), (0x1F, 0x51, 0x33)) > 1000
     assert area((255, 0, 0)) > 10_000
+
+
+def test_a_browser_draws_a_plan_and_keeps_its_names_as_text(run, tmp_path):
+    name = '"><script>document.title="run"</script><img src=x onerror=alert(1)>'
+    store = store_of(tmp_path / "s", ["some text"] * 50, seq_len=None)
+    stages = [{"steps": 5, "seq_len": 8, "global_batch_size": 2}, {"seq_len": None}]
+    file, page = tmp_path / "<b>.yaml", tmp_path / "plan.html"
+    sources = {name: {"path": store.path}, "other": {"path": store.path}}
+    file.write_text(json.dumps({"sources": sources, "stages": stages}))
+    assert run("plan", file, "--html", page)[0] == 0
+    shown = Page(chromium(tmp_path / "profile", "--dump-dom", page.as_uri()))
+    assert not shown.all("script") + shown.all("img") + shown.all("b")
+    assert name in shown.texts("td") and str(file) in shown.texts("h1")
+    shot = tmp_path / "shot.png"
+    chromium(tmp_path / "profile", f"--screenshot={shot}", "--window-size=1200,900", page.as_uri())
+    pixels = np.asarray(Image.open(shot).convert("RGB"), int)
+    assert (np.ptp(pixels, axis=2) > 100).sum() > 200_000
 
 
 def test_the_command_writes_one_file_or_none(tmp_path):

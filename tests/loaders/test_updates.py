@@ -3,6 +3,7 @@
 As a script, it runs all the gloo groups, in forks of one process.
 """
 
+import contextlib
 import copy
 import itertools
 import json
@@ -34,6 +35,8 @@ LIMITS = {
     2: {"micro_batch_size": 2},
     3: {"micro_batch_tokens": 64},
 }
+# The ranks of each start but the last, and its step. A staged run's borders are after 2 and 4.
+KILLS = {"plain": [(2, 4)], "staged": [(2, 2), (3, 3), (1, 4), (2, 5), (1, 6)]}
 CASES = ["documents", "varlen", "without", "mlm"]
 
 
@@ -98,23 +101,38 @@ def gradients_on_ranks(folder):
         torch.save(found, folder / f"gradients-{dist.get_world_size()}.pt")
 
 
+def staged_loader(folder):
+    stages = [
+        {"steps": 2, "seq_len": 16, "global_batch_size": 2},
+        {"steps": 2, "global_batch_size": 5},
+        {"steps": 2, "seq_len": 64, "packing": "best-fit", "global_batch_size": 4},
+    ]
+    run = {"sources": {"text": {"path": folder / "text"}}, "stages": stages}
+    return RestartableDataLoader.from_config(run)
+
+
 def train(folder, name, kill_at=None):
-    model, loader, saved = model_of("documents"), loader_of(folder, "documents"), folder / name
+    """It is killed within a step, so that the one before it is the last that was saved."""
+    model, saved, staged = model_of("documents"), folder / name, name.startswith("staged")
+    loader = staged_loader(folder) if staged else loader_of(folder, "documents")
     if saved.exists():
         state = torch.load(saved)
         model.load_state_dict(state["model"])
         loader.load_state_dict(state["loader"])
     wrapped = torch.nn.parallel.DistributedDataParallel(model)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
-    while loader.epoch < 2:
+    while loader.epoch < (1 if staged else 2):
         for update in loader.updates(**LIMITS[dist.get_world_size()]):
             backward(wrapped, update, "documents")
             if loader.step == kill_at:
+                with contextlib.suppress(RuntimeError):  # another rank may be dead by its end
+                    dist.barrier()
                 os.kill(os.getpid(), signal.SIGKILL)
             optimizer.step()
             optimizer.zero_grad()
             if not dist.get_rank():
                 torch.save({"model": model.state_dict(), "loader": loader.state_dict()}, saved)
+            dist.barrier()
 
 
 def on_ranks(ranks, function, folder, *arguments, meetings=itertools.count()):  # noqa: B008
@@ -171,10 +189,11 @@ def test_the_gradient_is_that_of_the_whole_batch_on_any_ranks(folder, exits, cas
 
 
 @pytest.mark.slow
-def test_a_killed_run_ends_on_the_same_weights_on_other_ranks_and_another_limit(folder, exits):
-    assert exits[0]["killed"] == [-signal.SIGKILL] * 2
-    assert exits[0]["unbroken"] + exits[0]["resumed"] == [0] * 4, exits[1]
-    unbroken, resumed = (torch.load(folder / name) for name in ("unbroken", "broken"))
+@pytest.mark.parametrize("kind", KILLS)
+def test_a_killed_run_ends_on_the_same_weights_on_other_ranks_and_limits(folder, exits, kind):
+    killed = [[-signal.SIGKILL] * ranks for ranks, _ in KILLS[kind]]
+    assert exits[0][kind] == [[0], *killed, [0] * 3], exits[1]
+    unbroken, resumed = (torch.load(folder / name) for name in (f"{kind}-unbroken", kind))
     assert resumed["loader"] == unbroken["loader"]
     torch.testing.assert_close(resumed["model"], unbroken["model"], atol=1e-5, rtol=1e-4)
     start = model_of("documents").state_dict()
@@ -288,7 +307,11 @@ if __name__ == "__main__":
     where = Path(sys.argv[1])
     model_of("documents"), model_of("mlm")  # so that the forks need not import their code
     codes = {ranks: on_ranks(ranks, gradients_on_ranks, where) for ranks in LIMITS}
-    codes["unbroken"] = on_ranks(1, train, where, "unbroken")
-    codes["killed"] = on_ranks(2, train, where, "broken", 4)
-    codes["resumed"] = on_ranks(3, train, where, "broken")
+    for kind, kills in KILLS.items():
+        starts = [
+            (1, f"{kind}-unbroken", None),
+            *((n, kind, at) for n, at in kills),
+            (3, kind, None),
+        ]
+        codes[kind] = [on_ranks(ranks, train, where, *more) for ranks, *more in starts]
     print(json.dumps(codes))

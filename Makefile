@@ -25,6 +25,7 @@ bench: $(VENV)/.dev
 
 reference: $(VENV)/.dev
 	$(BIN)/python docs/reference.py
+	$(BIN)/h5store plan --schema > docs/run.schema.json
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -52,5 +53,5 @@ $(OLDEST)/.installed: pyproject.toml constraints-oldest.txt
 	$(PYTHON) -m venv $(OLDEST)
 	$(OLDEST)/bin/python -m pip install --quiet --constraint constraints-oldest.txt \
 		--editable '.[datasets,s3,dask,lightning]' accelerate \
-		flask-cors hypothesis 'moto[s3]' psutil pytest pytest-timeout pytest-xdist
+		flask-cors hypothesis jsonschema 'moto[s3]' psutil pytest pytest-timeout pytest-xdist
 	touch $@

@@ -1,5 +1,6 @@
-"""Stores of very many documents: the first batch of `concat`, and a filter."""
+"""Stores of very many documents: the first batch of `concat`, a run's plan, and a filter."""
 
+import json
 import time
 
 import numpy as np
@@ -30,6 +31,14 @@ def measure(run):
     yield report.row(title, "s", runs["h5store"]["seconds"], under=1)
     yield report.row(title, "MB", runs["h5store"]["mb"], under=50)
 
+    tokens = 10**8 if run.quick else 10**13
+    file = run.made("stores/run", lambda out: _run_file(run, out, shard, tokens)) / "run.yaml"
+    runs = run.compare(
+        "plan", ["h5store"], lambda name: run.process(name, "-m", "h5store", "plan", file)
+    )
+    title = f"plan, 100 sources and {report.power(tokens)} tokens of concat in two lengths"
+    yield report.row(title, "s", runs["h5store"]["process_seconds"], under=5)
+
     count = 10**5 if run.quick else 10**7
     folder = run.made("stores/columns", lambda out: _with_columns(out, count))
     system.warm(folder)
@@ -38,6 +47,18 @@ def measure(run):
     for name, kind in names.items():
         title = f"where over {report.power(count)} documents, {kind}"
         yield report.row(title, "s", runs[name]["seconds"], under=2)
+
+
+def _run_file(run, out, shard, tokens):
+    sources = {str(number): {"path": str(number)} for number in range(100)}
+    for name in sources:
+        stores.listed(run, out / name, samples=tokens // 90 // _MEAN_LENGTH, source=shard)
+    stages = [
+        {"tokens": tokens // 100, "seq_len": SEQ_LEN, "global_batch_size": 64},
+        {"tokens": tokens * 90 // 100, "global_batch_size": 512},
+        {"tokens": tokens * 9 // 100, "seq_len": 4 * SEQ_LEN, "global_batch_size": 128},
+    ]
+    (out / "run.yaml").write_text(json.dumps({"sources": sources, "stages": stages}))
 
 
 def first_batch(folder):

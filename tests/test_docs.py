@@ -1,5 +1,7 @@
 """The code in the README and the docs runs, and their links lead somewhere."""
 
+import itertools
+import json
 import os
 import re
 import runpy
@@ -9,8 +11,10 @@ import textwrap
 from pathlib import Path
 from pydoc_data.topics import topics
 
+import jsonschema
 import pytest
 import torch
+import yaml
 from made import jsonl
 from transformers import LlamaConfig, LlamaForCausalLM
 
@@ -84,3 +88,17 @@ def test_the_source_names_only_pages_that_exist():
 def test_the_reference_is_current():
     reference = runpy.run_path(str(ROOT / "docs" / "reference.py"))
     assert reference["PAGE"].read_text() == reference["page"](), "Run `make reference`."
+
+
+def test_the_published_schema_is_current_and_takes_the_pages_runs(run):
+    schema = json.loads((ROOT / "docs" / "run.schema.json").read_text())
+    current = json.loads(run("plan", "--schema")[1])
+    for name, model in current["$defs"].items():  # each pydantic words the rest in its own way
+        assert list(schema["$defs"][name]["properties"]) == list(model["properties"])
+    assert list(schema["properties"]) == list(current["properties"])
+    files = [re.findall(r"<<END\n(.*?)^END", page.read_text(), re.S | re.M) for page in PAGES]
+    assert sum(map(len, files)) >= 3
+    for text in itertools.chain(*files):
+        jsonschema.validate(yaml.safe_load(text), schema)
+    with pytest.raises(jsonschema.ValidationError):
+        jsonschema.validate(yaml.safe_load(text.replace("seq_len", "seqlen")), schema)

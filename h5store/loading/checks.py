@@ -119,6 +119,19 @@ def problems_of_new(saved: Stream, run: Snapshot, sources: Sources) -> list[str]
     return problems
 
 
+def removed_but_back(saved: Stream, declared: Stream, sources: Sources) -> list[str]:
+    """For a run's file, in which `without` may be worded anew as long as it removes no less."""
+    problems = []
+    for name, view in sources.views.items() if saved.removed else ():
+        was, now = (
+            (str(one.sources.get(name)), one.without.get(name)) for one in (saved, declared)
+        )
+        back = was != now and comes_back(saved.removed, view)
+        if back:
+            problems.append(f"source {sources.part_of(name)[0]!r} has changed, and {back}")
+    return problems
+
+
 def _overlap(run: Snapshot, name: str, goes_on: bool, new: View, views: Mapping[str, View]) -> bool:
     """Say whether a view has a record that another source has given, or will if it `goes_on`."""
     old = view_of(run.stream, name, views)

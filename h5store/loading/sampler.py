@@ -98,15 +98,16 @@ class Steering:
             dataset = sources.plan.continued(dataset, run)
             sources = sources_of(dataset)
             declared = replace(declared, **_stream_fields(sources, declared.window))
-            run, saved, differences = replanned(declared, cast(RunPlan, sources.plan).timeline, run)
+            run, differences = replanned(declared, cast(RunPlan, sources.plan).timeline, run)
+            differences = differences or checks.removed_but_back(saved, declared, sources)
         else:
             place = timeline.at(step)
             stream, differences = resumed(
                 declared, saved, place, sources.allow_change, sources.by_size
             )
             run = run._replace(stream=stream)
-        if "" not in sources.sizes and not differences:
-            differences = problems_of_new(saved, run, sources)
+            if "" not in sources.sizes and not differences:
+                differences = problems_of_new(saved, run, sources)
         if differences:
             problem = f"This state belongs to another run: {'; '.join(differences)}."
             if strict:

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from h5store.order.state import Snapshot
-from h5store.order.stream import Schedule, Source, Stage, Stream, staged
+from h5store.order.stream import Schedule, Source, Stream, staged
 from h5store.order.timeline import StepRange, Timeline
 
 _NO_DATA = Source("", 0, "")
@@ -55,13 +55,8 @@ def resumed(
     return replace(sequel, stages=staged(new, past)), differences
 
 
-def replanned(
-    declared: Stream, timeline: Timeline, run: Snapshot
-) -> tuple[Snapshot, Stream, list[str]]:
-    """Return a saved run under a file's stream and timeline, and how their pasts differ.
-
-    The second result is the saved stream without the sources that the file has replaced in time.
-    """
+def replanned(declared: Stream, timeline: Timeline, run: Snapshot) -> tuple[Snapshot, list[str]]:
+    """Return a saved run under a file's stream and timeline, and how their pasts differ."""
     saved, past, step = run
     position, differences = past.at(step).start, []
     borders = {segment.step for one in (past, timeline) for segment in one.segments}
@@ -86,11 +81,9 @@ def replanned(
         for name, source in saved.sources.items()
         if draws[name] or source.same_data(declared.sources.get(name, _NO_DATA))
     }
-    without = {name: calls for name, calls in saved.without.items() if name in kept}
-    lasting = replace(saved, sources=kept, without=without, stages=declared.stages)
+    lasting = replace(saved, sources=kept, without={}, stages=declared.stages)
     stream, more = resumed(declared, lasting, past.at(step), True, {})
-    lasting = replace(lasting, stages=(Stage(0, dict.fromkeys(kept, 1.0)),))
-    return Snapshot(stream, past.with_config(step, timeline), step), lasting, more + differences
+    return Snapshot(stream, past.with_config(step, timeline), step), more + differences
 
 
 def _by_what_remains(

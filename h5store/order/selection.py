@@ -19,7 +19,7 @@ from h5store.hashing import Indices, derive, key
 
 _LISTED_IN_STATE = 256
 _TABLE_LEVELS = 12
-_STRETCHES, _LEAST_STRETCH = 16, 256
+_STRETCHES, _LEAST_STRETCH = 8, 256
 _MANY = 4096  # indices. Where so many lie close together, as for `pack`, a stretch is listed whole
 
 

@@ -1,6 +1,7 @@
 """Read checked rows from the tables of document shards, by range and never through the cache."""
 
 import math
+import mmap
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -166,7 +167,9 @@ class JoinedTable:
         if row_type.size <= _CACHED_ROW_BYTES:
             slots = min(_CACHE_BYTES // (PAGE_ROWS * row_type.size), int(self._first_pages[-1]))
         self._held = np.full(slots, -1)  # the page in each slot
-        self._pages = np.empty((slots, PAGE_ROWS, *row_type.shape), row_type.dtype)
+        # numpy's own memory comes in huge pages, so a few slots would take all of it.
+        memory = mmap.mmap(-1, slots * PAGE_ROWS * row_type.size or 1, mmap.MAP_PRIVATE)
+        self._pages: Array = np.ndarray((slots, PAGE_ROWS, *row_type.shape), row_type.dtype, memory)
         self._lock = threading.Lock()
 
     def __reduce__(self) -> tuple[object, ...]:

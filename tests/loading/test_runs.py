@@ -262,6 +262,11 @@ class TestEdits:
             assert changed == [step == 25 for step in range(15, 31)]
         with pytest.raises(StateError, match="without"):
             whole.load_state_dict(by_code.state_dict())
+        run["sources"]["web"]["without"].append([origin[0], origin[1] + 1])
+        Loader.from_config(run).load_state_dict(by_file.state_dict())
+        del run["sources"]["web"]["without"][0]
+        with pytest.raises(StateError, match="'web' has changed, and it holds 1 of the documents"):
+            Loader.from_config(run).load_state_dict(by_file.state_dict())
 
 
 def file_of(folder, text=None, run=RUN):
@@ -378,7 +383,7 @@ def test_shares_part_the_indices_in_their_proportions(total, seed, cuts):
     picked = [share(np.arange(share.size)) for share in shares if share.size]
     assert sorted(np.concatenate(picked).tolist()) == list(range(total))
     for share, (low, high) in zip(shares, bounds, strict=True):
-        assert share.ascending and abs(share.size - (high - low) * total) <= 16
+        assert share.ascending and abs(share.size - (high - low) * total) <= 8
 
 
 @pytest.mark.parametrize("options", [{}, {"style": "shifted", "keep_last_target": True}])

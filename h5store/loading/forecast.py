@@ -35,6 +35,7 @@ def forecast(sampler: Sampler) -> Json:
             sources[source] = {"samples": len(draws), "tokens": count, "padding": padding}
             sources[source] |= {"passes": len(draws) / view.size * share}
             totals[source].update(sources[source])
+        sources = {source: sources[source] for source in plan.sources if source in sources}
         own = sum(entry["tokens"] for entry in sources.values())
         stores = [views[name].store for name in stage.weights]
         packings = {store.schema.packing for store in stores if store.width}

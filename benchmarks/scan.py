@@ -47,7 +47,9 @@ def _version(run, number):
 
 
 def _store(run, name, inputs):
-    return run.made(f"stores/scan-{name}", lambda out: _prepare(run, inputs, out))
+    folder = run.made(f"stores/scan-{name}", lambda out: _prepare(run, inputs, out))
+    system.warm(folder)
+    return folder
 
 
 def _reuse(run):
@@ -69,11 +71,14 @@ def _unique(run):
     made = {name: _store(run, name, folder) for name, folder in inputs.items()}
 
     def once(name):
-        if name == "datasets":
-            return run.call(name, datasets_unique, inputs["text"], run.scratch("out"))
+        if name.startswith("datasets"):
+            given = inputs["text"], run.scratch("out"), name != "datasets"
+            return run.call(name, datasets_unique, *given)
         return run.call(name, unique, made["large" if name.endswith("large") else "text"])
 
-    runs = run.compare("unique", ["h5store", "datasets", "h5store large"], once)
+    runs = run.compare(
+        "unique", ["h5store", "datasets", "datasets, batched", "h5store large"], once
+    )
     large = runs.pop("h5store large")
     title = f"unique over {system.size(inputs['text']) / 1e6:.0f} MB of text"
     yield from report.against(title, "s", report.agreed(runs), "cpu", {"datasets": 10})
@@ -101,19 +106,23 @@ def unique(folder):
     return usage | {"output": f"{len(documents)} documents"}
 
 
-def datasets_unique(inputs, out):
-    """The texts are in Arrow files before the clock starts."""
+def datasets_unique(inputs, out, batched):
+    """One text at a time, as the library's default is, or in batches. Loading is not counted."""
     import xxhash
     from datasets import disable_progress_bars, load_dataset
 
-    def hashed(batch):
-        return {"hash": [xxhash.xxh3_128_hexdigest(text.encode()) for text in batch["text"]]}
+    def hashed(text):
+        if batched:
+            return {"hash": [xxhash.xxh3_128_hexdigest(one.encode()) for one in text]}
+        return {"hash": xxhash.xxh3_128_hexdigest(text.encode())}
 
-    def are_new(hashes):
-        return [one not in known and not known.add(one) for one in hashes]
+    def is_new(one):
+        return one not in known and not known.add(one)
 
     def work():
-        return texts.map(hashed, batched=True).filter(are_new, input_columns="hash", batched=True)
+        keep = (lambda hashes: list(map(is_new, hashes))) if batched else is_new
+        with_hashes = texts.map(hashed, input_columns="text", batched=batched)
+        return with_hashes.filter(keep, input_columns="hash", batched=batched)
 
     disable_progress_bars()
     texts = load_dataset("json", data_files=corpus.paths(inputs), split="train", cache_dir=out)

@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from h5store.core.conditions import Mask
 from h5store.core.runs import Array, Partition, Runs
-from h5store.core.samples import Fields, Ids
+from h5store.core.samples import Fields, Ids, Tokens
 from h5store.core.schema import Json
 from h5store.errors import UsageError
 from h5store.hashing import Indices, Words, digest_in_parts
@@ -43,42 +44,56 @@ class _Index:
         places, records = runs.numbers(), records[runs.owners()]
         hashes = _run_hashes(np.concatenate([np.array(one, np.uint32) for one in ids]))[places]
         order = np.argsort(hashes, kind="stable")
-        _, which = np.unique(hashes[order], return_inverse=True)
-        sharing = np.bincount(which, np.diff(which + records[order] * len(order), prepend=-1) != 0)
+        which = _begins(hashes[order]).cumsum()
+        sharing = np.bincount(which, _begins(which) | _begins(records[order]))
         # Among a few records, what all of them share counts as shared by many.
-        order = order[sharing[which] <= min(_MANY, max(2, len(np.unique(records)) - 1))]
-        self.hashes, self.places = hashes[order], places[order]
+        order = order[sharing[which] <= min(_MANY, max(2, _begins(records).sum() - 1))]
+        firsts = np.flatnonzero(_begins(hashes[order]))
+        self.hashes, self.places = hashes[order[firsts]], places[order]
+        self.edges = np.append(firsts, len(order))  # of each hash's places
+        self._item_at = np.arange(len(ids), dtype=np.int32).repeat(self.items.sizes)
         ascending = np.sort(self.places)
-        self._sizes = np.bincount(self.items.parts(ascending), _covered(ascending), len(ids))
-        # A table by the leading bits turns most runs away without a search.
-        bits = min(len(order).bit_length() + 4, 30)
-        self._table, self._shift = np.zeros(1 << bits, bool), np.uint64(64 - bits)
-        self._table[self.hashes >> self._shift] = True
+        self._sizes = np.bincount(self._item_at[ascending], _covered(ascending), len(ids))
+        # A table of bits, by the hashes' leading ones, turns most runs away without a search.
+        self._bits = min(len(firsts).bit_length() + 4, 30)
+        table = np.zeros(1 << self._bits, bool)
+        table[self.hashes >> 64 - self._bits] = True
+        self._table = np.packbits(table, bitorder="little")
 
     def items_in(self, store: Source, documents: Indices) -> Indices:
         """Return for each document the item that it covers best, if that is over half, or -1."""
-        hits = []  # each names a document and a place
-        for ids, _, lengths in store.read(documents, Fields()).sequences:
-            hashes, ends = _run_hashes(ids), lengths.cumsum()
-            starts = np.flatnonzero(self._table.take((hashes >> self._shift).view(np.int64)))
-            starts = starts[np.argsort(hashes[starts])]  # a search in order is several times faster
-            owners = ends.searchsorted(starts, "right")
-            firsts = self.hashes.searchsorted(hashes[starts])
-            found = self.hashes.take(firsts, mode="clip") == hashes[starts]
-            found &= starts + RUN <= ends[owners]
-            hits.append(np.unique(owners[found] * len(self.hashes) + firsts[found]))
-        owners, firsts = np.divmod(np.concatenate(hits), len(self.hashes))
-        equal = Runs(firsts, self.hashes.searchsorted(self.hashes[firsts], "right") - firsts)
-        shared = np.unique(owners[equal.owners()] * self.items.total + self.places[equal.numbers()])
+        sequences = store.read(documents, Fields()).sequences
+        hits = np.sort(np.concatenate([self._hits(tokens) for tokens in sequences]))
+        hashes, owners = np.divmod(hits[_begins(hits)], len(documents))
+        equal = Runs(self.edges[hashes], self.edges[hashes + 1] - self.edges[hashes])
+        shared = np.sort(owners[equal.owners()] * self.items.total + self.places[equal.numbers()])
         owners, places = np.divmod(shared, self.items.total)
-        pairs = owners * len(self.items) + self.items.parts(places)
-        pairs, which = np.unique(pairs, return_inverse=True)
-        owners, items = np.divmod(pairs, len(self.items))
-        shares = np.bincount(which, _covered(shared)) / self._sizes[items]
-        best_last = np.argsort(shares, kind="stable")[np.count_nonzero(shares <= 0.5) :]
+        items = self._item_at[places]
+        firsts = np.flatnonzero(_begins(owners) | _begins(items))
+        shares = np.add.reduceat(_covered(shared), firsts) / self._sizes[items[firsts]]
+        best_last = firsts[shares > 0.5][np.argsort(shares[shares > 0.5], kind="stable")]
         matches = np.full(len(documents), -1)
         matches[owners[best_last]] = items[best_last]
         return matches
+
+    def _hits(self, tokens: Tokens) -> Indices:
+        """Return a number for each shared run: that of its hash, times documents, plus its own."""
+        hashes, ends = _run_hashes(tokens.ids), tokens.lengths.cumsum()
+        slots = (hashes >> 64 - self._bits).view(np.int64)
+        is_set = self._table.take(slots >> 3) >> (slots.astype(np.uint8) & 7) & 1
+        starts = np.flatnonzero(is_set.view(bool))
+        owners, hashes = ends.searchsorted(starts, "right"), hashes[starts]
+        inside = np.flatnonzero(starts + RUN <= ends[owners])
+        inside = inside[np.argsort(hashes[inside])]  # a search in order is several times faster
+        numbers = self.hashes.searchsorted(hashes[inside])
+        found = self.hashes.take(numbers, mode="clip") == hashes[inside]
+        hits: Indices = numbers[found] * len(ends) + owners[inside[found]]
+        return hits
+
+
+def _begins(values: Array) -> Mask:
+    """Mark the values that differ from the one before."""
+    return np.append(True, values[1:] != values[:-1])[: len(values)]
 
 
 def _run_hashes(ids: Ids) -> Words:
@@ -109,7 +124,7 @@ def decontaminate(view: View, items: Sequence[Item]) -> tuple[View, list[Json]]:
             f"None of these {len(items):,} items could match: each has under {RUN} tokens, or "
             "only text that many others share. Give a benchmark's files, or its texts."
         )
-    arrays = index.hashes, index.places, index.items.edges
+    arrays = index.hashes, index.edges, index.places, index.items.edges
     name: list[object] = ["decontaminate", digest_in_parts(array.tobytes() for array in arrays)]
 
     def work() -> list[Array]:

@@ -9,7 +9,7 @@ import numpy as np
 import xxhash
 
 from h5store.core.runs import Array
-from h5store.core.samples import LABEL, LINE, START, Fields
+from h5store.core.samples import LABEL, LINE, START, TARGET, Fields
 from h5store.errors import UsageError
 from h5store.hashing import Indices, Words, key, mix
 from h5store.source import Recipe, Source, documents_of
@@ -28,9 +28,12 @@ def content_hashes(store: Source, documents: Indices) -> Words:
     marks = (LABEL,) * store.layout.labelled
     samples = store.read(documents, Fields(marks=marks, images=bool(store.schema.images)))
     hashes = np.zeros((len(documents), 2), np.uint64)
-    for ids, flags, lengths in samples.sequences:
-        hashes = mix(hashes) ^ _hash_runs(ids.astype("<u4"), lengths)
-        hashes[:, 1] = mix(hashes[:, 1]) ^ _hash_runs(flags | START, lengths)[:, 1]
+    for tokens in samples.sequences:
+        hashes = mix(hashes) ^ _hash_runs(tokens.ids.astype("<u4"), tokens.lengths)
+        flags = tokens.flags | START
+        masked = flags != TARGET | START
+        if masked.any():  # plain text is spared this
+            hashes[:, 1] ^= _hash_runs(flags, tokens.lengths)[:, 1] * (tokens.each(masked) > 0)
     for slot, images in enumerate(samples.images):
         for image in images:
             hashes[slot] = mix(hashes[slot]) ^ np.frombuffer(xxhash.xxh3_128_digest(image), ">u8")

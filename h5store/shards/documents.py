@@ -17,6 +17,7 @@ from h5store.source import Origins
 from h5store.storage.cache import Cache
 from h5store.storage.folder import Folder
 
+_MANY = 128  # documents. So many are often neighbours, as in a scan, and then share a read.
 _INTEGER, _PAIR, _BOOL = RowType("int64"), RowType("int64", (2,)), RowType("bool")
 
 
@@ -46,7 +47,9 @@ class DocumentStore(HDF5Store):
             starts, lengths = self.spans(indices)
             for number in range(len(self.layout.sequences)):
                 runs = Runs(starts[:, number], lengths[:, number])
-                sequences.append(self._blocks.read_runs(self.token_shards, runs, fields.downloads))
+                merged = runs.merged() if len(indices) >= _MANY else runs
+                ids, flags, _ = self._blocks.read_runs(self.token_shards, merged, fields.downloads)
+                sequences.append(Tokens(ids, flags, runs.lengths))
         columns = {
             name: self._column(info, indices, fields.encoded)
             for name, info in fields.columns.items()

@@ -50,7 +50,7 @@ if not args.store:
         prepare(records, args.store, tokenizer="bytes")
 
 dataset = HDF5Dataset(args.store)
-parts = dataset.split({"train": 0.9, "val": 0.1}, seed=0)
+parts = dataset.split({"train": 0.9, "val": 0.1}, by="content")
 train, validation = parts["train"], parts["val"]
 if dataset.store.info()["unit"] == "documents":  # split first, so that no chat is on both sides
     train = train.pack(args.seq_len, "best-fit")

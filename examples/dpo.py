@@ -56,7 +56,7 @@ if not args.store:
     with config.main_process_first(local=False):
         prepare(pairs, args.store, tokenizer=tokenizer)
 
-parts = HDF5Dataset(args.store).split({"train": 0.9, "val": 0.1}, seed=0)
+parts = HDF5Dataset(args.store).split({"train": 0.9, "val": 0.1}, by="content")
 reference = copy.deepcopy(model)
 trainer = RestartableDPOTrainer(
     model,

@@ -55,7 +55,7 @@ class _Index:
         ascending = np.sort(self.places)
         self._sizes = np.bincount(self._item_at[ascending], _covered(ascending), len(ids))
         # A table of bits, by the hashes' leading ones, turns most runs away without a search.
-        self._bits = min(len(firsts).bit_length() + 4, 30)
+        self._bits = min(len(firsts).bit_length() + 5, 30)
         table = np.zeros(1 << self._bits, bool)
         table[self.hashes >> 64 - self._bits] = True
         self._table = np.packbits(table, bitorder="little")
@@ -82,7 +82,8 @@ class _Index:
         slots = (hashes >> 64 - self._bits).view(np.int64)
         is_set = self._table.take(slots >> 3) >> (slots.astype(np.uint8) & 7) & 1
         starts = np.flatnonzero(is_set.view(bool))
-        owners, hashes = ends.searchsorted(starts, "right"), hashes[starts]
+        owners = np.arange(len(ends)).repeat(np.diff(starts.searchsorted(ends), prepend=0))
+        hashes = hashes[starts]
         inside = np.flatnonzero(starts + RUN <= ends[owners])
         inside = inside[np.argsort(hashes[inside])]  # a search in order is several times faster
         numbers = self.hashes.searchsorted(hashes[inside])

@@ -19,7 +19,7 @@ from h5store.storage.answers import kept
 from h5store.storage.background import map_ahead
 from h5store.views.view import View
 
-_AT_ONCE = 1 << 17  # documents or tokens, whose arrays then stay in the processor's cache
+_AT_ONCE = 1 << 19  # documents or tokens
 _THREADS = 8
 _SPARSE = 16  # a shard of which a view holds less than one part in so many is not read whole
 _LONG = 1 << 28  # documents or tokens, from which on a terminal shows a progress bar

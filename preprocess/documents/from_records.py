@@ -193,6 +193,7 @@ class RecordReader(TaskReader):
         self._source, self._task = source, task
         self._pieces = cast(Sequence[Piece], task.pieces)
         self._starts = [0]  # the task's lines before each piece
+        self._floats: set[str] = set()
         self._lines_before = cache(lambda number: self._pieces[number].lines_before())
         self._keeper = ColumnKeeper(source.kept, self.new_types) if source.kept else None
         settings, tags = source.settings, detect.working_tags(source.tokenizer, source.images)
@@ -228,9 +229,11 @@ class RecordReader(TaskReader):
             return
         for number, covered, copy in zip_longest(numbers, self.covered, self._task.copies):
             self.tally = covered.stats = {}
+            self._floats = covered.floats
             if copy and self._is_unchanged(number, *copy.expected):
                 yield from copied_blocks(self._source, copy, self._starts[-1])
                 covered.lines, covered.copied = len(copy.lines), True
+                covered.floats.update(copy.floats)
                 self._starts.append(self._starts[-1] + covered.lines)
             else:
                 yield from self.tokenized(self._records([number]))
@@ -303,6 +306,9 @@ class RecordReader(TaskReader):
         outcome = to_documents(examples, gathered.lines, self._context.encoder, source.fit, slot)
         outcome.stats.notes.update(note for example in examples for note in example.notes)
         columns = self._keeper.columns(gathered.kept, outcome.numbers) if self._keeper else {}
+        for name, (values, valid, _) in columns.items():
+            if values.dtype.kind == "f" and valid.any():
+                self._floats.add(name)
         return outcome._replace(documents=outcome.documents._replace(columns=columns))
 
     def _block(self, split: str, gathered: Gathered) -> Block:

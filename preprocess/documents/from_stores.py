@@ -369,7 +369,8 @@ def _unwanted(settings: Settings, stores: Sequence[Source]) -> tuple[Mask | None
         for _, documents in view.steps():
             repeated[documents] = False
     if settings.decontaminate:
-        for found in decontaminate(view, read_items(settings.decontaminate))[1]:
+        items = read_items([[name] for name in settings.decontaminate])  # as inputs, never texts
+        for found in decontaminate(view, items)[1]:
             message = "it holds {}, line {}: ".format(*found["item_origin"])
             contaminated[found["index"]] = f"{message}{found['item']!r:.200}"
     return repeated, contaminated

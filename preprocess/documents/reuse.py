@@ -43,6 +43,7 @@ class FileAccount(BaseModel):
     lines_before: int
     dependencies: str
     stats: dict[str, Stats]  # by split
+    floats: list[str] = []
 
 
 class Accounts(BaseModel):
@@ -63,11 +64,14 @@ def dump_accounts(source: DocumentSource, pieces: Sequence[Covered]) -> bytes:
             for split, counted in (piece.stats or {}).items():
                 stats[split].add(counted)
         stats = {name: Stats(*(+c for c in vars(one).values())) for name, one in stats.items()}
-        hashed = "".join(piece.dependencies for piece in own)
-        file, first = files[number], firsts[number]
-        accounts.append(
-            FileAccount(file=file, lines_before=first, dependencies=hashed, stats=stats)
+        account = FileAccount(
+            file=files[number],
+            lines_before=firsts[number],
+            dependencies="".join(piece.dependencies for piece in own),
+            stats=stats,
+            floats=sorted({name for piece in own for name in piece.floats}),
         )
+        accounts.append(account)
     whole = Accounts(key=source.reuse_key, weight=total_weight(source.inputs), files=accounts)
     return canonical(whole.model_dump(mode="json"))
 
@@ -131,7 +135,7 @@ class Reuse:
         first = not piece.start  # a file's first piece stands for all of its counts
         rejected = {split: self._rejected[split, old.file.path] * first for split in old.stats}
         lines = range(old.lines_before + lines.start, old.lines_before + lines.stop)
-        return Copy(self._stores, lines, old.stats if first else {}, rejected, expected)
+        return Copy(self._stores, lines, old.stats if first else {}, rejected, old.floats, expected)
 
     def _survey(self, piece: Piece, old: InputFile) -> dict[int, range]:
         """Return each piece's lines by its start, for an unchanged file that is or was cut."""
@@ -169,6 +173,9 @@ def copied_blocks(source: DocumentSource, copy: Copy, lines_before: int) -> Iter
         try:
             numbers = np.arange(*(_up_to(store, n) for n in (copy.lines.start, copy.lines.stop)))
             for read, documents in read_documents(store, numbers, marks, list(store.columns)):
+                for name, column in documents.columns.items():
+                    if column.values.dtype.kind == "f" and name not in copy.floats:
+                        documents.columns[name] = column._replace(values=column.values.astype(int))
                 documents.marks[LINE] += lines_before - copy.lines.start
                 yield Block(split, Stats(), [], partial(Outcome, documents, read, [], Stats()))
         except StoreError as error:

@@ -60,6 +60,7 @@ class Copy(NamedTuple):
     lines: range  # from 0, among those stores' inputs
     stats: Mapping[str, Stats]
     rejected: Mapping[str, Sequence[tuple[int, RecordError]]]
+    floats: Sequence[str]  # the other columns are of whole numbers, whatever type the stores give
     expected: tuple[str, str]  # the hashes of its file and dependencies, unless they were compared
 
 
@@ -80,6 +81,7 @@ class Covered(BaseModel):
     dependencies: str = ""  # a hash of its image files, and of a record function's results
     notices: list[Notice] = []  # what reading it left out
     stats: dict[str, Stats] | None = None  # by split, if it was counted by itself
+    floats: set[str] = set()  # its kept columns that have fractions
     copied: bool = False
 
 

@@ -1,11 +1,13 @@
 """The items that `decontaminate` looks for: each string of some records."""
 
+import os
 from collections.abc import Iterator, Mapping
 
 from h5store.errors import DataError, RecordError
 from h5store.preprocess.inputs.finding import find_inputs, names_a_file
 from h5store.preprocess.inputs.input import ReadOptions
 from h5store.preprocess.inputs.reading import records
+from h5store.preprocess.inputs.selection import has_data_suffix
 from h5store.views.contamination import Item
 
 
@@ -13,7 +15,7 @@ def read_items(given: object) -> list[Item]:
     """Read what `prepare` can read, or a list of such things, texts and records."""
     items: list[Item] = []
     for number, source in enumerate(given if isinstance(given, list | tuple) else [given], 1):
-        if type(source) is dict or (isinstance(source, str) and not names_a_file(source)):
+        if type(source) is dict or (isinstance(source, str) and not _is_path(source)):
             items += [Item(text, "<texts>", number) for text in _strings(source)]
             continue
         for input in find_inputs(source, ReadOptions()):
@@ -22,6 +24,11 @@ def read_items(given: object) -> list[Item]:
                     raise DataError(f"{input.name}, line {line}: {record}")
                 items += [Item(text, input.name, line) for text in _strings(record)]
     return items
+
+
+def _is_path(text: str) -> bool:
+    """A mistyped name must be an error, and a short answer such as 1/2 must not."""
+    return os.path.exists(text) or has_data_suffix(text) or (len(text) > 7 and names_a_file(text))
 
 
 def _strings(value: object) -> Iterator[str]:

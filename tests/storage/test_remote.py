@@ -385,3 +385,14 @@ def test_a_reply_that_was_spoilt_on_its_way_is_an_error_and_is_not_kept(s3, url)
         s3.reset()
         read()
     assert store[0]["input_ids"].tolist() == IDS[0]
+
+
+@pytest.mark.parametrize("cached", [False, True])
+def test_documents_in_a_bucket_are_scanned_once(s3, tmp_path, monkeypatch, cached):
+    monkeypatch.setenv("H5STORE_CACHE", str(tmp_path))
+    monkeypatch.setattr("h5store.storage.answers.WORTH_KEEPING", 0)
+    plain, compressed = (HDF5Dataset(url, cache_dir=tmp_path if cached else None) for url in URLS)
+    assert len(plain.difference(compressed[:5])) == len(IDS) - 5
+    s3.reset()
+    assert len((plain + compressed[:1]).unique()) == len(IDS)
+    assert s3.requests == []

@@ -5,12 +5,14 @@ from collections import Counter, defaultdict
 
 import numpy as np
 import pytest
+import xxhash
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from made import GPT2, document_schema, documents_of, jsonl, store_of
 
 import h5store
 from h5store.numpy import Dataset, Loader, Mixture, Split
+from h5store.views.contents import content_hashes
 
 HALVES = {"a": 0.5, "b": 0.5}
 TEXTS = st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=3), min_size=1, max_size=30)
@@ -134,6 +136,17 @@ def test_parts_have_their_shares_and_never_change(tmp_path):
     )
 
 
+def test_the_content_hash_is_the_one_in_the_docs(tmp_path):
+    def hashed(data):
+        return divmod(xxhash.xxh3_128_intdigest(data), 2**64)
+
+    ids, masks = [[1, 2, 3], [1, 2, 3], [200]], [[1, 1, 1], [0, 1, 1], [1]]
+    store = documents_of(tmp_path / "s", ids, masks=masks)
+    expected = [list(hashed(np.array(one, "<u4").tobytes())) for one in ids]
+    expected[1][1] ^= hashed(bytes([2, 3, 3]))[1]
+    assert content_hashes(store, np.arange(3)).tolist() == expected
+
+
 def test_a_split_by_a_column_goes_by_its_values_in_any_type(tmp_path):
     def parts(name, values):
         records = [{"text": f"{name}{at}", "site": value} for at, value in enumerate(values)]
@@ -219,8 +232,9 @@ def test_questions_are_found_under_a_real_tokenizer_and_their_instruction_is_not
     ]
     assert "Left out 2 of 5 documents" in caplog.text
     assert len(documents.decontaminate(questions[2])) == 4
+    assert len(documents.decontaminate([questions[2], "1/2"])) == 4
     with pytest.raises(h5store.UsageError, match="no such file"):
-        documents.decontaminate([questions[2], str(tmp_path / "tset.jsonl")])
+        documents.decontaminate([questions[2], "my tset.jsonl"])
     test.write_text('{"q": "one"}\n{"q": \n{"q": "two"}\n')
     with pytest.raises(h5store.DataError, match=r"test\.jsonl, line 2"):
         documents.decontaminate(test)

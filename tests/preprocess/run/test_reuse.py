@@ -137,6 +137,16 @@ def test_a_store_of_other_settings_or_code_is_refused(raw, tmp_path, monkeypatch
     refused("another version of h5store")
 
 
+def test_whole_numbers_stay_whole_when_the_file_with_fractions_goes(tmp_path):
+    (tmp_path / "raw").mkdir()
+    for name, score in [("a", 1), ("b", 2), ("c", 0.5)]:
+        jsonl(tmp_path / "raw" / f"{name}.jsonl", [{"text": name, "score": score}])
+    prepare(tmp_path / "raw", tmp_path / "v1", keep_columns="score", **PLAIN)
+    (tmp_path / "raw" / "c.jsonl").unlink()
+    prepare(tmp_path / "raw", tmp_path / "v1", keep_columns="score", overwrite=True, **PLAIN)
+    assert is_as_if_fresh(tmp_path / "raw", tmp_path / "v1", keep_columns="score")
+
+
 def test_bad_records_that_were_skipped_stop_a_strict_run(raw, tmp_path):
     jsonl(raw / "d.jsonl", ["fine", {"text": None}])
     prepare(raw, tmp_path / "v2", on_error="skip", **PLAIN)

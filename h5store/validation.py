@@ -4,7 +4,7 @@ import difflib
 import operator
 import os
 import reprlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -60,17 +60,30 @@ def explain(error: ValidationError, known: Iterable[str] = ()) -> str:
     return "; ".join(problems)
 
 
-def read_yaml(path: str | os.PathLike[str], error: type[Error] = UsageError) -> dict[Any, Any]:
-    """Read a YAML mapping of plain data. Tags that would build Python objects are refused."""
+def read_yaml(
+    path: str | os.PathLike[str],
+    error: type[Error] = UsageError,
+    visit: Callable[[Any], None] = lambda root: None,
+) -> dict[Any, Any]:
+    """Read a YAML mapping of plain data. Tags that would build Python objects are refused.
+
+    `visit` gets the file's tree of nodes before they become values.
+    """
     import yaml
 
     try:
-        loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
-        values = yaml.load(Path(path).read_bytes(), loader)
+        loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)(Path(path).read_bytes())
+        root = loader.get_single_node()
+        visit(root)
+        values = root and loader.construct_document(root)
     except OSError as cause:
         raise error(f"{path}: {cause.strerror}.") from None
     except (yaml.YAMLError, ValueError, RecursionError) as cause:
-        raise error(f"{path} is not plain YAML: {' '.join(str(cause).split())}") from None
+        problem = " ".join(str(cause).split()).replace(' in "<byte string>",', " at")
+        problem = problem.replace(
+            "cannot start any token", "cannot start any token, such as a tab,"
+        )
+        raise error(f"{path} is not plain YAML: {problem}") from None
     if not isinstance(values, dict):
         raise error(f"{path} must hold lines of the form `key: value`.")
     return values

@@ -81,7 +81,8 @@ def fewest_batches(widths: Indices, most: int, varlen: bool) -> tuple[Indices, I
     """
     totals = widths[:, 0] + widths[:, 1]
     if varlen:
-        return best_fit(np.maximum(totals, 1), most)
+        totals = np.maximum(totals, 1)
+        return best_fit(totals, min(most, int(totals.sum()) + 1))
     order, sizes, sources, targets = (-totals).argsort(kind="stable"), [0], 0, 0
     for source, target in widths[order].tolist():
         sources = source if source > sources else sources

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from decimal import Decimal
-from pathlib import Path
+from functools import partial
 from typing import Annotated, Any, Literal, Self
 
 import yaml
@@ -152,8 +152,9 @@ class RunConfig(_Model, title="h5store run"):
         if not isinstance(given, Mapping | str | os.PathLike):
             raise UsageError(f"A run is a dict or the path of a YAML file, not {given!r:.60}.")
         file = "" if isinstance(given, Mapping) else os.path.expanduser(given)
-        values = given if isinstance(given, Mapping) else read_yaml(file)
-        lines = _lines_of(file) if file else {}
+        lines: dict[Key, int] = {}
+        visit = partial(_note_keys, lines)
+        values = given if isinstance(given, Mapping) else read_yaml(file, visit=visit)
         try:
             config = RunConfig.model_validate(values)
         except ValidationError as error:
@@ -219,22 +220,31 @@ def _place(file: str, lines: Mapping[Key, int], key: Key) -> str:
     return f"{file}, line {known[-1]}" if known else file or "The run"
 
 
-def _lines_of(file: str) -> dict[Key, int]:
-    """Return the line of each key. YAML lets a repeated key replace the first, so refuse that."""
-    lines: dict[Key, int] = {}
-    waiting: list[tuple[Key, yaml.Node | None]] = [((), yaml.compose(Path(file).read_bytes()))]
+def _note_keys(lines: dict[Key, int], root: yaml.Node | None) -> None:
+    """Note each key's line, and keep names and paths as they are typed.
+
+    YAML would take 2024_10 for a number and `no` for false, and keep the last of repeated keys.
+    """
+    waiting: list[tuple[Key, yaml.Node | None]] = [((), root)]
     visited = set()  # an alias is its anchor's node again
     for key, node in waiting:
+        if node and key[2:3] in [("path",), ("difference",), ("decontaminate",)]:
+            _as_text(node)
         if id(node) in visited or not isinstance(node, yaml.CollectionNode):
             continue
         visited.add(id(node))
         for number, entry in enumerate(node.value):
             name, value = entry if isinstance(node, yaml.MappingNode) else (entry, entry)
-            inner = (*key, name.value if name is not value else number)
+            inner = (*key, number if name is value else _as_text(name))
             if inner in lines:
-                raise UsageError(
-                    f"{file}, line {name.start_mark.line + 1}: {name.value} is repeated."
-                )
+                raise ValueError(f"line {name.start_mark.line + 1}: {name.value} is repeated.")
             lines[inner] = name.start_mark.line + 1
             waiting.append((inner, value))
-    return lines
+
+
+def _as_text(node: yaml.Node) -> str:
+    if not isinstance(node, yaml.ScalarNode):
+        return ""
+    if node.tag.endswith((":int", ":float", ":bool", ":timestamp")):
+        node.tag = yaml.resolver.BaseResolver.DEFAULT_SCALAR_TAG
+    return str(node.value)

@@ -7,7 +7,7 @@ of a source hold disjoint shares of its documents, so that none repeats because 
 import contextlib
 import math
 import os
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from fractions import Fraction
@@ -87,11 +87,7 @@ class Run:
         return self._mixture(datasets, *self._shared_out(bases, {}))
 
     def continued(self, dataset: Batched, run: Snapshot) -> Batched:
-        """Return a run's dataset with the shares of a saved state, which an edit must not move.
-
-        A part that is new, or would now run out and has not begun, gets the documents that its
-        source's other parts never reach.
-        """
+        """Return a run's dataset with the shares of a saved state, which an edit must not move."""
         views, mixture, saved = dataset.spec.sources.views, cast(BaseMixture, dataset), run.stream
         known = {name: source.fingerprint for name, source in saved.sources.items()}
         if all(known.get(name) == view.fingerprint for name, view in views.items()):
@@ -104,20 +100,43 @@ class Run:
         for name in filter(saved.sources.__contains__, self.parts):
             with contextlib.suppress(StateError):  # other data, which is refused if it was read
                 kept[name] = self._saved_share(name, saved, bases[self.parts[name].source])
-        documents, views, layout = self._shared_out(bases, kept)
-        read, pools = saved.draws_at(run.timeline.at(run.step).start), dict(bases)
-        spare = {name: views[name].size - layout.draws.get(name, 0) for name in kept}
-        roomy = {self.parts[name].source for name in kept if spare[name] > 0}
-        for name in list(kept):
-            if spare[name] < 0 and not read[name] and self.parts[name].source in roomy:
-                del kept[name]
-        for source in {self.parts[name].source for name in self.parts.keys() - kept.keys()}:
-            own = {name: views[name] for name in kept if self.parts[name].source == source}
-            if own:
-                pools[source] = _unread(bases[source], own, layout.draws, saved)
-        if pools != bases:
+        return self._mixture(mixture.sources, *self._shared_again(bases, kept, run))
+
+    def _shared_again(
+        self, bases: Mapping[str, View], kept: dict[str, View], run: Snapshot
+    ) -> tuple[dict[str, View], dict[str, View], Layout]:
+        """Share a source anew among its parts ahead of the cursor, if an edit has spoilt theirs.
+
+        They then borrow the documents that its other parts never reach.
+        """
+        pools, lenders = dict(bases), {self.parts[n].source for n in kept if _borrows(kept[n])}
+        end = run.timeline.at(run.timeline.first_step(1)).start
+        planned, new = Counter(run.stream.draws_at(end)), self.parts.keys() - kept.keys()
+        for _ in range(_MOST_ROUNDS):  # other shares may change the draws a little
             documents, views, layout = self._shared_out(pools, kept)
-        return self._mixture(mixture.sources, documents, views, layout)
+            draws, settled = Counter(layout.draws), True
+            for source, base in bases.items():
+                own = {n: part for n, part in self.parts.items() if part.source == source}
+                ahead = {n for n in own if layout.stages[own[n].stage].steps.start >= run.step}
+                grown = {name for name in own if draws[name] > planned[name]}
+                short = {name for name in grown & kept.keys() if draws[name] > views[name].size}
+                roomy = any(draws[name] < views[name].size for name in own)
+                reaches_lent = ahead and source in lenders and grown - ahead
+                if not (ahead & new or (ahead & short and roomy) or reaches_lent):
+                    continue
+                kept, settled = {name: kept[name] for name in kept.keys() - ahead}, False
+                begun = {name: views[name] for name in sorted(own.keys() - ahead) if name in kept}
+                if begun:
+                    unread = _unread(base, begun, draws, run.stream)
+                    wanted = sum(draws[n] * documents[n].size / views[n].size for n in ahead)
+                    # All documents a second time are better than a few of them again and again.
+                    too_few = 2 * unread.size < wanted and (self._max_epochs(source) or 2) >= 2
+                    pools[source] = base if too_few else unread
+                    lenders.add(source)
+            planned, new = planned | draws, set()
+            if settled:
+                break
+        return documents, views, layout
 
     def _open(self, name: str, source: SourceConfig, options: Json) -> None:
         config, arguments = self.config, source.model_dump(exclude=_VIEW_KEYS)
@@ -167,6 +186,9 @@ class Run:
                     fit = choose_fit(store.layout.name, rules_of(store.schema), *options)
                 name = f"{source}@{'x'.join(map(str, fit.widths))},{fit.packing},{fit.overlong}"
                 part = Part(source, options, fit.packing == "concat", number)
+            latest = next((n for n in reversed(self.parts) if self.parts[n].source == source), "")
+            if name in self.parts:  # only the latest part goes on, since the others may have lent
+                name = latest if name in (latest, latest.rpartition("#")[0]) else f"{name}#{number}"
             self.parts.setdefault(name, part)
             names.append(name)
         return names
@@ -207,10 +229,15 @@ class Run:
         return documents, views, layout
 
     def _packed(self, name: str, documents: View) -> View:
-        _, options, _, stage = self.parts[name]
-        if not options:
-            return documents
+        source, options, _, stage = self.parts[name]
         with self.config.at("stages", stage):
+            if not documents.size:
+                raise UsageError(
+                    f"The stages with other lengths leave it no document of {source!r}. To read "
+                    "them again here, add the same store as a source with another name."
+                )
+            if not options:
+                return documents
             seq_len, packing, overlong, target = options
             return View(pack(documents, seq_len, packing, overlong, target_seq_len=target))
 
@@ -271,13 +298,16 @@ class Run:
                 mixture.during(list(stage.weights))
         return mixture
 
-    def _check_passes(self, views: Mapping[str, View], layout: Layout) -> None:
+    def _max_epochs(self, source: str) -> float | None:
         limits = self.config.max_epochs
+        return limits.get(source) if isinstance(limits, dict) else limits
+
+    def _check_passes(self, views: Mapping[str, View], layout: Layout) -> None:
         for number, stage in enumerate(layout.stages):
             draws = layout.stream.draws_at(stage.positions.stop)
             for name in stage.weights:
                 source, passes = self.parts[name].source, draws[name] / views[name].size
-                most = limits.get(source) if isinstance(limits, dict) else limits
+                most = self._max_epochs(source)
                 with self.config.at("stages", number):
                     if most and draws[name] > round(most * views[name].size):
                         raise UsageError(
@@ -327,13 +357,19 @@ def _is_shared_out(recipe: list[object]) -> bool:
     return False
 
 
+def _borrows(share: View) -> bool:
+    """Whether a share is cut from the documents that other parts were not to reach."""
+    if not (share.pick and _is_shared_out(share.pick.recipe)):
+        return False
+    return share.pick.recipe[0] == "difference" or _borrows(share.parents[0])
+
+
 def _unread(base: View, parts: Mapping[str, View], draws: Mapping[str, int], saved: Stream) -> View:
-    """Return the documents that some parts' draws leave unread, or all if they leave none."""
+    """Return the documents that some parts' draws leave unread."""
     counts = [max(1, draws.get(name, 0)) for name in parts]
     *starts, total = accumulate(counts, initial=0)
     in_turn = staged({start: {name: 1.0} for start, name in zip(starts, parts, strict=True)})
     sources = {name: saved.sources[name] for name in parts}
     stream = Stream(saved.seed, saved.shuffle, saved.window, sources, in_turn)
     timeline = Timeline().with_config(0, BatchConfig(total, total, False))
-    unread = base.picked(contents.difference(base, Seen(Snapshot(stream, timeline, 1), parts)))
-    return unread if unread.size else base
+    return base.picked(contents.difference(base, Seen(Snapshot(stream, timeline, 1), parts)))

@@ -18,6 +18,8 @@ from h5store.loading.spec import DatasetSpec
 from h5store.order.sharding import BatchShape
 from h5store.validation import integer
 
+_NO_LIMIT = 1 << 30  # more than any device takes at once
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Update(Sequence[Any]):
@@ -70,8 +72,8 @@ def checked_limit(
         raise UsageError("Give micro_batch_tokens or micro_batch_size: what fits on one device.")
     pipelines = spec.pipelines if spec and spec.has_lengths else None
     if tokens is None:
-        return Limit(integer("micro_batch_size", samples, 1), 0, padding, pipelines)
-    tokens = min(integer("micro_batch_tokens", tokens, 1), 1 << 31)
+        return Limit(min(integer("micro_batch_size", samples, 1), _NO_LIMIT), 0, padding, pipelines)
+    tokens = min(integer("micro_batch_tokens", tokens, 1), _NO_LIMIT)
     if not spec or not pipelines:
         raise UsageError(
             "micro_batch_tokens needs the samples' lengths, which only h5store's datasets of "
@@ -129,7 +131,8 @@ def _count_targets(batch: Item, size: int, pipeline: Pipeline | None, backend: B
     labels = backend.numpy(arrays[name])
     targets = labels != IGNORE
     layout = pipeline.view.store.layout if pipeline else None
-    if name.startswith("chosen_") or (layout and layout.labelled):
+    has_verdicts = layout.labelled if layout else {"label", "completion_mask"} <= arrays.keys()
+    if name.startswith("chosen_") or has_verdicts:
         return int(targets.reshape(len(targets), -1).any(axis=1).sum())
     if pipeline and layout and layout.sequences:
         shifts = layout.next_token and pipeline.style.name == "hf"

@@ -282,6 +282,18 @@ def test_another_librarys_labels_are_counted_as_its_model_would():
     assert [update.targets for update in counts] == [9, 6, 3]
 
 
+def test_verdicts_count_as_samples_inside_another_librarys_dataset():
+    ids = np.array([5, 6, 7, 8])
+    replies = [{"input_ids": ids, "labels": ids, "completion_mask": ids > 0, "label": np.True_}] * 3
+    assert next(Loader(replies, 3).updates(micro_batch_size=2)).targets == 3
+
+
+@pytest.mark.parametrize("limit", ["micro_batch_size", "micro_batch_tokens"])
+def test_a_limit_may_be_as_large_as_one_likes(stores, limit):
+    loader = Loader(Dataset(stores["text"], varlen=True), 20)
+    assert {len(update) for update in loader.updates(**{limit: 10**30})} == {1}
+
+
 def test_filler_that_would_count_in_a_loss_is_refused():
     scores = [{"x": np.ones(2), "labels": np.array(0.5)}]
     loader = Loader(scores, global_batch_size=2, rank=1, world_size=2)

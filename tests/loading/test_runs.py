@@ -186,6 +186,11 @@ class TestStages:
         assert rest_of(again) == rest_of(loader)
 
 
+def web_run(stages):
+    stages = [{"steps": n, "seq_len": length, "global_batch_size": 4} for n, length in stages]
+    return {"sources": {"web": {"path": "web"}}, "max_epochs": 1, "stages": stages}
+
+
 AHEAD = {
     "longer": lambda run: run["stages"][2].update(steps=14),
     "shorter now": lambda run: run["stages"][1].update(steps=6),
@@ -240,6 +245,35 @@ class TestEdits:
         with pytest.raises(StateError, match=message):
             loader.load_state_dict(state_at(15))
         assert loader.state_dict() == before
+
+    @pytest.mark.parametrize(
+        "edits",
+        [
+            {11: [(14, 32), (5, 64)], 13: [(28, 32), (5, 64)]},
+            {11: [(14, 32), (5, 64)], 17: [(14, 32), (5, 64), (20, 32)]},
+            {3: [(14, 32), (5, 64)], 5: [(14, 32), (3, 48), (5, 64)]}
+            | {18: [(14, 32), (3, 48), (15, 64)]},
+        ],
+    )
+    def test_no_later_edit_reaches_the_documents_that_an_earlier_one_gave_away(self, edits):
+        loader = Loader.from_config(web_run([(14, 32)]))
+        for step, stages in edits.items():
+            loader.seek(step)
+            state, loader = loader.state_dict(), Loader.from_config(web_run(stages))
+            loader.load_state_dict(state)
+        again = Loader.from_config(web_run(stages))
+        again.load_state_dict(loader.state_dict())
+        assert again.state_dict() == loader.state_dict()
+        for one, other in itertools.combinations(origins_by_width(loader).values(), 2):
+            assert not set(one) & set(other)
+
+    def test_a_new_length_does_not_go_round_the_last_few_documents(self):
+        state = state_at(5, web_run([(95, 32)]))
+        loader = Loader.from_config(web_run([(95, 32), (60, None)]) | {"max_epochs": None})
+        loader.load_state_dict(state)
+        assert loader.progress(95)["web"]["passes"] > 0.9
+        origins = [row["origins"][0] for step in range(95, 155) for row in loader.trace(step)]
+        assert len(set(origins)) == 240
 
     def test_a_finished_run_goes_on_with_more_epochs(self):
         run = {"sources": {"math": {"path": "math"} | SOURCE}}
@@ -307,6 +341,7 @@ stages:
         ("web: 1, code: 1", "web: 0", r"line 7: stages.1: Some source needs"),
         ("path: code", "path: code\n    where: scor > 1", r"line 5: sources.code.where: .*'scor'"),
         ("path: code", "path: code\n    varlen: true", r"line 7: stages.0: .* cannot be mixed"),
+        ("  code:", "\tcode:", "such as a tab, at line 3"),
         ("{path: web}", "!!python/object/apply:os.getcwd []", "not plain YAML"),
     ],
 )
@@ -319,6 +354,21 @@ def test_a_mistake_is_refused_with_its_place_in_the_file(folder, old, new, messa
 def test_a_count_may_be_written_in_any_usual_way(folder, tokens):
     text = FILE.replace("1000", tokens).replace("stages:", "held_out: 1e-2\nstages:")
     assert len(Loader.from_config(file_of(folder, text))) == 10**9 // 128 + 5
+
+
+@pytest.mark.parametrize("name", ["2024", "2024_10", "1.10", "no", "2024-10-01"])
+def test_names_and_paths_stay_as_they_are_typed(folder, tmp_path, name):
+    (tmp_path / name).symlink_to(folder / "web")
+    (tmp_path / "code").symlink_to(folder / "code")
+    text = FILE.replace("web", name).replace("steps: 5", "steps:\t5\t# after tabs")
+    assert Loader.from_config(file_of(tmp_path, text)).progress().keys() == {name, "code"}
+
+
+def test_a_source_with_too_few_documents_for_its_lengths_is_named(tmp_path):
+    store_of(tmp_path / "book", ["one long text " * 50], seq_len=None)
+    run = web_run([(1, 16), (1, 32)]) | {"sources": {"web": {"path": tmp_path / "book"}}}
+    with pytest.raises(UsageError, match="other lengths leave it no document of 'web'"):
+        Loader.from_config(run)
 
 
 @pytest.mark.parametrize("option", ["seed", "shuffle", "batch_size", "num_samples", "drop_last"])

@@ -32,7 +32,10 @@ def _prepare(run, inputs, out, *flags):
 
 
 def _version(run, number):
-    """The large text in 20 files, each of which is cut into tasks. One is edited in version 2."""
+    """The large text three times, in 20 files that are cut into tasks. Version 2 edits one.
+
+    With less, the seconds that loading the tokenizer takes would be much of a run that reuses.
+    """
 
     def make(folder):
         for part, path in enumerate(corpus.paths(corpus.large(run))):
@@ -40,7 +43,7 @@ def _version(run, number):
             each = _FILES // corpus.COPIES
             for share in range(each):
                 edited = (number, part, share) == (2, 3, 0)
-                own = lines[share::each][100 * edited :]
+                own = (3 * lines[share::each])[100 * edited :]
                 (folder / f"{part}-{share}.jsonl").write_bytes(b"".join(own))
 
     return run.made(f"inputs/version-{number}", make)
@@ -53,7 +56,7 @@ def _store(run, name, inputs):
 
 
 def _reuse(run):
-    old, inputs = _store(run, "large", _version(run, 1)), _version(run, 2)
+    old, inputs = _store(run, "version-1", _version(run, 1)), _version(run, 2)
     flags = {"h5store": ["--reuse", old], "h5store anew": []}
     runs = run.compare(
         "reuse", flags, lambda n: _prepare(run, inputs, run.scratch("out"), *flags[n])
@@ -67,7 +70,7 @@ def _reuse(run):
 
 
 def _unique(run):
-    inputs = {"text": corpus.text(run), "large": _version(run, 1)}
+    inputs = {"text": corpus.text(run), "large": corpus.large(run)}
     made = {name: _store(run, name, folder) for name, folder in inputs.items()}
 
     def once(name):
@@ -147,7 +150,7 @@ def _decontaminate(run):
         (folder / "0.jsonl").write_text("".join(json.dumps({"q": one}) + "\n" for one in items))
 
     items = run.made("inputs/items", make)
-    made = {"h5store": _store(run, "large", _version(run, 1))}
+    made = {"h5store": _store(run, "large", corpus.large(run))}
     made["h5store tenth"] = _store(run, "text", corpus.text(run))
     runs = run.compare("decontaminate", made, lambda n: run.call(n, decontaminate, made[n], items))
     tokens, cpu = runs["h5store"]["tokens"] / 1e6, runs["h5store"]["cpu"]

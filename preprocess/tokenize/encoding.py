@@ -15,7 +15,6 @@ from h5store.core.samples import TARGET, Tokens
 from h5store.errors import RecordError
 from h5store.preprocess.tokenize.engines import (
     BytesEngine,
-    BytesWithEosEngine,
     Engine,
     FastMismatch,
     Spans,
@@ -136,7 +135,7 @@ class Encoder:
             part.flags.fill(TARGET if text.spans is None else 0)
             within = [min(max(at - start, 0), len(segment)) for at in edges]
             spans = [(a, b) for a, b in zip(within[::2], within[1::2], strict=True) if a < b]
-            failures = by.mark_targets([segment], [spans], part) if spans else {}
+            failures = by.mark_targets([segment], [spans], part)
             if failures:
                 raise failures[0]
             parts.append(part)
@@ -184,7 +183,7 @@ def without_bos_eos(text: Text, tokenizer: Tokenizer, adds_eos: bool) -> Text:
 def engine_for(tokenizer: Tokenizer, fast: bool, as_text: bool, rendered: bool = False) -> Engine:
     """`rendered` text comes from a chat template."""
     if tokenizer.info.fingerprint == BYTES:
-        return (BytesWithEosEngine if rendered else BytesEngine)(tokenizer, as_text)
+        return BytesEngine(tokenizer, as_text=not rendered)  # only a template writes its EOS
     with _building:
         for old in [key for key in _built if key[0] != tokenizer.rules]:
             del _built[old]
@@ -198,10 +197,7 @@ def _build(tokenizer: Tokenizer, fast: bool, as_text: bool) -> Engine:
     if not tokenizer.source:
         return Engine(tokenizer, as_text)
     rules = orjson.loads(tokenizer.source)
-    reference = _built.get((tokenizer.rules, False, as_text))
-    if not isinstance(reference, TokenizersEngine):
-        reference = TokenizersEngine(tokenizer, as_text, rules)
-        _built[tokenizer.rules, False, as_text] = reference
+    reference = TokenizersEngine(tokenizer, as_text, rules)
     if fast:
         candidate = FastBpeEngine if rules["model"]["type"] == "BPE" else FastWordsEngine
         with contextlib.suppress(FastMismatch):
@@ -224,8 +220,6 @@ def _middle(text: str) -> str:
 
 
 def _in_chunks(engine: Engine, texts: list[str], target: bool) -> Tokens:
-    if max(map(len, texts)) <= 2 * _CHUNK:
-        return engine.encode(texts, target)
     parts = []
     for is_huge, run in groupby(texts, lambda text: len(text) > 2 * _CHUNK):
         if not is_huge:

@@ -3,7 +3,7 @@
 import contextlib
 import threading
 from collections.abc import Iterator, Sequence
-from itertools import chain
+from itertools import chain, compress
 from typing import Any
 
 import numpy as np
@@ -62,13 +62,8 @@ class Engine:
         self, texts: list[str], spans: Sequence[Spans], tokens: Tokens
     ) -> dict[int, RecordError]:
         """Flag the tokens that overlap each text's spans. Return the failures, by number."""
-        return self._mark_one_by_one(texts, spans, tokens, range(len(texts)))
-
-    def _mark_one_by_one(
-        self, texts: list[str], spans: Sequence[Spans], tokens: Tokens, numbers: Sequence[int]
-    ) -> dict[int, RecordError]:
         starts, lengths, failures = tokens.starts.tolist(), tokens.lengths.tolist(), {}
-        for number in numbers:
+        for number in compress(range(len(texts)), spans):
             start = starts[number]
             ids = tokens.ids[start : start + lengths[number]]
             try:
@@ -99,16 +94,9 @@ class BytesEngine(Engine):
 
     def encode(self, texts: list[str], target: bool = False) -> Tokens:
         data = [text.encode() for text in texts]
-        return Tokens.of(np.frombuffer(b"".join(data), np.uint8), [len(item) for item in data])
-
-
-class BytesWithEosEngine(BytesEngine):
-    """For chat templates, which write EOS as text."""
-
-    def encode(self, texts: list[str], target: bool = False) -> Tokens:
-        # No UTF-8 holds the byte 0xFF.
-        data = [text.encode().replace(BYTES_EOS_TEXT.encode(), b"\xff") for text in texts]
-        tokens = Tokens.of(np.frombuffer(b"".join(data), np.uint8), [len(item) for item in data])
+        if not self.as_text:  # no UTF-8 holds the byte 0xFF
+            data = [item.replace(BYTES_EOS_TEXT.encode(), b"\xff") for item in data]
+        tokens = Tokens.of(np.frombuffer(b"".join(data), np.uint8), list(map(len, data)))
         tokens.ids[tokens.ids == 0xFF] = BYTES_EOS
         return tokens
 

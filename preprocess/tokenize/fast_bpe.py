@@ -30,7 +30,7 @@ from h5store.tokenizer import PROBE
 # For `(?i:'s)`, the regular expressions of `tokenizers` take the long s as an s. fastokens' do not.
 _LONG_S = "\u017f"
 _TOKENS_PROBED, _OVERLAPS_PROBED = 300, 20_000
-SPACE_TO_SYMBOL: TokenizerJson = {"type": "Replace", "pattern": {"String": " "}, "content": SPACE}
+_SPACE_TO_SYMBOL: TokenizerJson = {"type": "Replace", "pattern": {"String": " "}, "content": SPACE}
 _NFC = {"type": "NFC"}
 _BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
 
@@ -78,7 +78,7 @@ class FastBpeEngine(FastEngine):
         np.cumsum(self._sizes.by_id[tokens.ids], out=offsets[1:])
         text_offsets = offsets[np.append(0, np.cumsum(tokens.lengths))]
         edges: list[int] = []
-        counts, others = [0] * len(texts), []
+        counts, others = [0] * len(texts), list[Spans]([()] * len(texts))
         for number, size in enumerate(np.diff(text_offsets).tolist()):
             text = texts[number]
             if text.isascii() and len(text) == size:
@@ -86,14 +86,14 @@ class FastBpeEngine(FastEngine):
             elif self._sizes.spell_out(text, size):
                 edges += _byte_offsets(text, chain(*spans[number]))
             else:  # a byte was lost, a space added or white space stripped
-                others.append(number)
+                others[number] = spans[number]
                 continue
             counts[number] = len(spans[number])
         owners = np.repeat(np.arange(len(texts)), counts)
         starts, stops = np.array(edges, np.int64).reshape(-1, 2).T + text_offsets[owners]
         first, last = offsets.searchsorted(starts, "right") - 1, offsets.searchsorted(stops)
         tokens.flags[Runs(first, last - first).numbers()] = TARGET
-        return self._mark_one_by_one(texts, spans, tokens, others)
+        return super().mark_targets(texts, others, tokens)
 
 
 def _without_metaspace(rules: TokenizerJson) -> TokenizerJson:
@@ -109,7 +109,7 @@ def _without_metaspace(rules: TokenizerJson) -> TokenizerJson:
             raise FastMismatch
         if token["single_word"] or token["content"].startswith(" "):
             raise FastMismatch
-    steps = [SPACE_TO_SYMBOL]
+    steps = [_SPACE_TO_SYMBOL]
     if prepends_always:  # unless the text starts with a space already
         steps.append({"type": "Prepend", "prepend": SPACE})
         steps.append({"type": "Replace", "pattern": {"Regex": rf"\A{SPACE * 2}"}, "content": SPACE})
@@ -220,7 +220,7 @@ def _only_writes_spaces(rules: TokenizerJson, normalizers: list[TokenizerJson]) 
     keeps_all = not step or step["type"] == "Metaspace" or step.get("pattern") == {"String": " "}
     strips = any(token["lstrip"] or token["rstrip"] for token in rules["added_tokens"])
     has_every_byte = all(f"<0x{byte:02X}>" in rules["model"]["vocab"] for byte in range(256))
-    return keeps_all and has_every_byte and not strips and normalizers in ([], [SPACE_TO_SYMBOL])
+    return keeps_all and has_every_byte and not strips and normalizers in ([], [_SPACE_TO_SYMBOL])
 
 
 def _piece_size(piece: str) -> int:

@@ -50,18 +50,18 @@ class FastWordsEngine(FastEngine):
         # tokie only has to find the added tokens, since each makes its stretch hard.
         anywhere = [token | {"single_word": False} for token in rules["added_tokens"]]
         rules, model = rules | {"added_tokens": anywhere}, rules["model"]
-        self._hard_ids, self._hard_text = [token["id"] for token in anywhere], _DELETE
+        hard_ids, self._hard_text = {token["id"] for token in anywhere}, _DELETE
         if model["type"] == "Unigram":
             rules["model"], sums_are_exact = _with_whole_scores(model, added)
-            self._hard_ids.append(model["unk_id"])
-            if sums_are_exact:  # so tokie's other score for an unknown character breaks no tie
-                self._hard_ids = [one for one in self._hard_ids if one != model["unk_id"]]
-                self._hard_text = model["vocab"][model["unk_id"]][0]
-        self._rules = orjson.dumps(rules)
+            # tokie scores an unknown character otherwise, which breaks ties if sums are rounded.
+            unknown, self._hard_text = {model["unk_id"]}, model["vocab"][model["unk_id"]][0]
+            hard_ids = hard_ids - unknown if sums_are_exact else hard_ids | unknown
+        self._hard_ids, self._rules = list(hard_ids), orjson.dumps(rules)
         self._is_exact = functools.cache(self._try_character)
         self._load()
         singles = [*map(chr, range(128)), *added, *map(str.upper, added)]
-        self.check([*PROBE, *(probe for one in singles for probe in (f"a{one}b", f"a {one} b"))])
+        self.check([probe for one in singles for probe in (f"a{one}b", f"a {one} b")])
+        self.check([*PROBE, *(f"word{space}" * (_USUAL // 4) for space in " \n")])
 
     def _load(self) -> None:
         with panics_as_mismatch(), tempfile.NamedTemporaryFile() as file:
@@ -124,5 +124,6 @@ def _with_whole_scores(model: TokenizerJson, added: list[str]) -> tuple[Tokenize
         scaled = np.array(scores) * scale
         whole = scaled.clip(-(2**62), 2**62).astype(np.int64)
         if np.array_equal(scaled, whole):
-            return model | {"vocab": list(zip(pieces, whole.tolist(), strict=True))}, scale == 2**32
+            vocabulary = list(zip(pieces, whole.tolist(), strict=True))
+            return model | {"vocab": vocabulary}, abs(whole).max() < 2**39
     raise FastMismatch

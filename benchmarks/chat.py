@@ -1,12 +1,15 @@
 """Preparing conversations with assistant-only masks, as a whole process with 2 workers."""
 
+import os
 import zlib
 
 import numpy as np
 
 from benchmarks import corpus, prepare, report, stores, system
 from benchmarks.corpus import SEQ_LEN
+from benchmarks.measuring import Failure
 
+_DOCUMENTS = "h5store documents"  # unpadded, as the peer's rows are
 # SmolLM2's text, with the marks that transformers needs for a mask. h5store gets the original.
 _MARKED = """\
 {% if messages[0].role != 'system' %}<|im_start|>system
@@ -23,16 +26,31 @@ def measure(run):
     inputs, tokenizer = corpus.conversations(run), corpus.tokenizer(run, corpus.SMOLLM)
 
     def timed(name):
-        out = run.scratch("out")
+        out, before = run.scratch("out"), _cpu_seconds()
         if name == "h5store":
             usage = stores.prepare(run, inputs, out, "--overlong", "drop", tokenizer=corpus.SMOLLM)
-            return usage | _digest(_h5store_rows(out))
-        system.warm(inputs)
-        return run.call(name, datasets, inputs, tokenizer, out) | _digest(_datasets_rows(out))
+        elif name == _DOCUMENTS:
+            usage = stores.prepare(run, inputs, out, tokenizer=corpus.SMOLLM, seq_len=None)
+        else:
+            system.warm(inputs)
+            usage = run.call(name, datasets, inputs, tokenizer, out)
+        return usage | {"cpu_seconds": _cpu_seconds() - before} | _digest(readers[name](out))
 
-    found = report.agreed(run.compare("chat", ["h5store", "datasets"], timed))
-    title = f"Prepare {system.size(inputs) / 1e6:.0f} MB of chat"
-    return report.against(title, "s", found, "process_seconds", {"datasets": 5})
+    readers = {"h5store": _h5store_rows, _DOCUMENTS: _h5store_documents, "datasets": _datasets_rows}
+    found = report.agreed(run.compare("chat", list(readers), timed))
+    if "error" in found[_DOCUMENTS]:
+        raise Failure(f"as documents, {found[_DOCUMENTS]['error']}")
+    for ours, form in (("h5store", ""), (_DOCUMENTS, ", as documents")):
+        pair = {"h5store": found[ours], "datasets": found["datasets"]}
+        title = f"Prepare {system.size(inputs) / 1e6:.0f} MB of chat{form}"
+        yield from report.against(title, "s", pair, "process_seconds", {"datasets": 5})
+        yield from report.against(f"{title}, CPU time", "s", pair, "cpu_seconds")
+
+
+def _cpu_seconds():
+    """Of all processes that have ended, with their workers."""
+    times = os.times()
+    return times.children_user + times.children_system
 
 
 def datasets(inputs, tokenizer, out):
@@ -65,6 +83,15 @@ def _h5store_rows(out):
                 row["input_ids"][: row["length"]],
                 np.unpackbits(row["loss_mask"])[: row["length"]],
             )
+
+
+def _h5store_documents(out):
+    import h5store
+
+    with h5store.open(out) as store:
+        for document in map(store.__getitem__, range(len(store))):
+            if document["length"] <= SEQ_LEN:
+                yield document["input_ids"], document["loss_mask"]
 
 
 def _datasets_rows(out):

@@ -137,6 +137,8 @@ class Steering:
         ranks = sampler.world_size if world_size is None else integer("world_size", world_size, 1)
         size = None if accumulation is None else integer("accumulation", accumulation, 1)
         steps = timeline.update_steps(integer("step", step), size)
+        if sampler.sources.plan and timeline.at(steps[0]).epoch:
+            raise UsageError(f"The run has {len(sampler):,} steps, and step {step:,} is past them.")
         samples = tracing.samples_of(stream, timeline, sampler.sources.views, steps, ranks)
         assignment = sampler.assignment(run, ranks)
         if assignment:

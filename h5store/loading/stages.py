@@ -163,8 +163,8 @@ class Run:
             documents = documents.without(source.without) if source.without else documents
         if config.held_out:
             with config.at("held_out"):
-                ratios = {"held_out": config.held_out, "train": 1 - config.held_out}
-                self.held_out[name], documents = documents.split(ratios, by="content").values()
+                ratios = {"train": 1 - config.held_out, "val": config.held_out}
+                documents, self.held_out[name] = documents.split(ratios, by="content").values()
         with config.at("sources", name):
             if not len(documents):
                 raise UsageError("None of its documents is left to train on.")

@@ -20,13 +20,14 @@ CONTENT = "content"  # what a split may go by, beside a column
 _EXACT_IN_A_FLOAT = 2**53
 
 
-def content_hashes(store: Source, documents: Indices) -> Words:
+def content_hashes(store: Source, documents: Indices, downloads: bool = True) -> Words:
     """Return 128 bits for each document, as [documents, 2]. States and splits depend on them.
 
     The first word is of its ids and images. The second is also of its masks and its class.
     """
     marks = (LABEL,) * store.layout.labelled
-    samples = store.read(documents, Fields(marks=marks, images=bool(store.schema.images)))
+    fields = Fields(marks=marks, images=bool(store.schema.images), downloads=downloads)
+    samples = store.read(documents, fields)
     hashes = np.zeros((len(documents), 2), np.uint64)
     for tokens in samples.sequences:
         hashes = mix(hashes) ^ _hash_runs(tokens.ids.astype("<u4"), tokens.lengths)

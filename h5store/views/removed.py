@@ -69,7 +69,8 @@ def _removals(store: Source, blank: Blank) -> list[Removal]:
     )
     contents = [""] * len(blank.samples)
     if store.width is None:
-        contents = [f"{word:016x}" for word in content_hashes(store, blank.samples)[:, 0].tolist()]
+        words = content_hashes(store, blank.samples, downloads=False)[:, 0]
+        contents = [f"{word:016x}" for word in words.tolist()]
     return [
         Removal(path, hashes.get(path, store.fingerprint), line, content)
         for (path, line), content in zip(origins, contents, strict=True)

@@ -18,7 +18,7 @@ from h5store.loaders.trainers.columns import column_keys, pipelines_of
 from h5store.loaders.trainers.evaluating import EvaluatingMixin, EvaluationPass, PreferencePass
 from h5store.loaders.trainers.fitting import use_trainer_ranks
 from h5store.loaders.trainers.preference import Batch, KLPartners
-from h5store.loading.spec import Batched
+from h5store.loading.spec import Batched, sources_of
 
 SFT, DPO, REWARD, KTO = "SFTTrainer", "DPOTrainer", "RewardTrainer", "KTOTrainer"
 _REFERENCE_KEYS = {
@@ -128,6 +128,12 @@ class TRLMixin(EvaluatingMixin):
                 "Turn precompute_ref_log_probs off."
             )
         args, ranks = self.args, loader.batch_sampler
+        plan = sources_of(loader.dataset).plan
+        if plan and len(plan.parts) > len({source for source, _ in plan.parts.values()}):
+            raise UsageError(
+                "This run reads a source at several lengths, so its samples may change with an "
+                "edit of its file. Turn precompute_ref_log_probs off, or keep to one seq_len."
+            )
         once: Any = evaluation_loader(
             loader.dataset,
             getattr(args, "precompute_ref_batch_size", None) or ranks.batch_size,

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator, Mapping
+from pathlib import PurePath
 
 from h5store.errors import DataError, RecordError
 from h5store.preprocess.inputs.finding import find_inputs, names_a_file
@@ -22,7 +23,12 @@ def read_items(given: object) -> list[Item]:
             for line, record in records(input):
                 if isinstance(record, RecordError):
                     raise DataError(f"{input.name}, line {line}: {record}")
-                items += [Item(text, input.name, line) for text in _strings(record)]
+                for text in _strings(record):
+                    if ".txt" in PurePath(input.name).suffixes and input.format == "text":
+                        lines = enumerate(text.splitlines(), line)  # a question on each
+                        items += [Item(one, input.name, at) for at, one in lines]
+                    else:
+                        items.append(Item(text, input.name, line))
     return items
 
 

@@ -360,6 +360,12 @@ def test_machines_keep_the_global_batches_and_share_the_downloads(served, tmp_pa
     assert len(copies) == len(set(copies)) >= SHARDS - 8
 
 
+def test_taking_documents_out_downloads_no_shard(served, tmp_path):
+    dataset = machine_data("documents", served.url, tmp_path)
+    Loader(dataset.without([("made.jsonl", line) for line in (1, 100, 200)]))
+    assert not list(tmp_path.glob("*.h5"))
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

@@ -107,6 +107,8 @@ class TestStages:
         assert not held & {*short, *long}
         other_seed = Loader.from_config(RUN | {"seed": 2}).held_out["web"]
         assert other_seed.fingerprint == loader.held_out["web"].fingerprint
+        val = Dataset("web").split({"train": 0.95, "val": 0.05}, by="content")["val"]
+        assert len(val) == len(other_seed) and not len(val.difference(other_seed))
 
     def test_shares_follow_the_rows_that_a_stage_takes_and_not_their_length(self):
         """A row of `none` holds one document, so its stage needs fewer tokens than it has room."""
@@ -143,6 +145,8 @@ class TestStages:
         loader.skip(9, 23)
         loader.seek(7)
         assert rest_of(loader) == unbroken[7:9] + unbroken[23:]
+        with pytest.raises(UsageError, match="has 31 steps"):
+            loader.trace(31)
         traced = loader.trace(25)
         assert [["web", "code"].index(row["source"]) for row in traced] == [
             source for source, _ in unbroken[25]

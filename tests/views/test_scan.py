@@ -262,3 +262,11 @@ def test_the_views_nest_pack_mix_resume_and_trace(tmp_path):
         assert h5store.trace(state, [old.store, new.store], step, world_size=1) == first.trace(step)
     with pytest.raises(h5store.StateError, match=old.fingerprint):
         h5store.trace(state, new.store, 0)
+
+
+def test_each_line_of_a_text_file_is_an_item(tmp_path):
+    questions = ["Which river is longest?", "Who painted that ceiling?", "How far off is Mars?"]
+    (tmp_path / "test.txt").write_text("\n".join(questions))
+    store = store_of(tmp_path / "s", ["Clean text.", f"Quiz: {questions[1]}"], seq_len=None)
+    [found] = Dataset(store).decontaminate([tmp_path / "test.txt"]).contaminated
+    assert (found["item"], found["item_origin"][1]) == (questions[1], 2)

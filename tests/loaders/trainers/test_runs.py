@@ -103,3 +103,6 @@ def test_dpo_takes_epochs_of_pairs(tmp_path):
     loader = RestartableDataLoader.from_config(run)
     options = {"max_steps": -1, "precompute_ref_log_probs": True}
     assert ours("DPO", pairs, tmp_path, loader=loader, **options).train().global_step == 4
+    stages[1]["seq_len"] = 128
+    with pytest.raises(UsageError, match=r"several lengths.*precompute_ref_log_probs off"):
+        ours("DPO", pairs, tmp_path, loader=RestartableDataLoader.from_config(run), **options)

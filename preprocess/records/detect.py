@@ -27,7 +27,8 @@ from h5store.preprocess.records.images import TAG, Images
 from h5store.preprocess.records.presets import INSTRUCTIONS, MESSAGES, Names, Preset
 from h5store.preprocess.settings import Settings, flag
 from h5store.preprocess.tokenize import tokenizer as tokenizers
-from h5store.preprocess.tokenize.encoding import Text, any_of, without_bos_eos
+from h5store.preprocess.tokenize.encoding import Text, without_bos_eos
+from h5store.preprocess.tokenize.engines import any_of
 from h5store.preprocess.tokenize.tokenizer import Loaded, Tokenizer
 
 # These may hold a conversation within an object, as in `{"messages": [...], "tools": [...]}`.

@@ -19,6 +19,7 @@ from h5store.preprocess.tokenize.engines import (
     FastMismatch,
     Spans,
     TokenizersEngine,
+    any_of,
     replace_sequences,
 )
 from h5store.preprocess.tokenize.fast_bpe import FastBpeEngine
@@ -203,11 +204,6 @@ def _build(tokenizer: Tokenizer, fast: bool, as_text: bool) -> Engine:
         with contextlib.suppress(FastMismatch):
             return candidate(reference, rules)
     return reference
-
-
-def any_of(texts: Iterable[str]) -> re.Pattern[str]:
-    """Match, as one group, the longest of the texts."""
-    return re.compile(f"({'|'.join(map(re.escape, sorted(texts, key=len)[::-1])) or '(?!)'})")
 
 
 def _as_one(parts: list[Tokens]) -> Tokens:

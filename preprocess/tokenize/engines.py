@@ -1,8 +1,9 @@
 """The reference libraries that turn text into ids. None of them adds special tokens."""
 
 import contextlib
+import re
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, compress
 from typing import Any
 
@@ -152,6 +153,11 @@ def replace_sequences(tokens: Tokens, numbers: list[int], others: Tokens) -> Tok
     order = np.arange(len(tokens.lengths))
     order[numbers] = len(tokens.lengths) + np.arange(len(numbers))
     return Tokens.join([tokens, others]).take(order)
+
+
+def any_of(texts: Iterable[str]) -> re.Pattern[str]:
+    """Match, as one group, the longest of the texts."""
+    return re.compile(f"({'|'.join(map(re.escape, sorted(texts, key=len)[::-1])) or '(?!)'})")
 
 
 def normalizers_of(rules: TokenizerJson) -> list[TokenizerJson]:

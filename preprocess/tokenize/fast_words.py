@@ -4,7 +4,6 @@ White space always separates these tokenizers' tokens. So a text is cut into str
 a stretch that tokie may get wrong goes to `tokenizers`.
 """
 
-import functools
 import re
 import tempfile
 import unicodedata
@@ -20,6 +19,7 @@ from h5store.preprocess.tokenize.engines import (
     FastMismatch,
     TokenizerJson,
     TokenizersEngine,
+    any_of,
     normalizers_of,
     panics_as_mismatch,
 )
@@ -43,23 +43,26 @@ class FastWordsEngine(FastEngine):
     def __init__(self, reference: TokenizersEngine, rules: TokenizerJson) -> None:
         """Raise FastMismatch if tokie cannot give this tokenizer's ids."""
         super().__init__(reference)
-        added = [token["content"] for token in rules["added_tokens"]]
+        model, tokens = rules["model"], rules["added_tokens"]
+        added = [token["content"] for token in tokens]
         has_spaces = re.search(r"\s", unicodedata.normalize("NFKC", "".join(added)))
         if has_spaces or not _splits_at_spaces(rules):
             raise FastMismatch
-        # tokie only has to find the added tokens, since each makes its stretch hard.
-        anywhere = [token | {"single_word": False} for token in rules["added_tokens"]]
-        rules, model = rules | {"added_tokens": anywhere}, rules["model"]
-        hard_ids, self._hard_text = {token["id"] for token in anywhere}, _DELETE
+        # An added token makes a stretch hard. tokie only has to find those in normalized text.
+        self._added = any_of(added)
+        normalized = [token | {"single_word": False} for token in tokens if token["normalized"]]
+        new_ids = range(len(model["vocab"]), self.tokenizer.info.vocab_size)
+        self._hard_ids = [*new_ids, *(token["id"] for token in normalized)]
         if model["type"] == "Unigram":
-            rules["model"], sums_are_exact = _with_whole_scores(model, added)
-            # tokie scores an unknown character otherwise, which breaks ties if sums are rounded.
-            unknown, self._hard_text = {model["unk_id"]}, model["vocab"][model["unk_id"]][0]
-            hard_ids = hard_ids - unknown if sums_are_exact else hard_ids | unknown
-        self._hard_ids, self._rules = list(hard_ids), orjson.dumps(rules)
-        self._is_exact = functools.cache(self._try_character)
+            if normalized:  # tokie would find them only at the start of a word
+                raise FastMismatch
+            model, sums_are_exact = _with_whole_scores(model, added)
+            if not sums_are_exact:  # tokie scores an unknown character otherwise, which breaks ties
+                self._hard_ids.append(model["unk_id"])
+        self._rules = orjson.dumps(rules | {"added_tokens": normalized, "model": model})
+        self._tried, self._wrong = set[str](), set[str]()  # characters
         self._load()
-        singles = [*map(chr, range(128)), *added, *map(str.upper, added)]
+        singles = [*map(chr, range(128)), *added, *map(str.swapcase, added)]
         self.check([probe for one in singles for probe in (f"a{one}b", f"a {one} b")])
         self.check([*PROBE, *(f"word{space}" * (_USUAL // 4) for space in " \n")])
 
@@ -90,23 +93,31 @@ class FastWordsEngine(FastEngine):
         return Tokens.of(np.concatenate(ids), list(map(len, ids)))
 
     def _is_easy(self, stretch: str) -> bool:
-        if len(stretch) > _LONGEST or self._hard_text in stretch:
+        if len(stretch) > _LONGEST or _DELETE in stretch or self._added.search(stretch):
             return False
-        return stretch.isascii() or all(map(self._is_exact, set(stretch)))
+        if stretch.isascii():
+            return True
+        characters = set(stretch)
+        new = characters - self._tried
+        if new and not self._are_exact(new):
+            self._wrong.update([one for one in new if not self._are_exact({one})])
+        self._tried.update(new)
+        return self._wrong.isdisjoint(characters)
 
-    def _try_character(self, character: str) -> bool:
+    def _are_exact(self, characters: set[str]) -> bool:
         """The two libraries know different versions of Unicode, and tokie ignores some options."""
-        probes = [context.format(character) for context in _CONTEXTS]
+        probes = [context.format(one) for one in characters for context in _CONTEXTS]
         return self._agrees(probes, self._by_tokie(probes))
 
 
 def _splits_at_spaces(rules: TokenizerJson) -> bool:
     """Say whether the steps are those of BERT or T5. tokie would take others for one of these."""
     steps = [step["type"] for step in normalizers_of(rules) if step != _SQUEEZE_SPACES]
-    model, splitter = rules["model"]["type"], rules["pre_tokenizer"]
-    if model == "WordPiece":
+    model, splitter = rules["model"], rules["pre_tokenizer"]
+    if model["type"] == "WordPiece":
         return steps == ["BertNormalizer"] and splitter == {"type": "BertPreTokenizer"}
-    return model == "Unigram" and steps == ["Precompiled"] and splitter == _WORDS_WITH_SPACE
+    is_unigram = model["type"] == "Unigram" and model["unk_id"] is not None
+    return is_unigram and steps == ["Precompiled"] and splitter == _WORDS_WITH_SPACE
 
 
 def _with_whole_scores(model: TokenizerJson, added: list[str]) -> tuple[TokenizerJson, bool]:
@@ -118,7 +129,7 @@ def _with_whole_scores(model: TokenizerJson, added: list[str]) -> tuple[Tokenize
     ordinary = set(pieces).difference(added)
     # tokie has other rules for a character that is known only as part of a piece, and for these.
     is_odd = re.search(rf"<0x..>|\S{SPACE}", " ".join(pieces)) or len(set(pieces)) < len(pieces)
-    if is_odd or model["unk_id"] is None or not ordinary.issuperset("".join(ordinary)):
+    if is_odd or not ordinary.issuperset("".join(ordinary)):
         raise FastMismatch
     for scale in (2.0**32, 2.0**56):  # a power of two changes no comparison
         scaled = np.array(scores) * scale

@@ -31,7 +31,16 @@ DOCUMENTS += [f"Title\n{sign * size}\n" for sign in "-=.*~" for size in (3, 7, 1
 PIECES = [*" \n\t\r\v\f\x00\x1f\x85\xa0\u3000\u2028\u200b\u200d\u2581", "  ", "\r\n", "\n\n"]
 PIECES += [*"\u0301\u0308\ufe0f\uff9e\u0e33\u0600\U0001f3fb\xb4ſÉΣ½ﬁ東한👩'.-", "word", "The", "12"]
 PIECES += ["<s>", "</s>", "[SEP]", "<mask>", "<|endoftext|>", "<|im_end|>", "User:", "'s"]
-PIECES += [*"\x7f\u061d\u0890\u0d4e\xaa{<", "<unk>", "[UNK]", "[sep]", "＜/s＞", "---"]
+PIECES += [
+    *"\x7f\u061d\u0890\u0d4e\xaa{<",
+    "<unk>",
+    "[UNK]",
+    "[sep]",
+    "THE",
+    "E\u0301a",
+    "＜/s＞",
+    "---",
+]
 WORDS = r"[^\r\n\p{L}\p{N}]?\p{L}+"
 OTHERS = r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 CONTRACTIONS = "(?i:'s|'t|'re|'ve|'m|'ll|'d)"
@@ -198,7 +207,10 @@ def test_runs_of_a_sign_and_long_words_give_transformers_ids(family):
 
 @pytest.mark.parametrize(("name", "token"), [(T5, "word"), (BERT, "New York")])
 def test_an_added_token_that_tokie_would_miss_gives_transformers_ids(name, token):
-    tokenizer, texts = with_tokens(name, token), ["a" * 3995 + f" {token}s, s{token}"]
+    tokenizer, texts = (
+        with_tokens(name, token),
+        ["a" * 3995 + f" {token}s", f"s{token[0]}\x01{token[1:]}"],
+    )
     encoder = Encoder(describe(tokenizer, name), True, False)
     assert ids_by(encoder, texts) == expected_ids(tokenizer, texts)
 

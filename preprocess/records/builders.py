@@ -235,13 +235,11 @@ class Builder(NamedTuple):
 
     def examples(self, values: Values, context: Context) -> list[Example]:
         examples = self.build(values, context)
-        first, encoder = examples[0], context.encoder
-        for text in first.texts if context.single_bos_eos else ():
-            if not text.rendered and encoder.holds_control(text.text):
-                bare = [
-                    without_bos_eos(one, encoder.tokenizer, self.adds_eos) for one in first.texts
-                ]
-                examples[0] = first._replace(texts=tuple(bare))
+        texts, encoder = examples[0].texts, context.encoder
+        may_spell_ends = context.single_bos_eos and not texts[0].rendered
+        if may_spell_ends and any(encoder.holds_control(text.text) for text in texts):
+            bare = (without_bos_eos(text, encoder.tokenizer, self.adds_eos) for text in texts)
+            examples[0] = examples[0]._replace(texts=tuple(bare))
         if "notes" in values:
             examples[0] = examples[0]._replace(notes=examples[0].notes + values["notes"])
         return examples

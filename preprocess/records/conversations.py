@@ -1,14 +1,13 @@
 """Make a plain prompt, or one conversation for the chat template, of a record's columns."""
 
 import contextlib
-import json
 import re
 from collections.abc import Sequence
 from string import ascii_uppercase
 
 from h5store.errors import RecordError
 from h5store.preprocess import chat
-from h5store.preprocess.chat.turns import Message
+from h5store.preprocess.chat.turns import Message, to_json
 from h5store.preprocess.keys import KeyRules, is_empty, words
 from h5store.preprocess.records import images
 from h5store.preprocess.records.cells import Values, from_json_text, holds_turns, string
@@ -167,7 +166,7 @@ def _paired(labels: Sequence[object], options: Sequence[object]) -> list[tuple[s
 
 
 def _as_text(value: object) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+    return value if isinstance(value, str) else to_json(value)
 
 
 def answered(prompt: str, answer: str) -> Text:

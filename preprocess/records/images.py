@@ -1,7 +1,6 @@
 """Read and check each of a record's images, and give it its slots in the text."""
 
 import base64
-import binascii
 import io
 import os
 import warnings
@@ -103,7 +102,7 @@ def _inline_bytes(image: Any) -> bytes:
     if isinstance(image, str):
         try:
             return base64.b64decode(image.partition(",")[2])
-        except (binascii.Error, ValueError) as error:
+        except ValueError as error:
             raise RecordError(f"an image's data URL is broken: {error}", "bad image") from None
     if not hasattr(image, "getpalette"):
         raise RecordError(f"an image is {image!r:.60}, not a path, bytes or PIL image", "bad image")
@@ -156,9 +155,7 @@ class Images:
     token_id: int
     probed: tuple[Slots, ...]
     added: bool  # the tokenizer did not have the token
-    processor: Processor = field(
-        default=None, repr=False
-    )  # only if the slots depend on an image's size
+    processor: Processor = field(default=None, repr=False)  # only if slots depend on the size
     _by_size: dict[Size, Slots] = field(default_factory=dict, repr=False)
 
     def tagged(self, turns: list[Message], as_parts: bool) -> list[Message]:

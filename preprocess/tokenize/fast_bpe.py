@@ -5,7 +5,7 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from itertools import chain, islice
+from itertools import accumulate, chain, islice, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -167,13 +167,8 @@ def _overlaps(kinds: list[list[str]]) -> Iterator[str]:
                         yield f"a{first} b"
 
 
-def _byte_offsets(text: str, offsets: Iterator[int]) -> list[int]:
-    in_bytes, done, size = [], 0, 0
-    for offset in offsets:
-        size += len(text[done:offset].encode())
-        in_bytes.append(size)
-        done = offset
-    return in_bytes
+def _byte_offsets(text: str, offsets: Iterator[int]) -> Iterator[int]:
+    return accumulate(len(text[start:stop].encode()) for start, stop in pairwise([0, *offsets]))
 
 
 class TokenSizes(NamedTuple):

@@ -34,7 +34,6 @@ _CONTEXTS = ("a{0}a {0} {0}a", "\xaa{0} {0}\u0301")
 _DELETE = "\x7f"  # tokie's BERT normalizer leaves it in ASCII text
 _METASPACE = {"type": "Metaspace", "replacement": SPACE, "prepend_scheme": "always", "split": True}
 _WORDS_WITH_SPACE = {"type": "Sequence", "pretokenizers": [{"type": "WhitespaceSplit"}, _METASPACE]}
-_SQUEEZE_SPACES = {"type": "Replace", "pattern": {"Regex": " {2,}"}, "content": " "}
 
 
 class FastWordsEngine(FastEngine):
@@ -112,7 +111,7 @@ class FastWordsEngine(FastEngine):
 
 def _splits_at_spaces(rules: TokenizerJson) -> bool:
     """Say whether the steps are those of BERT or T5. tokie would take others for one of these."""
-    steps = [step["type"] for step in normalizers_of(rules) if step != _SQUEEZE_SPACES]
+    steps = [step["type"] for step in normalizers_of(rules)]
     model, splitter = rules["model"], rules["pre_tokenizer"]
     if model["type"] == "WordPiece":
         return steps == ["BertNormalizer"] and splitter == {"type": "BertPreTokenizer"}

@@ -85,6 +85,16 @@ class RestartableCallback(Callback):
             _set_length(trainer, done + left)
         _check_run_length(trainer, loader)
 
+    def on_save_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        # A run's file may yet be lengthened, so its one epoch is never saved as over.
+        loader, loop = trainer.train_dataloader, checkpoint.get("loops", {}).get("fit_loop")
+        if loop and isinstance(loader, RestartableDataLoader) and sources_of(loader.dataset).plan:
+            loop["epoch_loop.batch_progress"]["is_last_batch"] = False
+            for count in loop["epoch_progress"].values():
+                count.update(processed=0, completed=0)
+
     def on_train_epoch_start(self, trainer: Any, pl_module: LightningModule) -> None:
         _set_length(trainer, len(trainer.train_dataloader))
 

@@ -99,8 +99,15 @@ def problems_of_new(saved: Stream, run: Snapshot, sources: Sources) -> list[str]
     sequel, position = run.stream, run.timeline.at(run.step).start
     draws, problems = sequel.draws_at(position), []
     coming = {name for weights in sequel.schedule_from(position).values() for name in weights}
-    planned = {name for stage in saved.stages for name in stage.weights}
-    new = {n: view for n, view in sources.views.items() if not draws[n] and n not in planned}
+    called = {name: sources.part_of(name)[0] for name in [*saved.sources, *draws]}
+    planned = {called[name] for stage in saved.stages for name in stage.weights}
+    new = {n: v for n, v in sources.views.items() if not draws[n] and called[n] not in planned}
+    ways = (
+        "as difference(loader.seen()) and split() make them, or build the Mixture with "
+        "allow_repeats=True"
+    )
+    if sources.plan:
+        ways = "as the keys `difference` and `where` make them, or say `allow_repeats: true`"
     old_views = (view for name, view in sources.views.items() if new and name not in new)
     removed = {*saved.removed, *(() if saved.removed else removed_from(old_views))}
     for name, view in new.items():
@@ -110,13 +117,12 @@ def problems_of_new(saved: Stream, run: Snapshot, sources: Sources) -> list[str]
         if sources.allow_repeats or name not in coming:
             continue
         problems += [
-            f"source {name!r} is new, and shares documents with {old!r}, so they would repeat "
-            "(give the two disjoint views, as difference(loader.seen()) and split() make them, or "
-            "build the Mixture with allow_repeats=True)"
+            f"source {called[name]!r} is new, and shares documents with {called[old]!r}, so they "
+            f"would repeat (give the two disjoint views, {ways})"
             for old, count in draws.items()
             if count and _overlap(run, old, old in coming, view, sources.views)
         ]
-    return problems
+    return list(dict.fromkeys(problems))
 
 
 def removed_but_back(saved: Stream, declared: Stream, sources: Sources) -> list[str]:

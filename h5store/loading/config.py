@@ -142,6 +142,8 @@ class RunConfig(_Model, title="h5store run"):
     """The share of each source's documents that is never trained on. It goes by their content."""
     max_epochs: Passes | dict[str, Passes] | None = None
     """The most passes over any source, or over each by its name."""
+    allow_repeats: bool = False
+    """Let a source that is added on a resume hold documents that another source gives."""
 
     _file: str = PrivateAttr("")
     _lines: dict[Key, int] = PrivateAttr(default_factory=dict)

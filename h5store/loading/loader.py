@@ -66,8 +66,7 @@ class ResumableLoader(Steering, BaseLoader):
         `cache_dir`, `cache_size` and `storage_options`.
         """
         described = RunConfig.read(config)
-        order = described.model_dump(include={"seed", "shuffle", "shuffle_window"})
-        repeated = sorted(order.keys() & options.keys())
+        repeated = sorted({"seed", "shuffle", "shuffle_window"} & options.keys())
         if repeated:
             raise UsageError(f"{repeated[0]} decides the order, so it belongs in the run's file.")
         reading = {name: options.pop(name) for name in _READING_ARGUMENTS if name in options}
@@ -77,7 +76,7 @@ class ResumableLoader(Steering, BaseLoader):
             check_order(
                 dataset.spec.sources, described.shuffle, described.shuffle_window or 0, False
             )
-        loader = cls(dataset, **order, **options)  # type: ignore[call-arg]
+        loader = cls(dataset, **options)  # type: ignore[call-arg]
         loader._held_out = run.held_out
         return loader
 

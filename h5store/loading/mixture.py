@@ -90,13 +90,15 @@ class BaseMixture(Batched):
         )
 
     @classmethod
-    def of_run(cls, parts: Mapping[str, BaseDataset], plan: RunPlan) -> Self:
+    def of_run(cls, parts: Mapping[str, BaseDataset], plan: RunPlan, allow_repeats: bool) -> Self:
         """Return the mixture of all of a run's stages. Only those of one stage need be alike."""
         mixture = cls.__new__(cls)
         mixture.sources = dict(parts)
         schedule = {stage.positions.start: stage.weights for stage in plan.stages}
         samples = plan.stages[-1].positions.stop
-        mixture._set_up(schedule=schedule, allow_repeats=True, planned_epoch=samples, plan=plan)
+        mixture._set_up(
+            schedule=schedule, allow_repeats=allow_repeats, planned_epoch=samples, plan=plan
+        )
         return mixture
 
     def during(self, names: Sequence[str]) -> Self:

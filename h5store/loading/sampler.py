@@ -56,6 +56,8 @@ class Steering:
         A loop need not call it: each epoch has its own order anyway.
         """
         epoch = integer("epoch", epoch, 0)
+        if epoch and self._sampler.sources.plan:  # a run from a file has no other
+            return
         _, timeline, step = self._sampler.snapshot()
         current, restored = timeline.at(step).epoch, self._sampler.cursor.restored
         begun = any(timeline.runs(timeline.first_step(current), step))
@@ -100,6 +102,7 @@ class Steering:
             declared = replace(declared, **_stream_fields(sources, declared.window))
             run, differences = replanned(declared, cast(RunPlan, sources.plan).timeline, run)
             differences = differences or checks.removed_but_back(saved, declared, sources)
+            differences = differences or problems_of_new(saved, run, sources)
         else:
             place = timeline.at(step)
             stream, differences = resumed(
@@ -227,6 +230,8 @@ class Sampler(Steering, Ranks):
                 "A run's file fixes its batches and its length. Leave batch_size, "
                 "global_batch_size, num_samples, drop_last and group_by_length out."
             )
+        if sources.plan:
+            shuffle, seed, shuffle_window = sources.plan.order(shuffle, seed, shuffle_window)
         if not total:
             raise UsageError("The dataset is empty, so there is nothing to load.")
         self.shuffle, self.seed = bool(shuffle), integer("seed", seed)

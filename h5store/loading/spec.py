@@ -57,6 +57,16 @@ class RunPlan:
     sources: list[str]  # as the file names them
     parts: dict[str, tuple[str, float]]  # each one's source, and its share of the documents
     continued: "Callable[[Batched, Snapshot], Batched]"  # takes over the shares of a saved run
+    shuffle: bool
+    seed: int
+    shuffle_window: int | None
+
+    def order(self, *given: int | None) -> tuple[bool, int, int | None]:
+        """Return the file's order. A loader's arguments may repeat it, or leave it unsaid."""
+        own = self.shuffle, self.seed, self.shuffle_window
+        if any(one and one != said for one, said in zip(given, own, strict=True)):
+            raise UsageError("shuffle, seed and shuffle_window belong in the run's file.")
+        return own
 
     def stage_at(self, step: int) -> RunStage:
         return self.stages[bisect_right(self.stages, step, key=lambda one: one.steps.start) - 1]

@@ -291,8 +291,10 @@ class Run:
             pipeline = pipeline.packed(view) if options else replace(pipeline, view=view)
             parts[name] = datasets[name].with_pipeline(pipeline)
             shares[name] = source, documents[name].size / len(self.sources[source])
-        plan = RunPlan(layout.stages, layout.timeline, list(self.sources), shares, self.continued)
-        mixture = self._kind.of_run(parts, plan)
+        config, names = self.config, list(self.sources)
+        order = config.shuffle, config.seed, config.shuffle_window
+        plan = RunPlan(layout.stages, layout.timeline, names, shares, self.continued, *order)
+        mixture = self._kind.of_run(parts, plan, config.allow_repeats)
         for number, stage in enumerate(layout.stages):
             with self.config.at("stages", number):
                 mixture.during(list(stage.weights))

@@ -186,8 +186,10 @@ class TestStages:
 
     def test_the_dataset_travels_to_spawned_workers(self):
         loader = Loader.from_config(RUN)
-        again = Loader(pickle.loads(pickle.dumps(loader.dataset)), shuffle=True, seed=1)
+        again = Loader(pickle.loads(pickle.dumps(loader.dataset)))
         assert rest_of(again) == rest_of(loader)
+        with pytest.raises(UsageError, match="belong in the run's file"):
+            Loader(loader.dataset, shuffle=True, seed=2)
 
 
 def web_run(stages):
@@ -278,6 +280,25 @@ class TestEdits:
         assert loader.progress(95)["web"]["passes"] > 0.9
         origins = [row["origins"][0] for step in range(95, 155) for row in loader.trace(step)]
         assert len(set(origins)) == 240
+
+    def test_a_loop_over_epochs_leaves_the_cursor_at_the_end_of_the_run(self):
+        loader, longer = (Loader.from_config(web_run([(steps, 32)])) for steps in (3, 20))
+        for epoch in range(3):
+            loader.set_epoch(epoch)
+            assert len(list(loader)) == (0 if epoch else 3)
+        longer.load_state_dict(loader.state_dict())
+        assert len(list(longer)) == 17
+
+    def test_a_new_source_with_the_documents_of_an_old_one_is_refused(self):
+        run = web_run([(9, 32), (9, 32)])
+        state, second = state_at(5, run), {"path": ["web", "math"]}
+        run["sources"]["v2"] = second
+        run["stages"][0]["weights"], run["stages"][1]["weights"] = {"web": 1}, {"v2": 1}
+        with pytest.raises(StateError, match=r"'v2' is new, .* with 'web'.*allow_repeats: true"):
+            Loader.from_config(run).load_state_dict(state)
+        Loader.from_config(run | {"allow_repeats": True}).load_state_dict(state)
+        second["difference"] = "web"
+        Loader.from_config(run).load_state_dict(state)
 
     def test_a_finished_run_goes_on_with_more_epochs(self):
         run = {"sources": {"math": {"path": "math"} | SOURCE}}

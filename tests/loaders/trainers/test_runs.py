@@ -73,7 +73,7 @@ def test_lightning_makes_one_pass_and_resumes_at_each_border(run, tmp_path):
     def train(out, resume=None, run=run):
         loader = RestartableDataLoader.from_config(run)
         checked = loader.dataset.for_model(llama(), checked=["isolation"])
-        loader = RestartableDataLoader(checked, shuffle=True)
+        loader = RestartableDataLoader(checked)
         options = {"accumulate_grad_batches": 1, "max_epochs": 3}
         return with_lightning(loader, tmp_path / out, resume and tmp_path / resume, **options)
 
@@ -84,6 +84,9 @@ def test_lightning_makes_one_pass_and_resumes_at_each_border(run, tmp_path):
         assert (resumed["seen"], resumed["weights"]) == (whole["seen"][step:], whole["weights"])
     extended = train("longer", "whole/step-3.ckpt", longer(run))
     assert extended["seen"][:3] == whole["seen"][3:] and len(extended["seen"]) == 6
+    for last in ("step-6", "epoch-0", "end"):
+        assert train("again", f"whole/{last}.ckpt")["weights"] == whole["weights"]
+        assert train("on", f"whole/{last}.ckpt", longer(run))["seen"] == extended["seen"][3:]
 
 
 def test_trl_trains_through_the_stages(run, tmp_path):

@@ -11,12 +11,10 @@ from h5store.core.runs import Array
 
 class TorchBackend:
     name = "pt"
+    array = staticmethod(torch.from_numpy)
 
     def __reduce__(self) -> str:
         return "TORCH"
-
-    def array(self, values: Array) -> torch.Tensor:
-        return torch.from_numpy(values)
 
     def numpy(self, array: torch.Tensor) -> Array:
         values: Array = array.numpy(force=True)

@@ -16,7 +16,7 @@ Batch = dict[str, Any]  # a sample or a batch of h5store's own
 class Backend(Protocol):
     name: str  # as transformers' `return_tensors` has it
 
-    def array(self, values: Array) -> Tensor:
+    def array(self, values: Array, /) -> Tensor:
         """Return a numpy array as one of this library's, sharing its memory."""
 
     def numpy(self, array: Tensor) -> Array: ...

@@ -1,7 +1,7 @@
 """Records: the rows of format 1, and the blocks of format 2, which are like `concat` rows."""
 
 import threading
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +13,7 @@ from h5store.core.schema import TEXT, Schema
 Records = NDArray[np.void]
 
 _ZSTD_LEVEL = 3
+_SHARED_FRAMES = 32  # from so many on, a second thread is worth starting
 _thread = threading.local()  # a decompressor serves one thread at a time
 
 
@@ -57,20 +58,18 @@ def compress(blocks: memoryview, size: int) -> list[bytes]:
     return [compressor.compress(blocks[at : at + size]) for at in range(0, len(blocks), size)]
 
 
-def inflate(frame: memoryview, size: int) -> bytes | None:
-    """Return a frame's content, or None unless it is a zstd frame of exactly `size` bytes."""
+def inflate(frames: Sequence[memoryview], size: int) -> bytearray | None:
+    """Return the contents end to end, or None unless each is a zstd frame of `size` bytes."""
     import zstandard
 
     if not hasattr(_thread, "decompressor"):
         _thread.decompressor = zstandard.ZstdDecompressor()
+    sizes, threads = np.full(len(frames), size, np.uint64), 1 + (len(frames) >= _SHARED_FRAMES)
     try:
-        # zstd allocates the size that a frame states, and fails rather than go past it.
-        if zstandard.frame_content_size(frame) != size:
-            return None
-        block: bytes = _thread.decompressor.decompress(frame)
-    except zstandard.ZstdError:
+        blocks = _thread.decompressor.multi_decompress_to_buffer(frames, sizes.data, threads)
+    except (zstandard.ZstdError, ValueError):
         return None
-    return block
+    return bytearray().join(blocks)
 
 
 def join_images(items: Iterable[bytes]) -> bytes:

@@ -81,7 +81,9 @@ def unpack(blocks: Records, prefix: str, runs: Runs) -> Tokens:
 def build_batch(tokens: Tokens, form: RowForm) -> Rows:
     ids, flags, lengths = tokens
     width, pad_id, padded, left, shifted, isolated = form
-    shape = (len(lengths), width) if padded else (1, int(np.minimum(lengths, width).sum()))
+    shape = len(lengths), width
+    if not padded:
+        shape = 1, len(ids) if len(ids) <= width else int(np.minimum(lengths, width).sum())
     size = shape[0] * shape[1]
     if ids.dtype not in _ID_TYPES or max(size, width) > _LARGEST:
         return portable.build_batch(tokens, form)

@@ -40,12 +40,14 @@ def find_spans(index: IndexPages, documents: Indices) -> Runs | None:
 def unpack(blocks: Records, prefix: str, runs: Runs) -> Tokens:
     """Return runs of the tokens that blocks hold, end to end, in the fields with a prefix."""
     ids = blocks[f"{prefix}input_ids"]
-    flags = np.zeros(ids.shape, np.uint8)
+    flags = None
     for name, flag in FLAG_OF.items():
         if prefix + name in (blocks.dtype.names or ()):
             bits = np.unpackbits(blocks[prefix + name], -1, ids.shape[1])
-            bits *= flag
-            flags |= bits
+            bits = bits if flag == 1 else np.multiply(bits, np.uint8(flag), out=bits)
+            flags = bits if flags is None else np.bitwise_or(flags, bits, out=flags)
+    if flags is None:
+        flags = np.zeros(ids.shape, np.uint8)
     tokens = Tokens(ids.ravel(), flags.ravel(), np.full(len(ids), ids.shape[1]))
     is_whole = runs.lengths.sum() == ids.size and np.array_equal(runs.starts, tokens.starts)
     return tokens if is_whole else tokens.runs(*runs)
@@ -101,13 +103,13 @@ def _isolated(rows: Rows, tokens: Tokens, form: RowForm) -> Rows:
     begins += (firsts - starts)[starts.searchsorted(begins, "right") - 1]
     edges = np.unique(np.concatenate([*seams, begins, [size]]))
     sizes = np.diff(edges)
-    documents = None
+    longest, documents = int(sizes.max(initial=0)), None
     if not form.padded:
         documents = np.arange(len(sizes), dtype=np.int32).repeat(sizes)[None]
     return rows._replace(
-        positions=Runs(0 * sizes, sizes).numbers().reshape(rows.ids.shape),
+        positions=Runs(0 * sizes, sizes).take(np.arange(longest)).reshape(rows.ids.shape),
         edges=edges.astype(np.int32),
-        longest=int(sizes.max(initial=0)),
+        longest=longest,
         documents=documents,
     )
 

@@ -4,12 +4,13 @@
 #include "kernel.h"
 
 #include <limits.h>
+#include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/uio.h>
 #include <unistd.h>
 
-enum { CHECKSUM_BYTES = 8, READ_BYTES = 1 << 16 };
+enum { CHECKSUM_BYTES = 8, READ_BYTES = 1 << 16, SHARED_RUNS = 192 };
 
 /* Return the part that holds a number, or -1. Part p reaches from edges[p] up to edges[p + 1]. */
 static int64_t part_of(const int64_t *edges, int64_t parts, int64_t number) {
@@ -111,27 +112,63 @@ static int64_t copy_run(Shards from, Fields fields, Window *window, int64_t star
     return length;
 }
 
-/* Copy runs of tokens end to end, correct their lengths, and return their sum or -1. A window
- * that comes with blocks holds all of them, and no file is read. */
-int64_t read_runs(Shards from, Fields block, Window window, const int64_t *starts, Tokens out) {
+/* Some of a call's runs, and where their tokens go. */
+typedef struct {
+    Shards from;
+    Fields block;
+    Window window;
+    const int64_t *starts;
+    Tokens out;
+    int64_t copied; /* the result: a number of tokens, or -1 */
+} Job;
+
+static void *do_job(void *argument) {
+    Job *job = argument;
+    Window window = job->window;
     if (!window.blocks) {
-        for (int64_t run = 0; run < out.count; run++) { /* give up before any work is wasted */
-            int64_t shard = part_of(from.edges, from.count, starts[run]);
-            if (out.lengths[run] && (shard < 0 || from.shards[shard].descriptor < 0)) return -1;
-        }
-        window = (Window){NULL, READ_BYTES / block.size + 2, -1, 0, 0};
-        if (!(window.blocks = malloc((size_t)(window.room * block.size)))) return -1;
+        window = (Window){NULL, READ_BYTES / job->block.size + 2, -1, 0, 0};
+        window.blocks = malloc((size_t)(window.room * job->block.size));
     }
-    int64_t at = 0;
-    for (int64_t run = 0; at >= 0 && run < out.count; run++) {
-        int64_t length = out.lengths[run];
-        bool fits = 0 <= length && length <= out.size - at;
-        length = fits ? copy_run(from, block, &window, starts[run], length, out, at) : -1;
-        out.lengths[run] = length;
-        at = length < 0 ? -1 : at + length;
+    int64_t at = window.blocks ? 0 : -1;
+    for (int64_t run = 0; at >= 0 && run < job->out.count; run++) {
+        int64_t *length = &job->out.lengths[run];
+        *length = copy_run(job->from, job->block, &window, job->starts[run], *length, job->out, at);
+        at = *length < 0 ? -1 : at + *length;
     }
     if (window.room) free(window.blocks);
-    return at;
+    job->copied = at;
+    return NULL;
+}
+
+/* Copy runs of tokens end to end, correct their lengths, and return their sum or -1. A window
+ * that comes with blocks holds all of them, and no file is read.
+ *
+ * System calls are most of the time, so of many runs a second thread reads half. It has ended when
+ * this returns. */
+int64_t read_runs(Shards from, Fields block, Window window, const int64_t *starts, Tokens out) {
+    int64_t half = !window.blocks && out.count >= SHARED_RUNS ? out.count / 2 : 0, total = 0, seam = 0;
+    for (int64_t run = 0; run < out.count; run++) { /* give up before any work is wasted */
+        int64_t shard = part_of(from.edges, from.count, starts[run]), length = out.lengths[run];
+        if (length < 0 || length > out.size - total) return -1;
+        if (!window.blocks && length && (shard < 0 || from.shards[shard].descriptor < 0)) return -1;
+        if (run == half) seam = total;
+        total += length;
+    }
+    Job first = {from, block, window, starts, out, 0}, second = first;
+    first.out.count = half;
+    second.starts += half, second.out.lengths += half, second.out.count -= half;
+    second.out.ids += seam * out.id_size, second.out.flags = out.flags ? out.flags + seam : NULL;
+    pthread_t thread;
+    bool started = half && !pthread_create(&thread, NULL, do_job, &first);
+    do_job(&second);
+    if (started) pthread_join(thread, NULL);
+    else if (half) do_job(&first);
+    if (first.copied < 0 || second.copied < 0) return -1;
+    if (first.copied < seam) { /* some rows were short */
+        memmove(out.ids + first.copied * out.id_size, second.out.ids, (size_t)(second.copied * out.id_size));
+        if (out.flags) memmove(out.flags + first.copied, second.out.flags, (size_t)second.copied);
+    }
+    return first.copied + second.copied;
 }
 
 VECTORIZED static int64_t largest_id(const uint8_t *ids, int64_t count, int64_t id_size) {

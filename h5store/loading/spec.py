@@ -373,10 +373,8 @@ class Batched(ABC):
         return self.__getitems__([index])[0]
 
     def __getitems__(self, indices: Sequence[int]) -> list[Item]:
-        spec, samples = self.spec, self.spec.dicts_at(indices)
-        if not (spec.isolated or spec.last_step):
-            return samples
-        return [Sample(one, spec) if type(one) is dict else one for one in samples]
+        samples = self.spec.dicts_at(indices)
+        return [Sample(one, self.spec) if type(one) is dict else one for one in samples]
 
     def collate(self, samples: list[Item]) -> Item:
         """Make a batch of samples, as h5store's loaders do. Give it to another library's."""

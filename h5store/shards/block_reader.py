@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from itertools import accumulate, pairwise
 from typing import TypeVar
 
 import numpy as np
@@ -125,13 +126,13 @@ class BlockReader:
         data = self._ranges.read(ranges)
         if self._frames:
             data = self._inflated(data.data, frame_sizes, files, blocks)
-        buffer, size, start, hashes = data.data, self.dtype.itemsize, 0, []
-        for file, first, count in zip(files, *(some.tolist() for some in blocks[2:]), strict=True):
-            for block in range(first, first + count):
-                hashes.append(
-                    xxh3_64_intdigest(buffer[start : start + size - 8], file.seed ^ block)
-                )
-                start += size
+        buffer, size = data.data, self.dtype.itemsize
+        seeds = np.array([file.seed for file in files], np.uint64).repeat(blocks.lengths)
+        seeds ^= Runs(blocks.offsets, blocks.lengths).numbers().view(np.uint64)
+        hashes = [
+            xxh3_64_intdigest(buffer[start : start + size - 8], seed)
+            for start, seed in zip(range(0, len(data), size), seeds.tolist(), strict=True)
+        ]
         records = data.view(self.dtype)
         if hashes != records["checksum"].tolist():
             wrong = int((np.array(hashes, np.uint64) != records["checksum"]).argmax())
@@ -166,14 +167,13 @@ class BlockReader:
     def _inflated(
         self, frames: memoryview, sizes: list[int], files: list[ShardFile], blocks: Pieces
     ) -> NDArray[np.uint8]:
-        start, inflated = 0, []
-        for number, size in enumerate(sizes):
-            block = inflate(frames[start : start + size], self.dtype.itemsize)
-            if block is None:
-                raise self._damaged(files, blocks, number, "it is no zstd frame of one block")
-            inflated.append(block)
-            start += size
-        return np.frombuffer(bytearray().join(inflated), np.uint8)
+        each = [frames[start:stop] for start, stop in pairwise(accumulate(sizes, initial=0))]
+        size = self.dtype.itemsize
+        inflated = inflate(each, size) if each else bytearray()
+        if inflated is None:
+            number = next(n for n, frame in enumerate(each) if inflate([frame], size) is None)
+            raise self._damaged(files, blocks, number, "it is no zstd frame of one block")
+        return np.frombuffer(inflated, np.uint8)
 
     def _damaged(
         self, files: list[ShardFile], blocks: Pieces, number: int, cause: str

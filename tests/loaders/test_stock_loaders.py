@@ -87,3 +87,10 @@ def test_a_mixture_is_refused_where_every_epoch_would_miss_the_same_samples(tmp_
         list(DataLoader(Mixture(sources, {"a": 1, "b": 1}), 10, shuffle=True))
     [whole] = DataLoader(Mixture(sources), 90, shuffle=True)
     assert sorted(whole["value"].tolist()) == list(range(90))
+
+
+def test_the_default_collator_pads_documents_as_the_dataset_does(tmp_path):
+    documents = HDF5Dataset(store_of(tmp_path / "docs", TEXTS, seq_len=None))
+    expected = RestartableDataLoader(documents, 6).peek()
+    for dataset in documents, ConcatDataset([documents[:1], Subset(documents, range(1, 6))]):
+        torch.testing.assert_close(next(iter(DataLoader(dataset, 6))), expected)

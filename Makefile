@@ -3,15 +3,21 @@ VENV ?= .venv
 OLDEST ?= .venv-oldest
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+QUICK := $(addprefix tests/,test_source.py test_imports.py format order packing views shards \
+	kernel/test_equal.py batching/test_batcher.py preprocess/inputs)
 KERNEL := $(wildcard h5store/kernel/*.[ch])
 
-.PHONY: demo fuzz test test-oldest lint types bench reference
+.PHONY: quick demo fuzz test test-oldest lint types bench reference
 
 demo: $(VENV)/.base
 	$(BIN)/h5store demo
 
 test: $(VENV)/.dev
 	$(BIN)/pytest --numprocesses 2
+
+# The data path, without the tests that need a model, a trainer or long runs.
+quick: $(VENV)/.dev
+	$(BIN)/pytest --numprocesses 2 -m "not slow" $(QUICK)
 
 # The lower bounds of pyproject.toml. Choose tests with TESTS=tests/shards.
 test-oldest: $(OLDEST)/.installed

@@ -270,8 +270,11 @@ def test_settings_that_would_lose_images_are_refused(folder, name, options, mess
 
 def test_the_default_collate_function_never_drops_images(folder):
     dataset = HDF5Dataset(folder / "embedded", image_processor=CLIP).select([1, 0])
+    batch = next(iter(DataLoader(dataset, 2)))
+    torch.testing.assert_close(batch, RestartableDataLoader(dataset, 2).peek())
+    assert len(batch["pixel_values"])
     with pytest.raises(RuntimeError, match="equal size"):
-        next(iter(DataLoader(dataset, 2)))
+        torch.utils.data.default_collate([dict(dataset[0]), dict(dataset[1])])
     assert "pixel_values" not in HDF5Dataset(folder / "embedded", image_processor=False)[0]
 
 

@@ -17,7 +17,7 @@ def test_the_oldest_constraints_are_the_declared_lower_bounds():
     extras = [lines for name, lines in project["optional-dependencies"].items() if name != "dev"]
     bounds = {}
     for requirement in map(Requirement, sum(extras, project["dependencies"])):
-        [bound] = [part.version for part in requirement.specifier if part.operator == ">="]
+        [bound] = [part.version for part in requirement.specifier if part.operator in (">=", "==")]
         bounds.setdefault(requirement.name, Version(bound))
     del bounds["torch"], bounds["pyarrow"]
     first_block = (ROOT / "constraints-oldest.txt").read_text().split("\n\n")[0]

@@ -152,9 +152,11 @@ class ResumableLoader(Steering, BaseLoader):
             first, reader = next(shapes), self._reader().at(plan.runs[0][0])
             batches = self._load(reader, blocks, max(self._least_ahead, (first.to_come or 0) + 1))
             steps = by_step(zip(batches, chain([first], shapes), strict=True), reader)
-            for batches_of_step, targets in plan.committed(with_next_shards(steps, plan, sampler)):
-                total, ranks = summed(targets), sampler.world_size
-                yield Update(targets, total, ranks, batches_of_step, self._moved)
+            updates = (  # summed first, so that the cursor stays if another rank has failed
+                Update(targets, summed(targets), sampler.world_size, own, self._moved)
+                for own, targets in steps
+            )
+            yield from plan.committed(with_next_shards(updates, plan, sampler))
 
 
 def sampler_for(dataset: MapDataset, kind: type[S], given: Any, **order: Any) -> S:

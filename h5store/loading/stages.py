@@ -270,7 +270,8 @@ class Run:
         view = rebuild(recipe[1] if self.parts[name].options else recipe, stores)
         picks: list[Selection] = []
         while view.pick and _is_shared_out(view.pick.recipe):
-            view, picks = view.parents[0], [view.pick, *picks]
+            picks.insert(0, view.pick)
+            view = view.parents[0]
         if view.fingerprint != base.fingerprint:
             raise StateError(f"{name} had other documents.")
         for pick in picks:

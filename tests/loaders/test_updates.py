@@ -294,6 +294,23 @@ def test_images_keep_to_the_limit_and_give_the_same_gradient(tmp_path):
     assert all(batch["input_ids"].numel() <= most and "pixel_values" in batch for batch in batches)
 
 
+def test_the_cursor_stays_when_another_rank_has_failed(folder, monkeypatch):
+    def all_reduce(*_, **__):
+        raise RuntimeError("Connection closed by peer")
+
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        loader = loader_of(folder, "documents")
+        updates = loader.updates(micro_batch_size=3)
+        next(updates)
+        monkeypatch.setattr(dist, "all_reduce", all_reduce)
+        with pytest.raises(RuntimeError, match="peer"):
+            next(updates)
+        assert loader.step == 1
+    finally:
+        dist.destroy_process_group()
+
+
 def test_micro_batches_are_counted_before_they_go_to_the_device(folder):
     [plain, moved] = (
         next(loader_of(folder, "documents", device=device).updates(micro_batch_size=3))

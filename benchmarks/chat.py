@@ -88,10 +88,10 @@ def _h5store_rows(out):
 def _h5store_documents(out):
     import h5store
 
-    with h5store.open(out) as store:
-        for document in map(store.__getitem__, range(len(store))):
-            if document["length"] <= SEQ_LEN:
-                yield document["input_ids"], document["loss_mask"]
+    store = h5store.open(out)
+    for document in map(store.__getitem__, range(len(store))):
+        if document["length"] <= SEQ_LEN:
+            yield document["input_ids"], document["loss_mask"]
 
 
 def _datasets_rows(out):

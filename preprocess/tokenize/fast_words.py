@@ -8,6 +8,7 @@ import re
 import tempfile
 import unicodedata
 from itertools import chain
+from typing import Any
 
 import numpy as np
 import orjson
@@ -71,7 +72,8 @@ class FastWordsEngine(FastEngine):
 
             file.write(self._rules)
             file.flush()
-            self._fast, self._characters = tokie.Tokenizer.from_json(file.name), 0
+            self._fast: Any = tokie.Tokenizer.from_json(file.name)  # its stubs lack a method
+        self._characters = 0
 
     def encode(self, texts: list[str], target: bool = False) -> Tokens:
         if self._characters > _RENEWAL:

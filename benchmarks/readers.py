@@ -80,7 +80,7 @@ def h5store_mixture(folder, workers):
     sources = {path.name: HDF5Dataset(path) for path in sorted(Path(folder).iterdir())}
     weights = {name: number + 1 for number, name in enumerate(sources)}
     ratios = {"train": 0.98, "val": 0.02}
-    parts = {name: source.split(ratios, seed=0)["train"] for name, source in sources.items()}
+    parts = {name: source.split(ratios, by="sample")["train"] for name, source in sources.items()}
     return h5store(Mixture(parts, weights), workers)
 
 

@@ -13,7 +13,8 @@ from h5store.views.view import View
 
 _MOST_COUNTED = 1 << 22  # samples in a run whose tokens are counted one by one
 _AT_ONCE = 1 << 16
-_SUMMED = ("samples", "tokens", "padding", "passes")
+_SUMMED = ["samples", "tokens", "padding", "passes"]
+_SUMMED += ["dropped_documents", "truncated_documents", "cut_tokens"]
 
 
 def forecast(sampler: Sampler) -> Json:
@@ -47,9 +48,10 @@ def forecast(sampler: Sampler) -> Json:
         )
         tokens += own
     for name, (source, _) in plan.parts.items():
-        counts = views[name].store.info().get("summary") if views[name].store.children else None
-        totals[source].update(_cut(counts if views[name].store.width else None))
-    sources = {name: {**_cut(None), **total} for name, total in totals.items()}
+        store = views[name].store
+        if store.width and not store.leaves[0].width:  # the run has packed it
+            totals[source].update(_cut(store.info()["summary"]))
+    sources = {name: dict(total) for name, total in totals.items()}
     whole = {"steps": len(sampler), "samples": sampler.num_samples, "tokens": tokens}
     return whole | {"exact": exact, "stages": stages, "sources": sources}
 
@@ -71,10 +73,8 @@ def _tokens(stream: Stream, name: str, view: View, draws: range, exact: bool) ->
     return total
 
 
-def _cut(counts: Json | None) -> dict[str, int]:
+def _cut(counts: Json) -> dict[str, int]:
     """Return what packing has left out, from its `counts`."""
-    if not counts:
-        return {"dropped_documents": 0, "truncated_documents": 0, "cut_tokens": 0}
     return {
         "dropped_documents": sum(counts["dropped"].values()),
         "truncated_documents": counts["documents_truncated"],

@@ -75,7 +75,7 @@ def planned(folder):
     loaders = readers.imported("h5store")
     with system.Peak(system.private_mb, 0.01) as memory:
         start = time.perf_counter()
-        rows = loaders.HDF5Dataset(folder).pack(SEQ_LEN, "best-fit")
+        rows = loaders.HDF5Dataset(folder).pack(SEQ_LEN, "best-fit", "drop")
         batch = next(iter(readers.h5store(rows, 0)))
         seconds = time.perf_counter() - start
     if batch["input_ids"].shape != (BATCH, SEQ_LEN):
@@ -158,7 +158,9 @@ def _loader(name, folder, how, size):
         collate = DataCollatorWithFlattening(return_flash_attn_kwargs=True, return_seq_idx=True)
         return DataLoader(load_from_disk(folder), size, shuffle=True, collate_fn=collate)
     chats = library.HDF5Dataset(folder, varlen=True)
-    return readers.h5store(chats.pack(SEQ_LEN, "best-fit") if how == "best-fit" else chats, 0)
+    return readers.h5store(
+        chats.pack(SEQ_LEN, "best-fit", "drop") if how == "best-fit" else chats, 0
+    )
 
 
 def chat_speed(name, folder, how, size, arrays, seconds):

@@ -75,7 +75,8 @@ def _race(run, inputs, label, name):
     def timed(tool):
         out = run.scratch("out")
         if tool == "h5store":
-            usage = stores.prepare(run, inputs, out, tokenizer=name)
+            # The text spells some of XLM-R's special tokens, of which the peer makes tokens.
+            usage = stores.prepare(run, inputs, out, "--no-special-as-text", tokenizer=name)
             return usage | prepare.digest(prepare.h5store_ids(out))
         system.warm(inputs)
         usage = run.call(tool, datasets, inputs, tokenizer, out)

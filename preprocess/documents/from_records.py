@@ -230,7 +230,7 @@ class RecordReader(TaskReader):
         for number, covered, copy in zip_longest(numbers, self.covered, self._task.copies):
             self.tally = covered.stats = {}
             self._floats = covered.floats
-            if copy and self._is_unchanged(number, *copy.expected):
+            if copy and (not copy.expected or self._is_unchanged(number, *copy.expected)):
                 yield from copied_blocks(self._source, copy, self._starts[-1])
                 covered.lines, covered.copied = len(copy.lines), True
                 covered.floats.update(copy.floats)
@@ -240,7 +240,7 @@ class RecordReader(TaskReader):
 
     def _is_unchanged(self, number: int, file_hash: str, dependencies: str) -> bool:
         covered = self.covered[number]
-        if file_hash not in ("", digest([covered.digest])):
+        if file_hash != digest([covered.digest]):
             return False
         if self._source.depends_on:
             deque(self._source.results(self._task, number, covered), maxlen=0)

@@ -166,8 +166,6 @@ class _StoreReader(TaskReader):
 
     def _of_documents(self, piece: StorePiece) -> Iterator[Block]:
         source, store = self._source, piece.store
-        marks = source.fit.rules.marks(source.fit.layout, bool(source.schema.images))
-        marks = ["line", "label", *marks]
         kept = [name for name in source.kept if name in store.columns]
         names = source.condition.names if source.condition else ()
         infos = {name: store.columns.get(name, source.columns[name]) for name in names}
@@ -179,7 +177,7 @@ class _StoreReader(TaskReader):
             if piece.repeated is not None:
                 chosen, others = self._clean(piece, numbers, chosen)
                 yield others
-            for read, documents in read_documents(store, numbers[chosen], marks, kept):
+            for read, documents in read_documents(store, numbers[chosen], source.marks, kept):
                 lines = documents.marks["line"] if store.inputs else read + 1
                 documents.marks["line"] = lines + piece.lines_before
                 yield from self._by_split(documents)

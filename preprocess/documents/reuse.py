@@ -7,7 +7,7 @@ copied one file at a time. What else came of a file is in the accounts that each
 import os
 import re
 from bisect import bisect_right
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from copy import deepcopy
 from functools import partial
@@ -18,13 +18,21 @@ from typing import cast
 import numpy as np
 from pydantic import BaseModel
 
-from h5store.core.samples import LABEL, LINE
+from h5store.core.samples import LINE
 from h5store.errors import StoreError, UsageError
 from h5store.format.manifest import InputFile
 from h5store.hashing import canonical, digest
 from h5store.packing.losses import Stats
 from h5store.preprocess.documents.from_stores import read_documents
-from h5store.preprocess.documents.source import Block, Copy, Covered, DocumentSource, Task, changes
+from h5store.preprocess.documents.source import (
+    Block,
+    Copy,
+    Covered,
+    DocumentSource,
+    Rejected,
+    TaskPiece,
+    changes,
+)
 from h5store.preprocess.documents.tokenizing import Outcome
 from h5store.preprocess.inputs.planner import FilePiece, Piece, pieces_of, total_weight
 from h5store.preprocess.records.examples import Dropped
@@ -63,6 +71,7 @@ def dump_accounts(source: DocumentSource, pieces: Sequence[Covered]) -> bytes:
         for piece in own:
             for split, counted in (piece.stats or {}).items():
                 stats[split].add(counted)
+        # A count of 0 is left out, since only a file that was tokenized would have it.
         stats = {name: Stats(*(+c for c in vars(one).values())) for name, one in stats.items()}
         account = FileAccount(
             file=files[number],
@@ -105,19 +114,16 @@ class Reuse:
         self._weight, self._weight_now = accounts.weight, total_weight(source.inputs)
         self._by_path = {account.file.path: account for account in accounts.files}
         self._by_name = {_name(one.file.path, one.file.size): one for one in accounts.files}
-        self._rejected = defaultdict[tuple[str, str], list[tuple[int, Dropped]]](list)
+        self._rejected = defaultdict[tuple[str, str], Rejected](list)
         for split, store in self._stores.items():
             for record in store.rejected():
                 error = Dropped(record["message"], record["reason"])
                 self._rejected[split, record["file"]].append((record["line"], error))
         self._surveyed: dict[int, dict[int, range]] = {}
 
-    def with_copies(self, task: Task) -> Task:
-        """Return a task with what it may copy for each of its pieces."""
-        copies = [self._copy(cast(Piece, piece)) for piece in task.pieces]
-        return task._replace(copies=copies, reused=self.name)
-
-    def _copy(self, piece: Piece) -> Copy | None:
+    def copy_for(self, given: TaskPiece) -> Copy | None:
+        """Return what a task may copy in place of a piece."""
+        piece = cast(Piece, given)
         source, input = self._source, self._source.inputs[piece.input]
         old = self._by_path.get(input.name) or self._by_name.get(_name(input.name, input.size))
         if old is None or not input.path or input.size != old.file.size:
@@ -125,17 +131,17 @@ class Reuse:
         has_bad = any(stats.counts["bad_records"] for stats in old.stats.values())
         if has_bad and source.settings.on_error == "fail":
             return None
-        expected, lines = (old.file.hash, old.dependencies), range(old.file.lines)
         if piece.input not in self._surveyed:
             self._surveyed[piece.input] = self._survey(piece, old.file)
-        if self._surveyed[piece.input]:  # else the task compares a whole file by itself
-            expected, lines = ("", ""), self._surveyed[piece.input][piece.start]
-        elif not _is_whole(piece):
+        if self._surveyed[piece.input]:
+            expected, lines = None, self._surveyed[piece.input][piece.start]
+        elif _is_whole(piece):  # the task compares it by itself
+            expected, lines = (old.file.hash, old.dependencies), range(old.file.lines)
+        else:
             return None
-        first = not piece.start  # a file's first piece stands for all of its counts
-        rejected = {split: self._rejected[split, old.file.path] * first for split in old.stats}
+        accounts = [Block(s, old.stats[s], self._rejected[s, old.file.path]) for s in old.stats]
         lines = range(old.lines_before + lines.start, old.lines_before + lines.stop)
-        return Copy(self._stores, lines, old.stats if first else {}, rejected, old.floats, expected)
+        return Copy(self._stores, lines, [] if piece.start else accounts, old.floats, expected)
 
     def _survey(self, piece: Piece, old: InputFile) -> dict[int, range]:
         """Return each piece's lines by its start, for an unchanged file that is or was cut."""
@@ -165,14 +171,16 @@ def _name(path: str, size: int) -> tuple[object, ...]:
 
 def copied_blocks(source: DocumentSource, copy: Copy, lines_before: int) -> Iterator[Block]:
     """Yield what came of some lines in the earlier store, as lines of a task."""
-    marks = [LINE, LABEL, *source.fit.rules.marks(source.fit.layout, bool(source.schema.images))]
-    for split, store in copy.stores.items():
-        stats, rejected = deepcopy(copy.stats.get(split, Stats())), copy.rejected[split]
-        stats.dropped.subtract(Counter(error.reason for _, error in rejected))  # counted anew
+    for split, counted, rejected, _ in copy.accounts:
+        stats = deepcopy(counted)
+        stats.dropped.subtract(error.reason for _, error in rejected)  # they are counted anew
         yield Block(split, stats, [(lines_before + line, error) for line, error in rejected])
+    for split, store in copy.stores.items():
         try:
             numbers = np.arange(*(_up_to(store, n) for n in (copy.lines.start, copy.lines.stop)))
-            for read, documents in read_documents(store, numbers, marks, list(store.columns)):
+            for read, documents in read_documents(
+                store, numbers, source.marks, list(store.columns)
+            ):
                 for name, column in documents.columns.items():
                     if column.values.dtype.kind == "f" and name not in copy.floats:
                         documents.columns[name] = column._replace(values=column.values.astype(int))

@@ -4,9 +4,10 @@ import contextlib
 import shutil
 import tempfile
 from itertools import chain
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 import numpy as np
+from pydantic import BaseModel
 
 from h5store.core.runs import Runs, firsts_of
 from h5store.core.samples import LINE, ORIGINS, START, TARGET, Column, Samples, Tokens
@@ -28,14 +29,17 @@ _WINDOW_TOKENS, _WINDOW_ROWS = 1 << 21, 256  # best-fit looks at the larger of t
 _AT_ONCE = 1 << 16  # documents whose places are worked out together
 
 
-class Written(NamedTuple):
+class Output(BaseModel):
+    """What one task wrote for one store."""
+
     shards: list[Shard]
     columns: tuple[ColumnInfo, ...]
     stats: Stats
+    rejected: str = ""  # the hash of its list of rejected records, if it has one
 
 
 class ShardSink(Sink, Protocol):
-    def finish(self) -> Written: ...
+    def finish(self) -> Output: ...
 
 
 def shard_sink(
@@ -80,9 +84,9 @@ class Shards:
             longest = np.max([tokens.lengths for tokens in documents.sequences], axis=0)
             self._stats.lengths.update(length_histogram(longest))
 
-    def finish(self) -> Written:
+    def finish(self) -> Output:
         self._writer.flush()
-        return Written(self._writer.shards, self._writer.columns, self._stats)
+        return Output(shards=self._writer.shards, columns=self._writer.columns, stats=self._stats)
 
 
 class Packer:
@@ -105,7 +109,7 @@ class Packer:
         if self._packing != "best-fit" or tokens >= window or images >= 1 << 27:
             self._pack(last=False)
 
-    def finish(self) -> Written:
+    def finish(self) -> Output:
         if self._held:
             self._pack(last=True)
         return self._sink.finish()
@@ -179,7 +183,7 @@ class Shuffler:
         self._marks = list(documents.marks)
         self._writer.write(documents)
 
-    def finish(self) -> Written:
+    def finish(self) -> Output:
         self._writer.flush()
         if not self._writer.shards:
             return self._sink.finish()

@@ -15,7 +15,7 @@ from typing import NamedTuple, Protocol
 import xxhash
 from pydantic import BaseModel
 
-from h5store.core.samples import Samples
+from h5store.core.samples import LABEL, LINE, Samples
 from h5store.core.schema import LAYOUTS, Schema
 from h5store.display.sample import Decode
 from h5store.errors import DataError, RecordError, UsageError
@@ -56,12 +56,11 @@ class TaskPiece(Protocol):
 class Copy(NamedTuple):
     """Where an earlier job's stores hold what comes of a piece."""
 
-    stores: Mapping[str, Source]  # by split, as are the counts and the records left out
+    stores: Mapping[str, Source]  # by split
     lines: range  # from 0, among those stores' inputs
-    stats: Mapping[str, Stats]
-    rejected: Mapping[str, Sequence[tuple[int, RecordError]]]
+    accounts: Sequence["Block"]  # the counts and the records left out, for a file's first piece
     floats: Sequence[str]  # the other columns are of whole numbers, whatever type the stores give
-    expected: tuple[str, str]  # the hashes of its file and dependencies, unless they were compared
+    expected: tuple[str, str] | None  # the hashes of its file and dependencies, if not yet compared
 
 
 class Task(NamedTuple):
@@ -69,7 +68,6 @@ class Task(NamedTuple):
     pieces: Sequence[TaskPiece]  # one part of an input, or several inputs whole
     lines_before: int = 0  # that part, where they have been counted
     copies: Sequence[Copy | None] = ()  # for each piece, if a store is reused
-    reused: str = ""  # names that store
 
 
 class Covered(BaseModel):
@@ -134,6 +132,11 @@ class DocumentSource(ABC):
     def splits(self) -> list[str]:
         """The names of the stores in the folder. The folder itself has the empty name."""
         return list(self.settings.splits or [""])
+
+    @property
+    def marks(self) -> list[str]:
+        """The names of the marks that its documents may have."""
+        return [LINE, LABEL, *self.fit.rules.marks(self.fit.layout, bool(self.schema.images))]
 
     @property
     def recorded_identity(self) -> dict[str, object]:

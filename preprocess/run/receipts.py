@@ -7,12 +7,10 @@ from typing import TypeVar
 
 from pydantic import BaseModel
 
-from h5store.core.schema import ColumnInfo
-from h5store.format.manifest import Shard
 from h5store.hashing import digest
-from h5store.packing.losses import Stats
 from h5store.preprocess.documents.reuse import Reuse
-from h5store.preprocess.documents.source import Covered, DocumentSource
+from h5store.preprocess.documents.sinks import Output
+from h5store.preprocess.documents.source import REVISION, Covered, DocumentSource
 from h5store.storage.folder import WORK, Folder
 
 CLAIM = f"{WORK}/claim.json"
@@ -30,19 +28,10 @@ class Claim(BaseModel):
         return digest(self.identity)
 
 
-class Output(BaseModel):
-    shards: list[Shard]
-    stats: Stats
-    rejected: str  # the hash of the task's list of rejected records, if it has one
-    columns: tuple[ColumnInfo, ...] = ()
-
-
 class Receipt(BaseModel):
     pieces: list[Covered]
     outputs: dict[str, Output]  # by split
     engine: str
-    revision: int = 0
-    reused: str = ""  # names the store, since a cut file is copied by all its tasks or by none
     # The type and first line of each kept column that was all nulls in the job's first records.
     new_types: dict[str, tuple[str, int]] = {}
 
@@ -73,9 +62,10 @@ class Run:
         claim = read(self.folder, CLAIM, Claim)
         return or_nobody if claim is None else claim == self.claim
 
-
-def receipt_name(key: str, task: int) -> str:
-    return f"{WORK}/{key}-{task:06d}.receipt"
+    def receipt_name(self, task: int) -> str:
+        """It names the store that is reused too: a cut file is copied by all its tasks or none."""
+        how = digest(REVISION, self.reuse and self.reuse.name)
+        return f"{WORK}/{digest(self.source.identity)}-{how}-{task:06d}.receipt"
 
 
 def rejected_name(hashed: str) -> str:

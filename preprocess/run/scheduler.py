@@ -8,21 +8,20 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import BrokenExecutor, Future, ThreadPoolExecutor
 from itertools import islice
-from typing import IO, NamedTuple, NoReturn
+from typing import NamedTuple, NoReturn
 
 import xxhash
 from tqdm.auto import tqdm
 
 from h5store.errors import Error, RecordError
-from h5store.hashing import digest
 from h5store.preprocess.documents.from_records import changed_while_read
 from h5store.preprocess.documents.sinks import shard_sink
-from h5store.preprocess.documents.source import REVISION, Covered, DocumentSource, Task
+from h5store.preprocess.documents.source import Covered, DocumentSource, Task
 from h5store.preprocess.inputs.input import Input
 from h5store.preprocess.inputs.streams import out_of_memory
 from h5store.preprocess.run import receipts
 from h5store.preprocess.run.executors import Pool
-from h5store.preprocess.run.receipts import Output, Receipt, Run
+from h5store.preprocess.run.receipts import Receipt, Run
 from h5store.preprocess.tokenize.engines import FastMismatch
 from h5store.storage import publish
 from h5store.storage.folder import WORK, Folder
@@ -43,22 +42,18 @@ class FinishedTasks:
     """The receipts in the folder whose files are all there."""
 
     def __init__(self, run: Run) -> None:
-        self._run, self._key = run, digest(run.source.identity)
+        self._run = run
         self._work = {f"{WORK}/{name}" for name in (run.folder / WORK).sizes()}
         self._sizes = {name: (run.folder / name).sizes() for name in run.source.splits}
 
     def has(self, task: int) -> bool:
-        return receipts.receipt_name(self._key, task) in self._work
+        return self._run.receipt_name(task) in self._work
 
     def get(self, task: int) -> Receipt | None:
         if not self.has(task):
             return None
-        receipt = receipts.read(self._run.folder, receipts.receipt_name(self._key, task), Receipt)
-        if not receipt or receipt.revision != REVISION:
-            return None
-        if receipt.reused != (self._run.reuse.name if self._run.reuse else ""):
-            return None
-        if receipt.outputs.keys() != self._sizes.keys():
+        receipt = receipts.read(self._run.folder, self._run.receipt_name(task), Receipt)
+        if not receipt or receipt.outputs.keys() != self._sizes.keys():
             return None
         for split, output in receipt.outputs.items():
             if publish.missing(output.shards, self._sizes[split]):
@@ -94,8 +89,10 @@ def run_tasks(run: Run, part: Part, pool: Pool) -> tuple[list[Receipt], int]:
             size = sum(piece.size for piece in task.pieces)
             submitted += size
             pool.expect(max(source.size // part.of, submitted), source.needs_little_python)
-            task = run.reuse.with_copies(task) if run.reuse else task
-            future = pool.submit(run_task, source, run.folder, task, finished.get(task.number))
+            if run.reuse:
+                task = task._replace(copies=list(map(run.reuse.copy_for, task.pieces)))
+            name, old = run.receipt_name(task.number), finished.get(task.number)
+            future = pool.submit(run_task, source, run.folder, task, name, old)
             waiting.append((task.pieces[0].name, size, future))
         while waiting:
             collect()
@@ -122,6 +119,7 @@ def run_task(
     source: DocumentSource,
     folder: Folder,
     task: Task,
+    receipt_name: str,
     old: Receipt | None,
     is_cancelled: Callable[[], bool] = lambda: False,
 ) -> Result:
@@ -131,58 +129,31 @@ def run_task(
 
     def attempt(fast: bool) -> Receipt:
         reader, outputs = source.reader(task, fast), {}
+        rejected = {split: bytearray() for split in source.splits}
+
+        def leave_out(split: str, line: int, error: RecordError) -> None:
+            rejected[split] += json.dumps([line, error.reason, str(error)]).encode() + b"\n"
+
         with contextlib.ExitStack() as cleanup:
             sinks = {s: shard_sink(source, folder, s, task.number, cleanup) for s in source.splits}
-            rejected = _RejectedLists(folder, cleanup)
-            for split, stats in reader.pour(sinks, rejected.add, is_cancelled).items():
+            for split, stats in reader.pour(sinks, leave_out, is_cancelled).items():
                 if is_cancelled():
                     raise Error("The job has ended, so this task's work is not wanted.")
-                shards, columns, written = sinks[split].finish()
-                stats.add(written)
-                hashed = rejected.publish(split)
-                outputs[split] = Output(
-                    shards=shards, stats=stats, rejected=hashed, columns=columns
-                )
+                output = outputs[split] = sinks[split].finish()
+                output.stats.add(stats)
+                if rejected[split]:
+                    output.rejected = xxhash.xxh3_64_hexdigest(rejected[split])
+                    folder.write(receipts.rejected_name(output.rejected), bytes(rejected[split]))
         return Receipt(
-            pieces=reader.covered,
-            outputs=outputs,
-            engine=reader.engine,
-            revision=REVISION,
-            reused=task.reused,
-            new_types=reader.new_types,
+            pieces=reader.covered, outputs=outputs, engine=reader.engine, new_types=reader.new_types
         )
 
     try:
         receipt = attempt(source.settings.fast_tokenizer)
     except FastMismatch:
         receipt = attempt(fast=False)
-    receipts.write(folder, receipts.receipt_name(digest(source.identity), task.number), receipt)
+    receipts.write(folder, receipt_name, receipt)
     return receipt, False
-
-
-class _RejectedLists:
-    """The records that one task left out, in a file for each split. `cleanup` deletes drafts."""
-
-    def __init__(self, folder: Folder, cleanup: contextlib.ExitStack) -> None:
-        self._folder, self._cleanup = folder, cleanup
-        self._drafts: dict[str, tuple[IO[bytes], xxhash.xxh3_64]] = {}
-
-    def add(self, split: str, line: int, error: RecordError) -> None:
-        if split not in self._drafts:
-            draft = self._cleanup.enter_context(self._folder.draft("rejected.jsonl"))
-            self._drafts[split] = draft, xxhash.xxh3_64()
-        draft, hasher = self._drafts[split]
-        data = json.dumps([line, error.reason, str(error)]).encode() + b"\n"
-        draft.write(data)
-        hasher.update(data)
-
-    def publish(self, split: str) -> str:
-        """Return the hash that names a split's list, if it has one."""
-        if split not in self._drafts:
-            return ""
-        draft, hasher = self._drafts[split]
-        self._folder.publish(draft, receipts.rejected_name(hasher.hexdigest()))
-        return hasher.hexdigest()
 
 
 def cover_all(run: Run, dependencies: bool) -> list[list[Covered]]:

@@ -1,5 +1,6 @@
 """A new setting orphans no cache, store or unfinished task of those who do not use it."""
 
+import logging
 import shutil
 from pathlib import Path
 
@@ -9,7 +10,7 @@ from faults import FAST, corpus, stamps
 import h5store
 from h5store.preprocess import Settings, prepare
 from h5store.preprocess.documents.source import changes, deciding_settings
-from h5store.preprocess.run import scheduler
+from h5store.preprocess.run import receipts
 
 pytestmark = pytest.mark.filterwarnings("ignore::h5store.preprocess.api.SummaryWarning")
 
@@ -36,10 +37,13 @@ def test_a_new_setting_counts_only_where_it_is_used():
 
 
 @pytest.mark.parametrize("revised", [False, True])
-def test_unfinished_tasks_of_another_revision_are_done_again(tmp_path, monkeypatch, revised):
+def test_unfinished_tasks_of_another_revision_are_done_again(
+    tmp_path, monkeypatch, caplog, revised
+):
     source, out = corpus(tmp_path / "corpus.jsonl"), tmp_path / "out"
     prepare(source, out, part="0/3", **FAST)
-    before = {path: stamp for path, stamp in stamps(out).items() if path.suffix == ".receipt"}
-    monkeypatch.setattr(scheduler, "REVISION", scheduler.REVISION + revised)
+    monkeypatch.setattr(receipts, "REVISION", receipts.REVISION + revised)
+    monkeypatch.setattr(logging.getLogger("h5store"), "propagate", True)
+    caplog.set_level(logging.INFO, "h5store")
     prepare(source, out, part="0/3", **FAST)
-    assert len(before) == 1 and (before.items() <= stamps(out).items()) != revised
+    assert ("Reused 1 of 1 tasks" in caplog.text) != revised

@@ -1,9 +1,10 @@
 """Load a tokenizer by name or from a store, and say what a store records of it."""
 
+import contextlib
 import json
 import os
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -184,12 +185,12 @@ def codec(store: Source) -> Codec:
             return Codec(lambda texts: [list(text.encode()) for text in texts], decode_bytes)
         raise UsageError(f"{store.path} holds no tokenizer, so its ids cannot be decoded.")
     try:
-        return _codec_of(files)
+        return _codec_of(store, files)
     except Exception as error:  # neither library has a class of its own for this
         raise StoreError(f"Cannot load the tokenizer of {store.path}: {error}.") from error
 
 
-def _codec_of(files: dict[str, bytes]) -> Codec:
+def _codec_of(store: Source, files: dict[str, bytes]) -> Codec:
     if "tokenizer.json" in files:
         from tokenizers import Tokenizer
 
@@ -203,23 +204,27 @@ def _codec_of(files: dict[str, bytes]) -> Codec:
 
     from transformers import AutoTokenizer
 
-    with tempfile.TemporaryDirectory() as copy:
-        for name, data in files.items():
-            Path(copy, name).parent.mkdir(parents=True, exist_ok=True)
-            Path(copy, name).write_bytes(data)
-        _drop_file_names(Path(copy, "tokenizer_config.json"))
+    with unpacked(store) as copy:
         slow = AutoTokenizer.from_pretrained(copy, trust_remote_code=False)
     return Codec(
         lambda texts: [bare_ids(slow, t) for t in texts], lambda ids: str(slow.decode(ids))
     )
 
 
-def _drop_file_names(config: Path) -> None:
-    """transformers 4 would read a vocabulary from any path that a store's config names."""
-    if config.exists():
-        settings = json.loads(config.read_bytes())
-        kept = {name: value for name, value in settings.items() if not name.endswith("_file")}
-        config.write_text(json.dumps(kept))
+@contextlib.contextmanager
+def unpacked(store: Source) -> Iterator[str]:
+    """Yield a temporary folder with the files of a store's tokenizer, if it has any."""
+    with tempfile.TemporaryDirectory() as folder:
+        for name, data in store.tokenizer_files().items():
+            path = Path(folder, name.partition("/")[2])
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(data)
+        config = Path(folder, "tokenizer_config.json")
+        if config.exists():  # transformers 4 would read a vocabulary from any path that it names
+            settings = json.loads(config.read_bytes())
+            kept = {name: value for name, value in settings.items() if not name.endswith("_file")}
+            config.write_text(json.dumps(kept))
+        yield folder
 
 
 def decode_bytes(ids: Sequence[int]) -> str:

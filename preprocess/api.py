@@ -96,7 +96,8 @@ def prepare(
         raise UsageError("Give an executor or a scheduler, not both.")
     options = dict(storage_options or {})
     named = list(inputs) if isinstance(inputs, list | tuple | set) else [inputs]
-    addresses = [name for name in [*named, out, scheduler, reuse] if isinstance(name, str)]
+    named += [out, scheduler, reuse, *(checked.decontaminate or ())]
+    addresses = [name for name in named if isinstance(name, str)]
     with scrubbing(addresses, options), contextlib.ExitStack() as stack:
         folder = folder_at(out or os.devnull, options)
         stores = find_stores(inputs, checked.tokenizer, options)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from h5store.core.runs import firsts_of
+from h5store.core.runs import firsts_of, in_steps
 from h5store.core.samples import Samples, Tokens
 from h5store.core.schema import LAYOUTS, Schema
 from h5store.errors import DataError, RecordError, UsageError
@@ -227,8 +227,7 @@ def _at_random(inputs: Sequence[Input], seed: int, wanted: int) -> Iterator[Samp
 def _by_index(
     name: str, rows: Rows, size: int, order: np.uint64, step: int
 ) -> Iterator[SampledRecord]:
-    for start in range(0, size, step):
-        positions = np.arange(start, min(size, start + step))
+    for positions in in_steps(0, size, step):
         for index in shuffled(positions, size, order).tolist():
             yield f"{name}, line {index + 1}", rows.at(index)
 

@@ -6,7 +6,7 @@ Columns, turns and content parts all ask here about the keys that they do not un
 
 import functools
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 # What `--key-meanings` can say of a key.
@@ -70,6 +70,15 @@ def is_empty(value: object) -> bool:
     if isinstance(value, list | tuple):
         return all(map(is_empty, value))
     return value is None
+
+
+def texts_in(value: object) -> Iterator[str]:
+    """Yield every string within a value."""
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, list | tuple | Mapping):
+        for inner in value if isinstance(value, list | tuple) else value.values():
+            yield from texts_in(inner)
 
 
 def is_prose(text: str) -> bool:

@@ -28,6 +28,7 @@ _COMMANDS = {
     "export": ("convert", "export", "Write a store in another program's format."),
     "demo": ("demo", "run", "Prepare, train, kill the training, resume it, and compare."),
 }
+AsJson = Annotated[bool, typer.Option("--json", help="Print everything, as JSON.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace an earlier result.")]
 Scheduler = Annotated[str | None, typer.Option(metavar="ADDRESS", help="Run on a Dask cluster.")]
 Part = Annotated[str | None, typer.Option(metavar="I/N", help="A share of a job array, from 0/N.")]

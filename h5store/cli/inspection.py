@@ -10,6 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from h5store import kernel
+from h5store.cli import AsJson
 from h5store.display.sample import Decode, show_sample
 from h5store.display.text import harmless, places
 from h5store.inspection import tracing
@@ -21,7 +22,6 @@ from h5store.storage.locations import folder_at
 from h5store.tokenizer import NamedTokenizer
 
 _RUN_FILES = (".yaml", ".yml")
-AsJson = Annotated[bool, typer.Option("--json", help="Print everything, as JSON.")]
 Folders = Annotated[list[str], typer.Argument(metavar="DIR...", help="Read as one store.")]
 SeqLen = Annotated[
     int | None,

@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from h5store.cli import AsJson
 from h5store.core.schema import Json
 from h5store.display.html import render
 from h5store.display.text import harmless
@@ -20,7 +21,7 @@ Table = list[list[str]]  # its first row is the head
 
 def command(
     file: Annotated[str | None, typer.Argument(metavar="FILE", help="A run, as YAML.")] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print everything, as JSON.")] = False,
+    as_json: AsJson = False,
     html: Annotated[
         str | None, typer.Option(metavar="FILE", help="Also write a page with plots.")
     ] = None,

@@ -144,6 +144,11 @@ def firsts_of(lengths: Indices) -> Indices:
     return firsts
 
 
+def in_steps(start: int, stop: int, step: int) -> Iterator[Indices]:
+    """Yield the numbers from `start` to `stop`, at most `step` at a time."""
+    return (np.arange(first, min(first + step, stop)) for first in range(start, stop, step))
+
+
 def groups(labels: Indices) -> list[tuple[int, Indices]]:
     """Return each label that occurs, with the ascending places where it does."""
     if not len(labels):

@@ -9,7 +9,7 @@ import numpy as np
 
 from h5store.core.samples import Fields
 from h5store.core.schema import Json
-from h5store.display.sample import column_texts, sample_tokens
+from h5store.display.sample import column_texts, decoder_of, sample_tokens
 from h5store.errors import StateError, UsageError
 from h5store.opening import open_store
 from h5store.order import state as states
@@ -145,8 +145,5 @@ def _stored(store: Source, row: int) -> Json:
 def text(store: Source, row: int) -> str | None:
     """Return a sample's sequences as text without the padding, if the store can decode them."""
     sequences = sample_tokens(store.read(np.array([row]), Fields()), store.layout, store.width)
-    try:
-        texts = [store.decode(tokens.ids.tolist()) for tokens in sequences]
-    except UsageError:
-        return None
-    return "\n".join(texts) if texts else None
+    decode = decoder_of(store) if sequences else None
+    return "\n".join(decode(tokens.ids.tolist()) for tokens in sequences) if decode else None

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from h5store.core.runs import Array, Partition, Runs
+from h5store.core.runs import Array, Partition, Runs, in_steps
 from h5store.core.samples import LINE, Column, Fields, Samples, Tokens
 from h5store.core.schema import ATTACHED, ColumnInfo, Json
 from h5store.errors import OutOfRangeError
@@ -127,9 +127,9 @@ class DocumentStore(HDF5Store):
                 self.tables.read_extents(
                     name, row_type, [Extent(0, start, min(start + step, rows))]
                 )
-        count, step = self._blocks.blocks.total, VERIFY_BYTES // self._blocks.dtype.itemsize or 1
-        for start in range(0, count, step):
-            self._blocks.read(np.arange(start, min(start + step, count)))
+        step = VERIFY_BYTES // self._blocks.dtype.itemsize or 1
+        for blocks in in_steps(0, self._blocks.blocks.total, step):
+            self._blocks.read(blocks)
 
     def _mark(self, name: str, documents: Indices) -> Indices:
         if not self.keeps(name):

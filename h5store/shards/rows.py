@@ -8,7 +8,7 @@ import numpy as np
 import xxhash
 
 from h5store import kernel
-from h5store.core.runs import Partition, Runs, firsts_of
+from h5store.core.runs import Partition, Runs, firsts_of, in_steps
 from h5store.core.samples import LABEL, ORIGINS, Column, Fields, Samples, Tokens
 from h5store.core.schema import ATTACHED, IGNORE, Arrays, ColumnInfo, Layout, Schema, layout_of
 from h5store.errors import StoreError
@@ -152,8 +152,8 @@ class RowStore(HDF5Store):
 
     def check_samples(self) -> None:
         file, step = self.files[0], max(1, VERIFY_BYTES // self.schema.dtype.itemsize)
-        for start in range(0, len(self), step):
-            records = self.row_reader.blocks.read(np.arange(start, min(start + step, len(self))))
+        for rows in in_steps(0, len(self), step):
+            start, records = int(rows[0]), self.row_reader.blocks.read(rows)
             for name, values in plain_datasets(self.layout, records).items():
                 span = file.shard.side.get(name)
                 if span is None:

@@ -406,9 +406,11 @@ def record_files(
     }
     depends_on = "an image file" if images else ""
     in_order = settings.seq_len is None and settings.shuffle is None and not settings.limit
-    code = REVISION, importlib.metadata.version("h5store"), settings.fast_tokenizer, repr(kept)
+    code = REVISION, importlib.metadata.version("h5store"), settings.fast_tokenizer
+    # What the first records decide, beside the identity. Another first file may change it.
+    found = columns.by_role, columns.names, classes.numbered, repr(kept)
     return RecordFiles(
-        reuse_key=digest(code) if in_order and all(column.type for column in kept) else "",
+        reuse_key=digest(code, found) if in_order and all(column.type for column in kept) else "",
         settings=settings,
         schema=schema,
         fit=fit,

@@ -4,18 +4,17 @@ import contextlib
 import glob
 import os
 import re
-import tempfile
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import pairwise
-from pathlib import Path
 from typing import cast
 
 import numpy as np
 
 from h5store.core.conditions import Condition, Mask
+from h5store.core.runs import in_steps
 from h5store.core.samples import START, Column, Fields, Samples, Tokens, unify_columns
 from h5store.core.schema import ColumnInfo, Schema, layout_of
 from h5store.display.text import counted
@@ -51,6 +50,7 @@ from h5store.preprocess.settings import Settings, flag
 from h5store.preprocess.tokenize import tokenizer as tokenizers
 from h5store.source import Source, TokenSource, documents_of
 from h5store.storage.locations import folder_at
+from h5store.tokenizer import unpacked
 from h5store.urls import is_url
 from h5store.validation import suggest
 from h5store.views.contamination import decontaminate
@@ -169,8 +169,7 @@ class _StoreReader(TaskReader):
         kept = [name for name in source.kept if name in store.columns]
         names = source.condition.names if source.condition else ()
         infos = {name: store.columns.get(name, source.columns[name]) for name in names}
-        for first in range(piece.first, piece.stop, _AT_ONCE):
-            numbers = np.arange(first, min(first + _AT_ONCE, piece.stop))
+        for numbers in in_steps(piece.first, piece.stop, _AT_ONCE):
             columns = store.read(numbers, Fields(tokens=False, columns=infos)).columns
             chosen, others = self._choose(columns, store.lengths(numbers))
             yield others
@@ -225,7 +224,7 @@ class _StoreReader(TaskReader):
 
 
 def read_documents(
-    store: Source, numbers: Indices, marks: Sequence[str], columns: Sequence[str]
+    store: Source, numbers: Indices, marks: Sequence[str], columns: Iterable[str]
 ) -> Iterator[tuple[Indices, Samples]]:
     """Yield the documents in blocks of a bounded size, each with its part of `numbers`.
 
@@ -255,17 +254,16 @@ def _read_concat_rows(store: Source, first: int, stop: int) -> Iterator[Samples]
     step = max(1, _BLOCK_TOKENS // width)
     held: list[Tokens] = []  # from the start of a document that may go on in the next rows
     lines: list[int] = []
-    for start in range(first, stop, step):
-        rows = range(start, min(start + step, stop))
-        [tokens] = store.read(np.array(rows), Fields()).sequences
+    for rows in in_steps(first, stop, step):
+        [tokens], is_last = store.read(rows, Fields()).sequences, rows[-1] + 1 == stop
         held.append(Tokens(tokens.ids.astype(np.uint32), tokens.flags, np.zeros(0, int)))
-        for row, first_flags in zip(rows, tokens.flags[tokens.starts].tolist(), strict=True):
+        for row, first_flags in zip(rows.tolist(), tokens.flags[tokens.starts], strict=True):
             lines += store.origins(row, row + 1).lines.tolist()[0 if first_flags & START else 1 :]
-        if rows.stop < stop and not (tokens.flags & START).any():
+        if not is_last and not (tokens.flags & START).any():
             continue
         ids, flags, _ = Tokens.join(held)
         edges = np.flatnonzero(flags & START)
-        if rows.stop == stop:
+        if is_last:
             edges = np.append(edges, len(ids))
         end, count = edges[-1], len(edges) - 1
         held = [Tokens(ids[end:], flags[end:], np.zeros(0, int))]
@@ -381,14 +379,8 @@ def _document_schema(store: Source) -> Schema:
         return schema
     assert schema.tokenizer
     # Rows do not record which special tokens truncation must keep, but their tokenizer knows.
-    with tempfile.TemporaryDirectory() as folder:
-        loaded = None
-        for name, data in store.tokenizer_files().items():
-            path = Path(folder, name.partition("/")[2])
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_bytes(data)
-        if os.listdir(folder):
-            loaded = tokenizers.load(folder, trust_remote_code=False)
+    with unpacked(store) as folder:
+        loaded = tokenizers.load(folder, trust_remote_code=False) if os.listdir(folder) else None
         rules = rules_for(tokenizers.describe(loaded, schema.tokenizer.name), "text", plain=True)
     changes = {"unit": "documents", "packing": "none", "details": rules.details()}
     return schema.with_widths([1]).model_copy(update=changes)

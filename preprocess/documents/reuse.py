@@ -109,7 +109,8 @@ class Reuse:
         if not accounts or accounts.key != source.reuse_key:
             raise UsageError(
                 f"{folder.shown} cannot be reused: another version of h5store or another engine "
-                "made it, or its kept columns have other types. Leave --reuse out this time."
+                "made it, or the first records now give a column another role or type. Leave "
+                "--reuse out this time."
             )
         self._weight, self._weight_now = accounts.weight, total_weight(source.inputs)
         self._by_path = {account.file.path: account for account in accounts.files}
@@ -178,9 +179,7 @@ def copied_blocks(source: DocumentSource, copy: Copy, lines_before: int) -> Iter
     for split, store in copy.stores.items():
         try:
             numbers = np.arange(*(_up_to(store, n) for n in (copy.lines.start, copy.lines.stop)))
-            for read, documents in read_documents(
-                store, numbers, source.marks, list(store.columns)
-            ):
+            for read, documents in read_documents(store, numbers, source.marks, store.columns):
                 for name, column in documents.columns.items():
                     if column.values.dtype.kind == "f" and name not in copy.floats:
                         documents.columns[name] = column._replace(values=column.values.astype(int))

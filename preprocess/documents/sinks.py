@@ -9,7 +9,7 @@ from typing import Protocol
 import numpy as np
 from pydantic import BaseModel
 
-from h5store.core.runs import Runs, firsts_of
+from h5store.core.runs import Runs, firsts_of, in_steps
 from h5store.core.samples import LINE, ORIGINS, START, TARGET, Column, Samples, Tokens
 from h5store.core.schema import ColumnInfo, Schema, layout_of
 from h5store.format.manifest import Manifest, Shard
@@ -189,9 +189,8 @@ class Shuffler:
             return self._sink.finish()
         manifest = Manifest.of(self._schema, self._writer.shards, columns=self._writer.columns)
         store = DocumentStore(self._scratch, manifest)
-        for start in range(0, len(store), _AT_ONCE):
-            positions = np.arange(start, min(start + _AT_ONCE, len(store)))
+        for positions in in_steps(0, len(store), _AT_ONCE):
             numbers = shuffled(positions, len(store), self._order)
-            for _, documents in read_documents(store, numbers, self._marks, list(store.columns)):
+            for _, documents in read_documents(store, numbers, self._marks, store.columns):
                 self._sink.add(documents)
         return self._sink.finish()

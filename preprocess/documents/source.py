@@ -28,6 +28,7 @@ from h5store.preprocess.records.examples import Dropped, UnclearKey, located
 from h5store.preprocess.records.record_fn import canonical
 from h5store.preprocess.settings import Settings
 from h5store.source import Source
+from h5store.urls import redact
 
 # Raise this when some input gives other shards than before. Finished tasks of an unfinished job
 # are then done again, and no older store is reused, so that no store is half corrected.
@@ -35,7 +36,7 @@ REVISION = 2
 _ERRORS_SOUGHT, _ERRORS_SHOWN = 1000, 10
 # These decide how the work is done, and change no shard.
 _HOW_NOT_WHAT = {"workers", "on_error", "fast_tokenizer", "streaming"}
-_HASHED = {"tokenizer", "chat_template", "record_fn", "processor", "input_store"}
+_HASHED = {"tokenizer", "chat_template", "record_fn", "processor", "input_store", "decontaminate"}
 
 Rejected = list[tuple[int, RecordError]]  # by line
 AT_HOME = {"travels": False}  # for a field that is large, or cannot be pickled
@@ -284,7 +285,10 @@ def fitted_schema(settings: Settings, documents: Schema, fit: Fit) -> Schema:
 
 def recorded_settings(settings: Settings) -> dict[str, object]:
     """Return the settings as a manifest lists them."""
-    return settings.model_dump(mode="json", exclude={"workers"})
+    recorded = settings.model_dump(mode="json", exclude={"workers"})
+    if settings.decontaminate:  # a URL may hold a password or a signature
+        recorded["decontaminate"] = list(map(redact, settings.decontaminate))
+    return recorded
 
 
 def deciding_settings(settings: Settings) -> dict[str, object]:

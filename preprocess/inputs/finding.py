@@ -214,7 +214,7 @@ class _Finder:
                 )
             if folder not in loaded:
                 loaded.add(folder)
-                yield hugging_face.from_disk(folder, folder, self.options, self.storage)
+                yield hugging_face.from_disk(folder, self.options, self.storage)
         contents.finish()
 
     def _data_files(self, name: str, entries: list[Entry]) -> list[Entry]:

@@ -100,10 +100,10 @@ def from_object(name: str, dataset: "Dataset", options: ReadOptions) -> Input:
     return input
 
 
-def from_disk(name: str, path: str, options: ReadOptions, storage: StorageOptions | None) -> Input:
+def from_disk(name: str, options: ReadOptions, storage: StorageOptions | None) -> Input:
     library = _library(f"{name} is a saved Hugging Face data set, which")
     with read_errors(name):
-        return from_object(name, library.load_from_disk(path, storage_options=storage), options)
+        return from_object(name, library.load_from_disk(name, storage_options=storage), options)
 
 
 def from_name(given: str, options: ReadOptions, storage: StorageOptions | None) -> Input:

@@ -9,6 +9,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator
 
+from h5store.display.text import counted
 from h5store.errors import DataError, RecordError, UsageError
 
 _MAX_NAMES = 10  # a folder may hold a million images
@@ -39,8 +40,7 @@ class Notice:
         files = ", ".join(self.names)
         if self.count > len(self.names):
             files += f" and {self.count - len(self.names):,} more"
-        count = "1 file" if self.count == 1 else f"{self.count:,} files"
-        return f"{self.text} ({count}): {files}. {self.advice}".strip()
+        return f"{self.text} ({counted(self.count, 'file')}): {files}. {self.advice}".strip()
 
 
 class Notices:

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -72,18 +72,18 @@ class FilePiece:
                 state.update(chunk)
         return state.hexdigest()
 
-    def _read(self, section: Section | None, notices: Notices) -> Reader:
+    def _read(self, notices: Notices) -> Reader:
         file = replace(self.file, notices=notices)
         with opened(file) as raw:
-            if section is None:
+            if self.section is None:
                 return (yield from read_file(file, raw))
             read_section = FORMATS[file.format].read_section
             assert read_section
-            return (yield from read_section(file, raw, section))
+            return (yield from read_section(file, raw, self.section))
 
     def read(self) -> Reading:
         notices = Notices()
-        return Reading(self._read(self.section, notices), notices)
+        return Reading(self._read(notices), notices)
 
     def lines_before(self) -> int:
         section = self.section
@@ -113,7 +113,7 @@ class RecordsPiece:
 
     input: int
     name: str
-    before: int  # the input's lines before this piece
+    start: int  # the input's lines before this piece
     size: int = 0
     weight: int = 0  # about the bytes in memory
     lines: int = 0
@@ -133,12 +133,10 @@ class RecordsPiece:
         return Reading(self._read(), self.notices)
 
     def lines_before(self) -> int:
-        return self.before
+        return self.start
 
     def count_lines(self) -> int:
         return self.lines
-
-    start = property(lines_before)
 
 
 Piece = FilePiece | RecordsPiece
@@ -182,13 +180,13 @@ def _in_pieces(index: int, input: Input, numbered: Iterable[Numbered]) -> Iterat
     for line, record in numbered:
         if piece.weight >= full:
             piece.hashed = state.hexdigest()
-            piece.lines = line - 1 - piece.before
+            piece.lines = line - 1 - piece.start
             yield piece
             done += piece.weight
             full = min(math.isqrt(done * MB), _MAX_READ_AHEAD)
             piece = RecordsPiece(index, input.name, line - 1)
             state = xxhash.xxh3_128()
-        piece.lines = line - piece.before
+        piece.lines = line - piece.start
         piece.records.append((piece.lines, record))
         piece.weight += hash_record(state, piece.lines, record)
     piece.hashed = state.hexdigest()
@@ -266,7 +264,7 @@ def _bundled(pieces: Iterable[Piece], target: int) -> Iterator[list[Piece]]:
     task_weight = 0
     for piece in pieces:
         if isinstance(piece, RecordsPiece):
-            is_whole_input = piece.weight < MB and not piece.before
+            is_whole_input = piece.weight < MB and not piece.start
             weight, full = piece.weight, MB
         else:
             is_whole_input = piece.section is None
@@ -290,4 +288,4 @@ def plan(inputs: Sequence[Input], options: ReadOptions) -> Iterator[list[Piece]]
     if options.limit:
         return _bundled(_first_records(inputs, options.limit), target)
     by_input = (pieces_of(index, input, total) for index, input in enumerate(inputs))
-    return _bundled((piece for pieces in by_input for piece in pieces), target)
+    return _bundled(chain.from_iterable(by_input), target)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from h5store.errors import RecordError
 from h5store.preprocess import chat
-from h5store.preprocess.keys import folded
+from h5store.preprocess.keys import folded, texts_in
 
 Values = dict[str, Any]  # a record's, by role
 
@@ -190,17 +190,6 @@ def is_prose(value: object) -> bool:
         if len(text) > 7 and not text.isascii():  # a script that puts no spaces between words
             return True
     return False
-
-
-def texts_in(value: object) -> Iterator[str]:
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, dict):
-        for inner in value.values():
-            yield from texts_in(inner)
-    elif isinstance(value, list | tuple):
-        for inner in value:
-            yield from texts_in(inner)
 
 
 def parse_turns(values: Values) -> None:

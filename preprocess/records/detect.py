@@ -17,7 +17,7 @@ from h5store.preprocess import chat
 from h5store.preprocess.chat.sandbox import variable_names
 from h5store.preprocess.chat.spans import REASONING_TAG
 from h5store.preprocess.inputs.input import Record
-from h5store.preprocess.keys import KeyRules, folded, is_empty
+from h5store.preprocess.keys import KeyRules, folded, is_empty, texts_in
 from h5store.preprocess.records import cells, presets
 from h5store.preprocess.records.builders import BUILDERS
 from h5store.preprocess.records.cells import Values, holds_turns, value_at
@@ -448,7 +448,7 @@ def refuse_meant_tokens(
 def _count_within(token: re.Pattern[str], values: Values, tokenizer: Tokenizer) -> int:
     """Count the first few matches in a record's texts, less the BOS and EOS around each."""
     spoken = [cells.from_json_text(values.get(role)) for role in (*_TEXT_ROLES, "messages")]
-    bare = (without_bos_eos(Text(text), tokenizer, True).text for text in cells.texts_in(spoken))
+    bare = (without_bos_eos(Text(text), tokenizer, True).text for text in texts_in(spoken))
     matches = (token.finditer(text.lstrip().removeprefix(tokenizer.bos)) for text in bare)
     return len(list(islice(chain.from_iterable(matches), _MANY)))
 

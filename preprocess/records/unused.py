@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 
 from h5store.errors import RecordError
 from h5store.preprocess import keys
-from h5store.preprocess.keys import KeyRules
+from h5store.preprocess.keys import KeyRules, texts_in
 from h5store.preprocess.records import cells
-from h5store.preprocess.records.cells import Values, flag_of, flags_of, texts_in
+from h5store.preprocess.records.cells import Values, flag_of, flags_of
 from h5store.preprocess.records.presets import MESSAGES, VERDICTS
 from h5store.preprocess.records.pretokenized import MASK_ROLES
 

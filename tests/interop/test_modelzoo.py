@@ -222,13 +222,13 @@ def test_shards_are_not_locked_and_may_be_open_in_the_users_h5py(tmp_path):
 def test_many_shards_need_few_descriptors_and_a_fork_opens_its_own(tmp_path):
     script = """
 import os, resource, sys, h5store
-from h5store.interop.modelzoo import files
+from h5store.interop.modelzoo import folders
 resource.setrlimit(resource.RLIMIT_NOFILE, (40, 40))
 store = h5store.open(sys.argv[1])
 read = lambda: [store[i]["input_ids"][0] for i in range(60)] == list(range(60))
 assert read()
 if not (child := os.fork()):
-    os._exit(int(any(file.descriptor for file in files.ModelZooShard.pool) or not read()))
+    os._exit(int(any(file.descriptor for file in folders.ModelZooShard.pool) or not read()))
 assert read() and os.waitpid(child, 0)[1] == 0
 """
     folder_of(tmp_path, counting(60), shard_rows=1)

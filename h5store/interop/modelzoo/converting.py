@@ -11,13 +11,13 @@ import numpy as np
 import xxhash
 
 from h5store import opening
+from h5store.core.runs import in_steps
 from h5store.core.samples import Fields
 from h5store.core.schema import ATTACHED_FIELD, Arrays, Json, Schema
 from h5store.errors import DataError, StoreError, UsageError
 from h5store.format import manifest
 from h5store.hashing import Indices
-from h5store.interop.modelzoo.features import PARAMS, SPANS, read_params, setting
-from h5store.interop.modelzoo.files import PATHS
+from h5store.interop.modelzoo.features import PARAMS, PATHS, SPANS, read_params, setting
 from h5store.interop.modelzoo.folders import NO_IMAGE
 from h5store.interop.modelzoo.rows import (
     SLOTS,
@@ -101,9 +101,8 @@ def _copy(source: Source, folder: Folder, schema: Schema, overwrite: bool, setti
 
 def _blocks(store: Source, start: int = 0, stop: int | None = None) -> Iterator[Indices]:
     """Yield a store's rows a few megabytes at a time."""
-    stop = len(store) if stop is None else stop
     step = _BLOCK_BYTES // store.schema.dtype.itemsize or 1
-    return (np.arange(first, min(first + step, stop)) for first in range(start, stop, step))
+    return in_steps(start, len(store) if stop is None else stop, step)
 
 
 def export_store(

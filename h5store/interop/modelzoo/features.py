@@ -2,24 +2,31 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from pydantic import ValidationError
 
 from h5store.core.schema import ATTACHED, MODEL_ZOO, Field, Json, Schema, TokenizerInfo
 from h5store.errors import StoreError, UsageError
-from h5store.interop.modelzoo.files import PATHS, DatasetType
 from h5store.storage.folder import Folder
 from h5store.validation import explain
 
 T = TypeVar("T")
 
 PARAMS = "data_params.json"
+PATHS = "img_path"  # the dataset that names images
 CAUSAL = ("input_ids", "attention_mask", "labels")
 SPANS = ("attention_span", "position_ids")
 LLAVA = ("text_input_ids", "loss_mask", "labels", "key_padding_mask", "token_modality_idx")
 DPO = tuple(side + name for side in ("chosen_", "rejected_") for name in CAUSAL)
 MLM = (*CAUSAL, "masked_lm_positions", "masked_lm_mask")
+
+
+class DatasetType(NamedTuple):
+    """A dataset's type, and its shape after the first axis."""
+
+    dtype: str
+    shape: tuple[int, ...]
 
 
 class NoNamesError(UsageError):

@@ -7,6 +7,7 @@ from typing import IO
 
 import numpy as np
 
+from h5store.core.runs import firsts_of, in_steps
 from h5store.core.samples import START, TARGET, Fields, Tokens
 from h5store.core.schema import Json, layout_of
 from h5store.errors import DataError, UsageError
@@ -100,10 +101,7 @@ def _write_ids(
             ending_in_eos += int((firsts == 0).sum())
         if len(tokens.ids):
             last_id = int(tokens.ids[-1])
-    if last_id == eos_id:
-        ending_in_eos += 1
-    edges = np.append(np.concatenate(starts), written)
-    return edges[1:] - edges[:-1], ending_in_eos
+    return np.diff(np.concatenate(starts), append=written), ending_in_eos + (last_id == eos_id)
 
 
 def _refuse_loss_mask(store: Source, first_sample: int, tokens: Tokens, firsts: Indices) -> None:
@@ -121,8 +119,7 @@ def _refuse_loss_mask(store: Source, first_sample: int, tokens: Tokens, firsts: 
 def _blocks(store: Source) -> Iterator[tuple[int, Tokens, Indices]]:
     """Yield some samples at a time: the first one's number, their tokens, and where among those
     the documents start."""
-    for first in range(0, len(store), _BLOCK_DOCUMENTS):
-        samples = np.arange(first, min(first + _BLOCK_DOCUMENTS, len(store)))
+    for samples in in_steps(0, len(store), _BLOCK_DOCUMENTS):
         lengths = np.full(len(samples), store.width[0]) if store.width else store.lengths(samples)
         cuts = np.flatnonzero(np.diff(lengths.cumsum() // _BLOCK_TOKENS)) + 1
         for block in np.split(samples, cuts):
@@ -139,5 +136,5 @@ def _write_index(file: IO[bytes], lengths: Indices, dtype: np.dtype[np.integer])
     count = len(lengths)
     file.write(megatron.HEADER.pack(megatron.MAGIC, megatron.VERSION, code, count, count + 1))
     file.write(lengths.astype("<i4").data)
-    file.write(((np.cumsum(lengths) - lengths) * dtype.itemsize).astype("<i8").data)
+    file.write((firsts_of(lengths) * dtype.itemsize).astype("<i8").data)
     file.write(np.arange(count + 1, dtype="<i8").data)

@@ -69,6 +69,10 @@ class DocumentIndex(ABC):
     def read_page(self, page: int) -> Indices:
         """Return the first token of each document and then the end of the last, checked."""
 
+    def verify(self) -> None:
+        for page in range(self.pages):
+            self.read_page(page)
+
     def spans(self, documents: Indices) -> tuple[Indices, Indices]:
         """Return the first token and the length of each document."""
         whole = self._whole(len(documents))
@@ -251,7 +255,7 @@ class TokenFileStore(TokenSource):
 
     def verify(self) -> None:
         """Read the whole index and every id. An id that changed into another cannot be seen."""
-        check_all([self._verify_index, self._verify_ids], REPAIR)
+        check_all([self.index.verify, self._verify_ids], REPAIR)
 
     def origins(self, first: int, stop: int) -> Origins:
         return Origins(np.arange(first, stop), np.arange(first, stop) + 1)
@@ -314,10 +318,6 @@ class TokenFileStore(TokenSource):
             f"{self.ids.dtype.name}."
         )
 
-    def _verify_index(self) -> None:
-        for page in range(self.index.pages):
-            self.index.read_page(page)
-
     def _verify_ids(self) -> None:
         for start in range(0, self.index.tokens, _VERIFY_TOKENS):
             length = min(_VERIFY_TOKENS, self.index.tokens - start)
@@ -331,6 +331,5 @@ def _shards(index: DocumentIndex) -> tuple[Partition, Partition]:
     documents = Partition(np.array([*map(index.first_document, pages), index.documents]))
     tokens = Partition(np.array([*map(index.first_token, pages), index.tokens]))
     if tokens.sizes.min() < 0:
-        for page in range(index.pages):  # one of them says what is wrong
-            index.read_page(page)
+        index.verify()  # which says what is wrong
     return documents, tokens

@@ -6,6 +6,9 @@ import logging
 import random
 import re
 import shutil
+import threading
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -147,6 +150,16 @@ def test_whole_numbers_stay_whole_when_the_file_with_fractions_goes(tmp_path):
     assert is_as_if_fresh(tmp_path / "raw", tmp_path / "v1", keep_columns="score")
 
 
+def test_nothing_is_copied_once_a_new_first_file_gives_a_column_a_role(tmp_path):
+    (raw := tmp_path / "raw").mkdir()
+    asked = {"prompt": "Who is it for?", "completion": "Buyers."}
+    jsonl(raw / "b.jsonl", [asked] * 64 + [asked | {"context": "customer support"}])
+    prepare(raw, tmp_path / "v1", **PLAIN)
+    jsonl(raw / "a.jsonl", [asked | {"context": "It sells hats and coats."}])
+    prepare(raw, tmp_path / "v1", overwrite=True, **PLAIN)
+    assert is_as_if_fresh(raw, tmp_path / "v1")
+
+
 def test_bad_records_that_were_skipped_stop_a_strict_run(raw, tmp_path):
     jsonl(raw / "d.jsonl", ["fine", {"text": None}])
     prepare(raw, tmp_path / "v2", on_error="skip", **PLAIN)
@@ -199,3 +212,17 @@ def test_a_store_is_written_without_copies_and_contamination(tokenized, tmp_path
         prepare(stores, tmp_path / "clean", **options)
     with pytest.raises(h5store.UsageError, match="--unique chooses among the documents of a store"):
         prepare(test, tmp_path / "out", unique=True, **PLAIN)
+
+
+def test_the_signature_in_a_benchmarks_url_is_not_recorded(tmp_path):
+    texts = ["A question that is long enough to be found.", "Other words."]
+    store = prepare(jsonl(tmp_path / "all.jsonl", texts), tmp_path / "all", **PLAIN)
+    jsonl(tmp_path / "test.jsonl", texts[:1])
+    handler = partial(SimpleHTTPRequestHandler, directory=tmp_path)
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        url = f"http://127.0.0.1:{server.server_port}/test.jsonl"
+        clean = prepare(store, tmp_path / "clean", decontaminate=f"{url}?sig=hidden")
+        server.shutdown()
+    assert len(clean) == 1 and clean.info()["settings"]["decontaminate"] == [url]
+    assert not any(b"hidden" in path.read_bytes() for path in (tmp_path / "clean").iterdir())

@@ -107,7 +107,7 @@ def prepare(
         source: DocumentSource
         if stores:
             _check_store_inputs(stores, folder, checked, record_fn)
-            source = stored_documents(checked, stores)
+            source = stored_documents(checked, stores, options)
         else:
             _check_record_inputs(checked)
             listed = find_inputs(inputs, checked, exclude=folder.root, storage_options=options)

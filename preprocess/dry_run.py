@@ -40,9 +40,8 @@ def preview(source: DocumentSource) -> str:
     for task in source.tasks():
         reader = source.reader(task, fast=False)
         sink = _Preview(source, reader)
-        for of_split in reader.pour(
-            dict.fromkeys(source.splits, sink), until=sink.is_full
-        ).values():
+        sinks = dict.fromkeys(source.splits, sink)
+        for of_split in reader.pour(sinks, until=sink.is_full).values():
             stats.add(of_split)
         shown += [text for _, text in sorted(sink.shown, key=lambda item: item[0])]
         covered += reader.covered

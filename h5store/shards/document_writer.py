@@ -222,7 +222,11 @@ class DocumentWriter(ShardWriter):
         return self._tables[name]
 
     def _hash(self, name: str, values: Array) -> None:
-        self._hashes[name].update(np.ascontiguousarray(values).reshape(-1).view(np.uint8).data)
+        self._hashes[name].update(_bytes_of(values))
+
+
+def _bytes_of(values: Array) -> memoryview:
+    return np.ascontiguousarray(values).reshape(-1).view(np.uint8).data
 
 
 def _spans(start: int, counts: Indices) -> Indices:
@@ -236,9 +240,8 @@ def _other_bytes(documents: Samples) -> Indices:
         sizes += [sum(map(len, images)) for images in documents.images]
     if not documents.sequences:
         for values, _, counts in documents.columns.values():
-            sizes += (
-                values.itemsize * math.prod(values.shape[1:]) * (1 if counts is None else counts)
-            )
+            value_bytes = values.itemsize * math.prod(values.shape[1:])
+            sizes += value_bytes if counts is None else value_bytes * counts
     return sizes
 
 
@@ -264,9 +267,7 @@ class _TableWriter:
         self._row_shape = values.shape[1:]
         if values.dtype.kind != "f":
             self._note(int(values.min()), int(values.max()))
-        self._spools.append(
-            self._name, np.ascontiguousarray(values).reshape(-1).view(np.uint8).data
-        )
+        self._spools.append(self._name, _bytes_of(values))
         self._add_part(values.dtype, len(values))
 
     def fill_to(self, rows: int) -> None:

@@ -34,9 +34,8 @@ class DocumentStore(HDF5Store):
         width = manifest.block_tokens
         blocks = Partition.of(-(-self.token_shards.sizes // width))
         frames = JoinedTable(self.tables, FRAMES, _PAIR, blocks) if manifest.compression else None
-        self._blocks = BlockReader(
-            self.files, block_dtype(manifest, width), blocks, "block", frames
-        )
+        dtype = block_dtype(manifest, width)
+        self._blocks = BlockReader(self.files, dtype, blocks, "block", frames)
 
     def info(self) -> Json:
         return super().info() | {"compression": self.manifest.compression}
@@ -55,9 +54,8 @@ class DocumentStore(HDF5Store):
             for name, info in fields.columns.items()
         }
         marks = {name: self._mark(name, indices) for name in fields.marks}
-        return Samples(
-            tuple(sequences), marks, self._images(indices) if fields.images else [], columns
-        )
+        images = self._images(indices) if fields.images else []
+        return Samples(tuple(sequences), marks, images, columns)
 
     def spans(self, indices: Indices) -> Runs:
         if not self.layout.sequences:
@@ -124,9 +122,8 @@ class DocumentStore(HDF5Store):
             rows, row_type = table.shape[0], RowType(table.dtype, table.shape[1:])
             step = max(1, VERIFY_BYTES // (table.page_rows * table.row_bytes)) * table.page_rows
             for start in range(0, rows, step):
-                self.tables.read_extents(
-                    name, row_type, [Extent(0, start, min(start + step, rows))]
-                )
+                extent = Extent(0, start, min(start + step, rows))
+                self.tables.read_extents(name, row_type, [extent])
         step = VERIFY_BYTES // self._blocks.dtype.itemsize or 1
         for blocks in in_steps(0, self._blocks.blocks.total, step):
             self._blocks.read(blocks)

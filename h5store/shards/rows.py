@@ -45,15 +45,14 @@ class RecordReader:
         return RecordReader(self._schema, files, shards, np.concatenate(streams))
 
     def read(self, rows: Indices, fields: Fields) -> Samples:
-        follows = (
-            self._streams.ravel().searchsorted(rows, "right") % 2 if fields.next_token else None
-        )
+        follows = None
+        if fields.next_token:
+            follows = self._streams.ravel().searchsorted(rows, "right") % 2
         if len(self._widths) == 1 and fields.tokens and not (fields.marks or fields.images):
             [width] = self._widths
             lengths = np.full(len(rows), width) if follows is None else width + follows
-            tokens = self.blocks.try_runs(
-                self._places, Runs(rows * width, lengths), fields.downloads
-            )
+            runs = Runs(rows * width, lengths)
+            tokens = self.blocks.try_runs(self._places, runs, fields.downloads)
             if tokens is not None:
                 return Samples((tokens,), {}, [], {})
         if follows is None:
@@ -74,9 +73,8 @@ class RecordReader:
             name: Column(records[name].astype(info.dtype), valid)
             for name, info in fields.columns.items()
         }
-        return Samples(
-            sequences, marks, self._images(rows, records) if fields.images else [], columns
-        )
+        images = self._images(rows, records) if fields.images else []
+        return Samples(sequences, marks, images, columns)
 
     def _sequences(self, records: Records) -> tuple[Tokens, ...]:
         sequences = []
@@ -159,9 +157,8 @@ class RowStore(HDF5Store):
                 if span is None:
                     continue
                 data = file.read(span.offset + start * values[:1].nbytes, values.nbytes)
-                wrong = np.argwhere(
-                    np.frombuffer(data, values.dtype).reshape(values.shape) != values
-                )
+                stored = np.frombuffer(data, values.dtype).reshape(values.shape)
+                wrong = np.argwhere(stored != values)
                 if len(wrong):
                     row = start + wrong[0, 0]
                     raise StoreError(

@@ -80,9 +80,8 @@ class HDF5Store(TokenSource):
         """A shard's parts come before the hash of the whole, because they can name the place."""
 
         def check(shard: Shard) -> None:
-            uncached = type(self)(
-                self.folder, self.manifest.model_copy(update={"shards": [shard]}), None
-            )
+            alone = self.manifest.model_copy(update={"shards": [shard]})
+            uncached = type(self)(self.folder, alone, None)
             uncached.check_samples()
             _check_hash(uncached.files[0])
 
@@ -123,10 +122,8 @@ def _check_hash(file: ShardFile) -> None:
     for name, span in file.shard.side.items():
         end = span.offset + span.size
         starts = range(span.offset, end, VERIFY_BYTES)
-        if (
-            digest_in_parts(file.read(at, min(VERIFY_BYTES, end - at)) for at in starts)
-            != span.hash
-        ):
+        parts = (file.read(at, min(VERIFY_BYTES, end - at)) for at in starts)
+        if digest_in_parts(parts) != span.hash:
             raise StoreError(
                 f"{file.shown} is damaged outside its records: `{name}` has a wrong hash."
             )

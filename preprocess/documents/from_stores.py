@@ -301,7 +301,9 @@ def _id_size(store: Source) -> int:
     return ids.stored[1].itemsize
 
 
-def stored_documents(settings: Settings, stores: Sequence[Source]) -> StoredDocuments:
+def stored_documents(
+    settings: Settings, stores: Sequence[Source], storage_options: StorageOptions
+) -> StoredDocuments:
     schema = _document_schema(stores[0])
     for store in stores[1:]:
         differences = record_differences(schema, _document_schema(store))
@@ -324,7 +326,7 @@ def stored_documents(settings: Settings, stores: Sequence[Source]) -> StoredDocu
     if condition:  # an expression that compares the wrong types fails before any task starts
         nulls = {name: Column.nulls(info, 0) for name, info in columns.items()}
         condition.test(nulls, np.zeros(0, np.int64))
-    repeated, contaminated = _unwanted(settings, stores)
+    repeated, contaminated = _unwanted(settings, stores, storage_options)
     identity = deciding_settings(settings) | {
         "tokenizer": schema.tokenizer and schema.tokenizer.fingerprint,
         "input_store": digest(list(map(_content_digest, stores))),
@@ -352,7 +354,9 @@ def stored_documents(settings: Settings, stores: Sequence[Source]) -> StoredDocu
     )
 
 
-def _unwanted(settings: Settings, stores: Sequence[Source]) -> tuple[Mask | None, dict[int, str]]:
+def _unwanted(
+    settings: Settings, stores: Sequence[Source], storage_options: StorageOptions
+) -> tuple[Mask | None, dict[int, str]]:
     """Find the copies and the contaminated among the documents that --where keeps."""
     if not (settings.unique or settings.decontaminate):
         return None, {}
@@ -365,8 +369,8 @@ def _unwanted(settings: Settings, stores: Sequence[Source]) -> tuple[Mask | None
         for _, documents in view.steps():
             repeated[documents] = False
     if settings.decontaminate:
-        items = read_items([[name] for name in settings.decontaminate])  # as inputs, never texts
-        for found in decontaminate(view, items)[1]:
+        files = [[name] for name in settings.decontaminate]  # as inputs, never texts
+        for found in decontaminate(view, read_items(files, storage_options))[1]:
             message = "it holds {}, line {}: ".format(*found["item_origin"])
             contaminated[found["index"]] = f"{message}{found['item']!r:.200}"
     return repeated, contaminated
@@ -439,7 +443,7 @@ def find_stores(
 ) -> list[Source] | None:
     """Open the stores that `inputs` names, or return None if it names other things."""
     items = list(inputs) if isinstance(inputs, list | tuple) else [inputs]
-    if any(isinstance(getattr(item, "store", None), Source) for item in items[:1]):
+    if items and isinstance(getattr(items[0], "store", None), Source):
         raise UsageError(
             "A dataset or a view cannot be prepared. Pass its store, and choose among the "
             "documents with where= or splits=."
@@ -448,9 +452,8 @@ def find_stores(
         return None
     # Asking a server about each of many files would be slow, so the first decides.
     first = _stores_named(items[0], storage_options)
-    named = [first] + [
-        _stores_named(item, storage_options if first else None) for item in items[1:]
-    ]
+    options = storage_options if first else None
+    named = [first, *(_stores_named(item, options) for item in items[1:])]
     if not any(named):
         return None
     if not all(named):

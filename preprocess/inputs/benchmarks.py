@@ -5,21 +5,21 @@ from pathlib import PurePath
 
 from h5store.errors import DataError, RecordError
 from h5store.preprocess.inputs.finding import find_inputs, names_a_file
-from h5store.preprocess.inputs.input import ReadOptions
+from h5store.preprocess.inputs.input import ReadOptions, StorageOptions
 from h5store.preprocess.inputs.reading import records
 from h5store.preprocess.inputs.selection import has_data_suffix
 from h5store.preprocess.keys import texts_in
 from h5store.views.contamination import Item
 
 
-def read_items(given: object) -> list[Item]:
+def read_items(given: object, storage_options: StorageOptions | None = None) -> list[Item]:
     """Read what `prepare` can read, or a list of such things, texts and records."""
     items: list[Item] = []
     for number, source in enumerate(given if isinstance(given, list | tuple) else [given], 1):
         if type(source) is dict or (isinstance(source, str) and not _is_path(source)):
             items += [Item(text, "<texts>", number) for text in texts_in(source)]
             continue
-        for input in find_inputs(source, ReadOptions()):
+        for input in find_inputs(source, ReadOptions(), storage_options=storage_options):
             for line, record in records(input):
                 if isinstance(record, RecordError):
                     raise DataError(f"{input.name}, line {line}: {record}")

@@ -101,10 +101,9 @@ class FilePiece:
         if section.row_groups:
             return section.rows or self.read().count_lines()
         with opened(self.file) as raw:
-            chunks = (
-                np.frombuffer(one, np.uint8) for one in section_chunks(self.file, raw, section)
-            )
-            return sum(int(np.count_nonzero(chunk == ord("\n"))) for chunk in chunks)
+            chunks = section_chunks(self.file, raw, section)
+            arrays = (np.frombuffer(chunk, np.uint8) for chunk in chunks)
+            return sum(int(np.count_nonzero(array == ord("\n"))) for array in arrays)
 
 
 @dataclass

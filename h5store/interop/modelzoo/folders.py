@@ -281,9 +281,8 @@ class _InPlace(Source):
             for name, info in fields.columns.items()
         }
         marks = {name: np.zeros(len(indices), np.int64) for name in fields.marks}
-        return Samples(
-            (), marks, list(map(self._paths, indices.tolist())) if fields.images else [], columns
-        )
+        paths = list(map(self._paths, indices.tolist())) if fields.images else []
+        return Samples((), marks, paths, columns)
 
     @abstractmethod
     def _features(self, rows: Indices) -> Arrays: ...
@@ -325,9 +324,8 @@ class CorpusStore(_InPlace):
             raise UsageError(
                 f"{path} has {self.tokens:,} tokens, too few for a row of {self._stride:,}."
             )
-        firsts = np.minimum(
-            -(-self._stored.edges // self._stride), (self.tokens - 1) // self._stride
-        )
+        rows = (self.tokens - 1) // self._stride
+        firsts = np.minimum(-(-self._stored.edges // self._stride), rows)
         self.shards = Partition(np.unique(firsts))
 
     def info(self) -> Json:

@@ -101,7 +101,8 @@ def _write_ids(
             ending_in_eos += int((firsts == 0).sum())
         if len(tokens.ids):
             last_id = int(tokens.ids[-1])
-    return np.diff(np.concatenate(starts), append=written), ending_in_eos + (last_id == eos_id)
+    edges = np.append(np.concatenate(starts), written)
+    return edges[1:] - edges[:-1], ending_in_eos + (last_id == eos_id)
 
 
 def _refuse_loss_mask(store: Source, first_sample: int, tokens: Tokens, firsts: Indices) -> None:

@@ -83,9 +83,8 @@ def _cells(name: str, column: "pa.Array") -> list[object]:
         return _converted(column)
     except (ValueError, OverflowError, KeyError, NotImplementedError) as error:
         if len(column) == 1:
-            return [
-                BadCell(f"the cell in {name!r} cannot be read ({first_line(error)})", "bad cell")
-            ]
+            message = f"the cell in {name!r} cannot be read ({first_line(error)})"
+            return [BadCell(message, "bad cell")]
     half = len(column) // 2
     return _cells(name, column.slice(0, half)) + _cells(name, column.slice(half))
 
@@ -127,8 +126,12 @@ def _number_types(fields: Iterable["pa.Field"], prefix: str) -> Iterator[tuple[s
             yield path, _WIDENED[str(kind)]
 
 
-def _is_cheap_to_seek(file: Input, raw: BinaryIO, stream: BinaryIO) -> bool:
-    return stream is raw and bool(file.path)  # neither compressed nor in an archive
+def _seekable(file: Input, raw: BinaryIO) -> "BinaryIO | pa.BufferReader":
+    """Return the content, in memory if it is compressed or in an archive."""
+    import pyarrow
+
+    stream = decompressed(file, raw)
+    return raw if stream is raw and file.path else pyarrow.BufferReader(stream.read())
 
 
 def _open_parquet(file: Input, raw: BinaryIO) -> "ParquetFile":
@@ -136,12 +139,8 @@ def _open_parquet(file: Input, raw: BinaryIO) -> "ParquetFile":
 
     if file.size < 1024:  # and so costs no request of its own
         text.refuse_stand_ins(file, decompressed(file, raw).read(64))
-    stream = decompressed(file, raw)
     parquet = pyarrow.parquet.ParquetFile(
-        raw if _is_cheap_to_seek(file, raw, stream) else pyarrow.BufferReader(stream.read()),
-        buffer_size=MB,
-        pre_buffer=False,
-        page_checksum_verification=True,
+        _seekable(file, raw), buffer_size=MB, pre_buffer=False, page_checksum_verification=True
     )
     refuse_repeated_names(file.name, parquet.schema_arrow.names)
     return parquet
@@ -153,14 +152,11 @@ def _open_arrow(file: Input, raw: BinaryIO) -> tuple["pa.Schema", Iterable["pa.R
 
     head = decompressed(file, raw).read(64)
     text.refuse_stand_ins(file, head)
-    stream = decompressed(file, raw)
     if head.startswith(_FILE_MAGIC):
-        reader = pyarrow.ipc.open_file(
-            raw if _is_cheap_to_seek(file, raw, stream) else stream.read()
-        )
+        reader = pyarrow.ipc.open_file(_seekable(file, raw))
         batches = map(reader.get_batch, range(reader.num_record_batches))
     else:
-        reader = batches = pyarrow.ipc.open_stream(stream)
+        reader = batches = pyarrow.ipc.open_stream(decompressed(file, raw))
     refuse_repeated_names(file.name, reader.schema.names)
     return reader.schema, batches
 

@@ -214,15 +214,21 @@ def test_a_store_is_written_without_copies_and_contamination(tokenized, tmp_path
         prepare(test, tmp_path / "out", unique=True, **PLAIN)
 
 
-def test_the_signature_in_a_benchmarks_url_is_not_recorded(tmp_path):
+class ForMembers(SimpleHTTPRequestHandler):
+    def send_head(self):
+        return super().send_head() if self.headers["X-Member"] else self.send_error(403)
+
+
+def test_a_remote_benchmark_gets_the_storage_options_and_its_signature_is_not_kept(tmp_path):
     texts = ["A question that is long enough to be found.", "Other words."]
     store = prepare(jsonl(tmp_path / "all.jsonl", texts), tmp_path / "all", **PLAIN)
     jsonl(tmp_path / "test.jsonl", texts[:1])
-    handler = partial(SimpleHTTPRequestHandler, directory=tmp_path)
+    handler = partial(ForMembers, directory=tmp_path)
     with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         url = f"http://127.0.0.1:{server.server_port}/test.jsonl"
-        clean = prepare(store, tmp_path / "clean", decontaminate=f"{url}?sig=hidden")
+        options = {"storage_options": {"headers": {"X-Member": "yes"}}}
+        clean = prepare(store, tmp_path / "clean", decontaminate=f"{url}?sig=hidden", **options)
         server.shutdown()
     assert len(clean) == 1 and clean.info()["settings"]["decontaminate"] == [url]
     assert not any(b"hidden" in path.read_bytes() for path in (tmp_path / "clean").iterdir())

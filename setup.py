@@ -14,7 +14,6 @@ kernel = Extension(
     sorted(glob("h5store/kernel/*.c")),
     depends=["h5store/kernel/kernel.h"],
     extra_compile_args=["-O3", "-fvisibility=hidden"],
-    extra_link_args=["-pthread"],
     optional=True,  # where it cannot be compiled, the install goes on without it
     py_limited_api=True,
 )

@@ -13,7 +13,6 @@ from h5store.core.schema import TEXT, Schema
 Records = NDArray[np.void]
 
 _ZSTD_LEVEL = 3
-_SHARED_FRAMES = 32  # from so many on, a second thread is worth starting
 _thread = threading.local()  # a decompressor serves one thread at a time
 
 
@@ -64,9 +63,9 @@ def inflate(frames: Sequence[memoryview], size: int) -> bytearray | None:
 
     if not hasattr(_thread, "decompressor"):
         _thread.decompressor = zstandard.ZstdDecompressor()
-    sizes, threads = np.full(len(frames), size, np.uint64), 1 + (len(frames) >= _SHARED_FRAMES)
+    sizes = np.full(len(frames), size, np.uint64)
     try:
-        blocks = _thread.decompressor.multi_decompress_to_buffer(frames, sizes.data, threads)
+        blocks = _thread.decompressor.multi_decompress_to_buffer(frames, sizes.data)
     except (zstandard.ZstdError, ValueError):
         return None
     return bytearray().join(blocks)

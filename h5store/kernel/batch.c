@@ -30,15 +30,15 @@ VECTORIZED static void count_up(int64_t *to, int64_t first, int64_t count) {
 VECTORIZED static int64_t next_flag(const uint8_t *flags, uint8_t flag, bool wanted, int64_t at,
                                     int64_t end) {
     const uint64_t each = UINT64_C(0x0101010101010101) * flag, others = wanted ? 0 : each;
-    uint64_t words[16], differ = 0;
+    uint64_t differ;
     for (; end - at >= 128; at += 128) {
-        memcpy(words, flags + at, 128);
-        for (int i = 0; i < 16; i++) differ |= words[i] ^ others;
-        if (differ & each) break;
+        const Words *some = (const Words *)(flags + at);
+        Words any = (some[0] ^ others) | (some[1] ^ others) | (some[2] ^ others) | (some[3] ^ others);
+        if ((any[0] | any[1] | any[2] | any[3]) & each) break;
     }
     for (; end - at >= 8; at += 8) {
-        memcpy(words, flags + at, 8);
-        if ((differ = (words[0] ^ others) & each)) return at + __builtin_ctzll(differ) / 8;
+        memcpy(&differ, flags + at, 8);
+        if ((differ = (differ ^ others) & each)) return at + __builtin_ctzll(differ) / 8;
     }
     while (at < end && !(flags[at] & flag) == wanted) at++;
     return smaller(at, end);

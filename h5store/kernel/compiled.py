@@ -5,7 +5,6 @@ import importlib
 from functools import lru_cache
 
 import numpy as np
-from numpy.typing import NDArray
 
 import h5store.kernel.native as native
 from h5store.core.runs import Array, Runs
@@ -16,7 +15,6 @@ from h5store.kernel import portable
 from h5store.kernel.arguments import IndexPages, OpenIds, OpenShards, RowForm, Rows
 
 _LARGEST = (1 << 31) - 1
-_ROUNDED_SIZE = 1 << 14
 _NO_EDGES = np.zeros(0, np.int32)
 _ID_TYPES = np.dtype("<u2"), np.dtype("<u4")
 
@@ -88,8 +86,8 @@ def build_batch(tokens: Tokens, form: RowForm) -> Rows:
     if ids.dtype not in _ID_TYPES or max(size, width) > _LARGEST:
         return portable.build_batch(tokens, form)
     has_mask, has_positions = shifted or not isolated, shifted or isolated or left
-    narrow_size = isolated * ((1 if padded else 2) * size + 1)
-    wide, narrow = _allocate(2 + has_mask + has_positions, shape, narrow_size)
+    wide = np.empty((2 + has_mask + has_positions, *shape), np.int64)
+    narrow = np.empty((1 if padded else 2) * size + 1, np.int32) if isolated else _NO_EDGES
     source = ids, flags, _numbers(lengths), ids.itemsize
     count, longest = native.build_batch(
         *source, shifted, isolated, padded, left, width, pad_id, wide, narrow
@@ -122,20 +120,3 @@ def _numbers(values: Array) -> Indices:
 def _room_for(runs: Runs, id_type: np.dtype[np.integer]) -> Tokens:
     size = sum(runs.lengths.tolist())  # for a batch, faster than numpy's sum
     return Tokens(np.empty(size, id_type), np.empty(size, np.uint8), runs.lengths.astype(np.int64))
-
-
-def _allocate(
-    planes: int, shape: tuple[int, int], narrow_size: int
-) -> tuple[Indices, NDArray[np.int32]]:
-    """Return an int64 array of [planes, *shape], and an int32 array.
-
-    They are one allocation of a rounded size, so that the C library reuses an earlier batch's.
-    Else it hands the memory back to the system, and page faults cost more than all the work.
-    """
-    if not narrow_size:
-        return np.empty((planes, *shape), np.int64), _NO_EDGES
-    wide_size = planes * shape[0] * shape[1]
-    size = wide_size + narrow_size // 2 + 1
-    memory = np.empty(size + -size % _ROUNDED_SIZE, np.int64)
-    narrow = memory[wide_size:].view(np.int32)[:narrow_size]
-    return memory[:wide_size].reshape(planes, *shape), narrow

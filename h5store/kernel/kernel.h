@@ -21,6 +21,9 @@
 #define VECTORIZED
 #endif
 
+/* 32 bytes at any address */
+typedef uint64_t Words __attribute__((vector_size(32), aligned(1), may_alias));
+
 /* XXH3_64bits_withSeed, from the xxhash package. */
 typedef uint64_t (*Hash)(const void *data, size_t size, uint64_t seed);
 

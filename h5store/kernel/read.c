@@ -4,13 +4,12 @@
 #include "kernel.h"
 
 #include <limits.h>
-#include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/uio.h>
 #include <unistd.h>
 
-enum { CHECKSUM_BYTES = 8, READ_BYTES = 1 << 16, SHARED_RUNS = 192 };
+enum { CHECKSUM_BYTES = 8, READ_BYTES = 1 << 16 };
 
 /* Return the part that holds a number, or -1. Part p reaches from edges[p] up to edges[p + 1]. */
 static int64_t part_of(const int64_t *edges, int64_t parts, int64_t number) {
@@ -51,39 +50,44 @@ static bool read_window(Shards from, int64_t size, Window window) {
     return true;
 }
 
-/* Return `size` bytes of a block's bit field, or zeros if it has none. */
-static uint64_t bits_at(const uint8_t *block, int64_t field, int64_t token, size_t size) {
-    uint64_t bits = 0;
-    if (field >= 0) memcpy(&bits, block + field + token / 8, size);
-    return bits;
-}
-
 /* Put each of a byte's bits in a byte of its own, the highest first. */
 static uint64_t spread(uint64_t byte) {
     return byte * UINT64_C(0x8040201008040201) >> 7 & UINT64_C(0x0101010101010101);
 }
 
-VECTORIZED static void copy_tokens(Tokens out, int64_t at, const uint8_t *block, Fields from,
-                                   int64_t first, int64_t count) {
-    memcpy(out.ids + at * from.id_size, block + from.ids + first * from.id_size,
-           (size_t)(count * from.id_size));
-    for (int64_t token = first, end = first + count; out.flags && token < end;) {
-        uint8_t *flags = out.flags + at + token - first;
-        if (token % 8 == 0 && end - token >= 64) { /* mostly, 64 tokens in a row are alike */
-            uint64_t targets = bits_at(block, from.loss_mask, token, 8);
-            uint64_t others = bits_at(block, from.doc_start, token, 8) | bits_at(block, from.token_types, token, 8);
-            if (!others && (!targets || !~targets)) {
-                memset(flags, targets ? TARGET : 0, 64);
-                token += 64;
-                continue;
-            }
+/* Flip `flag` for each token whose bit is not the `usual` one: all ones, or all zeros. */
+static void flip_unusual(uint8_t *flags, uint8_t flag, const uint8_t *bits, uint64_t usual,
+                         int64_t first, int64_t count) {
+    int64_t done = 0;
+    for (; done < count && (first + done) % 8; done++)
+        flags[done] ^= ((bits[(first + done) / 8] ^ usual) >> (7 - (first + done) % 8) & 1) * flag;
+    for (bits += (first + done) / 8; count - done >= 8;) {
+        uint64_t word = 0, eight;
+        int64_t bytes = count - done >= 64 ? 8 : 1;
+        if (bytes == 8) memcpy(&word, bits, 8), word ^= usual;
+        else word = (uint8_t)(*bits ^ usual);
+        while (word) { /* mostly, 64 tokens in a row are usual */
+            int place = __builtin_ctzll(word) & ~7;
+            memcpy(&eight, flags + done + place, 8);
+            eight ^= spread(word >> place & 0xFF) * flag;
+            memcpy(flags + done + place, &eight, 8);
+            word &= ~(UINT64_C(0xFF) << place);
         }
-        uint64_t eight = spread(bits_at(block, from.loss_mask, token, 1)) * TARGET |
-                         spread(bits_at(block, from.doc_start, token, 1)) * START |
-                         spread(bits_at(block, from.token_types, token, 1)) * SECOND;
-        if (token % 8 == 0 && end - token >= 8) memcpy(flags, &eight, 8), token += 8;
-        else *flags = (uint8_t)(eight >> token % 8 * 8), token++;
+        bits += bytes, done += 8 * bytes;
     }
+    for (int bit = 7; done < count; done++, bit--) flags[done] ^= ((*bits ^ usual) >> bit & 1) * flag;
+}
+
+static void copy_tokens(Tokens out, int64_t at, const uint8_t *block, Fields from, int64_t first,
+                        int64_t count) {
+    uint8_t *to = out.ids + at * from.id_size;
+    const uint8_t *ids = block + from.ids + first * from.id_size;
+    if (to != ids) memcpy(to, ids, (size_t)(count * from.id_size));
+    if (!out.flags) return;
+    uint8_t *flags = memset(out.flags + at, from.loss_mask >= 0 ? TARGET : 0, (size_t)count);
+    if (from.loss_mask >= 0) flip_unusual(flags, TARGET, block + from.loss_mask, UINT64_MAX, first, count);
+    if (from.doc_start >= 0) flip_unusual(flags, START, block + from.doc_start, 0, first, count);
+    if (from.token_types >= 0) flip_unusual(flags, SECOND, block + from.token_types, 0, first, count);
 }
 
 /* Copy a run to place `at` of the output. Return its length, which ends where a block's padding
@@ -95,12 +99,17 @@ static int64_t copy_run(Shards from, Fields fields, Window *window, int64_t star
         if (shard < 0) return -1;
         int64_t token = start + done - from.edges[shard], number = token / fields.width;
         int64_t in_shard = smaller(length - done, from.edges[shard + 1] - start - done);
-        if (shard != window->shard || number < window->first || number - window->first >= window->count) {
+        Window own = {out.ids + (at + done) * fields.id_size, 1, shard, number, 1}, *held = window;
+        /* One whole block is read where its ids belong. The next run's go over the rest of it. */
+        bool is_whole = token % fields.width == 0 && in_shard == fields.width && !fields.ids;
+        if (is_whole && window->room && (out.size - at - done) * fields.id_size >= fields.size) {
+            if (!read_window(from, fields.size, *(held = &own))) return -1;
+        } else if (shard != window->shard || number < window->first || number - window->first >= window->count) {
             int64_t count = smaller((token + in_shard - 1) / fields.width + 1 - number, window->room);
             *window = (Window){window->blocks, window->room, shard, number, count};
             if (!read_window(from, fields.size, *window)) return -1;
         }
-        const uint8_t *block = window->blocks + (number - window->first) * fields.size;
+        const uint8_t *block = held->blocks + (number - held->first) * fields.size;
         uint32_t filled = (uint32_t)fields.width;
         if (fields.length >= 0) memcpy(&filled, block + fields.length, 4);
         int64_t first = token % fields.width, wanted = smaller(in_shard, fields.width - first);
@@ -112,63 +121,27 @@ static int64_t copy_run(Shards from, Fields fields, Window *window, int64_t star
     return length;
 }
 
-/* Some of a call's runs, and where their tokens go. */
-typedef struct {
-    Shards from;
-    Fields block;
-    Window window;
-    const int64_t *starts;
-    Tokens out;
-    int64_t copied; /* the result: a number of tokens, or -1 */
-} Job;
-
-static void *do_job(void *argument) {
-    Job *job = argument;
-    Window window = job->window;
+/* Copy runs of tokens end to end, correct their lengths, and return their sum or -1. A window
+ * that comes with blocks holds all of them, and no file is read. */
+int64_t read_runs(Shards from, Fields block, Window window, const int64_t *starts, Tokens out) {
     if (!window.blocks) {
-        window = (Window){NULL, READ_BYTES / job->block.size + 2, -1, 0, 0};
-        window.blocks = malloc((size_t)(window.room * job->block.size));
+        for (int64_t run = 0; run < out.count; run++) { /* give up before any work is wasted */
+            int64_t shard = part_of(from.edges, from.count, starts[run]);
+            if (out.lengths[run] && (shard < 0 || from.shards[shard].descriptor < 0)) return -1;
+        }
+        window = (Window){NULL, READ_BYTES / block.size + 2, -1, 0, 0};
+        if (!(window.blocks = malloc((size_t)(window.room * block.size)))) return -1;
     }
-    int64_t at = window.blocks ? 0 : -1;
-    for (int64_t run = 0; at >= 0 && run < job->out.count; run++) {
-        int64_t *length = &job->out.lengths[run];
-        *length = copy_run(job->from, job->block, &window, job->starts[run], *length, job->out, at);
-        at = *length < 0 ? -1 : at + *length;
+    int64_t at = 0;
+    for (int64_t run = 0; at >= 0 && run < out.count; run++) {
+        int64_t length = out.lengths[run];
+        bool fits = 0 <= length && length <= out.size - at;
+        length = fits ? copy_run(from, block, &window, starts[run], length, out, at) : -1;
+        out.lengths[run] = length;
+        at = length < 0 ? -1 : at + length;
     }
     if (window.room) free(window.blocks);
-    job->copied = at;
-    return NULL;
-}
-
-/* Copy runs of tokens end to end, correct their lengths, and return their sum or -1. A window
- * that comes with blocks holds all of them, and no file is read.
- *
- * System calls are most of the time, so of many runs a second thread reads half. It has ended when
- * this returns. */
-int64_t read_runs(Shards from, Fields block, Window window, const int64_t *starts, Tokens out) {
-    int64_t half = !window.blocks && out.count >= SHARED_RUNS ? out.count / 2 : 0, total = 0, seam = 0;
-    for (int64_t run = 0; run < out.count; run++) { /* give up before any work is wasted */
-        int64_t shard = part_of(from.edges, from.count, starts[run]), length = out.lengths[run];
-        if (length < 0 || length > out.size - total) return -1;
-        if (!window.blocks && length && (shard < 0 || from.shards[shard].descriptor < 0)) return -1;
-        if (run == half) seam = total;
-        total += length;
-    }
-    Job first = {from, block, window, starts, out, 0}, second = first;
-    first.out.count = half;
-    second.starts += half, second.out.lengths += half, second.out.count -= half;
-    second.out.ids += seam * out.id_size, second.out.flags = out.flags ? out.flags + seam : NULL;
-    pthread_t thread;
-    bool started = half && !pthread_create(&thread, NULL, do_job, &first);
-    do_job(&second);
-    if (started) pthread_join(thread, NULL);
-    else if (half) do_job(&first);
-    if (first.copied < 0 || second.copied < 0) return -1;
-    if (first.copied < seam) { /* some rows were short */
-        memmove(out.ids + first.copied * out.id_size, second.out.ids, (size_t)(second.copied * out.id_size));
-        if (out.flags) memmove(out.flags + first.copied, second.out.flags, (size_t)second.copied);
-    }
-    return first.copied + second.copied;
+    return at;
 }
 
 VECTORIZED static int64_t largest_id(const uint8_t *ids, int64_t count, int64_t id_size) {

@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from itertools import islice
 
+import numpy as np
+
 from h5store.batching.backend import Backend, Batch, Item
 from h5store.batching.collate import finish, has_own_mask
 from h5store.batching.pipeline import Pipeline
@@ -18,7 +20,7 @@ from h5store.packing.fit import LONGEST_ROW
 from h5store.storage.files import DISK
 from h5store.validation import integer
 
-_GROUP_BYTES, _GROUP_BATCHES = 2 << 20, 16  # of the samples that are read together
+_GROUP_BYTES, _GROUP_BATCHES = 2 << 20, 32  # of the samples that are read together
 
 
 class BatchReader:
@@ -33,6 +35,9 @@ class BatchReader:
     ) -> None:
         self.dataset, self.padding, self.backend = dataset, padding, backend
         self.spec = spec_of(dataset)
+        # Once glibc has freed a large block, it keeps smaller ones for reuse. Else it hands each
+        # back to the system, and page faults cost as much as making a batch.
+        np.empty(8 * _GROUP_BYTES, np.uint8)
         own = dataset.collate if isinstance(dataset, Batched) else None
         self._collate_fn = collate_fn or own or backend.collate
         # Samples may go straight into a batch, unless the user's collate function is between.

@@ -71,8 +71,7 @@ def shard_file(file, records):
 
 def random_runs(total, id_size, most):
     """Return the starts of some runs, and the ids, flags and lengths that take them."""
-    count = rng.choice([rng.randint(0, 4)] * 19 + [200])  # so many are shared between two threads
-    lengths = [rng.randint(0, min(total, most)) for _ in range(count)]
+    lengths = [rng.randint(0, min(total, most)) for _ in range(rng.randint(0, 4))]
     starts = [rng.randint(0, total - length) for length in lengths]
     size = max(0, sum(lengths) + rng.choice([0] * 9 + [-1, 1]))
     ids, flags = np.empty(size * id_size, np.uint8), np.empty(size, np.uint8)

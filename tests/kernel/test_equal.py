@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from made import document_schema, documents_of, numbers, store_of
+from made import document_schema, documents_of, numbers
 from token_samples import megatron
 
 import h5store
@@ -142,23 +142,6 @@ def test_reads_once_the_files_are_open(stores, random, number):
     for result, expected in zip(*results, strict=True):
         assert_equal(result, expected)
     assert (watched.done, watched.left) == (functions, set())
-
-
-@pytest.mark.parametrize("count", [191, 192, 501])
-def test_many_runs_are_shared_between_two_threads_and_short_rows_close_up(tmp_path, count):
-    store = store_of(
-        tmp_path / "s", ["x" * (n % 15) + str(n % 10) for n in range(60)], packing="none"
-    )
-    rows = np.random.default_rng(0).integers(0, len(store), count)
-    store.read(np.arange(len(store)), Fields())
-    results = []
-    for loops in (portable, watched := Watched()):
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(kernel, "loops", loops)
-            patch.setattr(DISK, "cold", 0)
-            results += store.read(rows, Fields()).sequences
-    assert_equal(*results)
-    assert (watched.done, watched.left) == ({"read_runs"}, set())
 
 
 def test_rows_that_left_the_page_cache_are_left_to_the_caller(tmp_path, monkeypatch):

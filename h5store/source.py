@@ -124,9 +124,6 @@ class Source(Store):
     def read(self, indices: Indices, fields: Fields) -> Samples:
         """Return checked samples, in arrays that the caller may change."""
 
-    def prefetch(self, indices: Indices) -> None:
-        """Ask the system to fetch samples that will be read soon."""
-
     def lengths(self, indices: Indices) -> Indices:
         """Return the tokens in each sample, over all its sequences."""
         lengths = np.zeros(len(indices), np.int64)
@@ -336,16 +333,9 @@ class TokenSource(Source):
         The first token of each document's sequence has the flag START.
         """
 
-    def prefetch_runs(self, runs: Runs) -> None:
-        """Ask the system to fetch runs of tokens that will be read soon."""
-
     def keeps(self, mark: str) -> bool:
         """Say whether a store on disk has a mark."""
         return False
-
-    def prefetch(self, indices: Indices) -> None:
-        starts, lengths = self.spans(indices)
-        self.prefetch_runs(Runs(starts.ravel(), lengths.ravel()))
 
     def lengths(self, indices: Indices) -> Indices:
         if self.width is not None:
@@ -373,9 +363,6 @@ class Wrapper(Source):
         changed = copy.copy(self)
         [changed.child] = changed.children = tuple(children)
         return changed
-
-    def prefetch(self, indices: Indices) -> None:
-        self.child.prefetch(indices)
 
     def stored(self, indices: Indices) -> Iterator[tuple[Source, Indices]]:
         return self.child.stored(indices)
@@ -408,9 +395,6 @@ class TokenWrapper(Wrapper, TokenSource):
 
     def read_runs(self, runs: Runs, downloads: bool = True) -> Tokens:
         return self.child.read_runs(runs, downloads)
-
-    def prefetch_runs(self, runs: Runs) -> None:
-        self.child.prefetch_runs(runs)
 
 
 def documents_of(source: Source, feature: str) -> TokenSource:

@@ -269,7 +269,6 @@ def test_any_indices_give_their_samples_in_arrays_of_the_callers_own(case):
     assert len(source) == source.shards.sizes.sum() == len(samples)
     for indices in requests(len(samples)):
         wanted = [samples[index] for index in indices]
-        source.prefetch(indices)
         [tokens] = source.read(indices, Fields()).sequences
         assert_holds(tokens, wanted)
         tokens.ids[:], tokens.flags[:] = 0, 0
@@ -322,7 +321,6 @@ def test_runs_of_tokens_cross_samples_shards_and_stores(case):
     for count, longest in [(0, 1), (1, 1), (5, len(stream) - 1), (60, 20), (300, 2)]:
         sizes = random.integers(0, longest + 1, count)
         runs = Runs(random.integers(0, len(stream) - sizes), sizes)
-        source.prefetch_runs(runs)
         wanted = [stream[start : start + size] for start, size in zip(*runs, strict=True)]
         assert_holds(source.read_runs(runs), wanted)
         assert source.samples_at(runs.starts).tolist() == owners[runs.starts].tolist()

@@ -175,11 +175,11 @@ class Pipeline:
         )
         return samples._replace(columns=columns)
 
-    def read_batches(self, batches: Sequence[Indices], downloads: Sequence[bool]) -> list[Samples]:
+    def read_batches(self, batches: Sequence[Indices], downloads: Sequence[bool]) -> Samples:
         """Read the rows of several batches at once, which takes far fewer calls of numpy."""
-        if len(batches) == 1 or self._last_rows or not all(downloads):
-            return list(map(self.read, batches, downloads))
-        return self.read(np.concatenate(batches)).split(list(map(len, batches)))
+        if self._last_rows or not all(downloads):
+            return Samples.join(list(map(self.read, batches, downloads)))
+        return self.read(np.concatenate(batches))
 
     @cached_property
     def sample_bytes(self) -> int:

@@ -35,7 +35,6 @@ class BatchRequest(list[int]):
         positions: Sequence[int],
         seed: int = 0,
         rows: Indices = _NO_ROWS,
-        ahead: Indices = _NO_ROWS,
         shape: BatchShape = _PLAIN,
         padding: Padding = DEFAULT_PADDING,
     ) -> None:
@@ -43,7 +42,6 @@ class BatchRequest(list[int]):
         self.positions = positions  # in the stream; with the seed, they fix a sample's randomness
         self.seed = seed
         self.rows = rows  # in the store, once they are worked out
-        self.ahead = ahead  # the next batch's rows
         self.shape, self.filler = shape, shape.filler
         self.padding = padding
 
@@ -52,18 +50,14 @@ class BatchRequest(list[int]):
         return BatchRequest(rows.tolist(), rows.tolist(), rows=rows)
 
     def with_rows(self, rows: Indices) -> "BatchRequest":
-        return BatchRequest(
-            self, self.positions, self.seed, rows, _NO_ROWS, self.shape, self.padding
-        )
+        return BatchRequest(self, self.positions, self.seed, rows, self.shape, self.padding)
 
     def part(self, slots: Sequence[int], rows: Indices) -> "BatchRequest":
         """Return the request for some of the samples, in ascending slots, from another store."""
         positions = [self.positions[slot] for slot in slots]
         filler = sum(slot >= len(self) - self.filler for slot in slots)
         shape = self.shape._replace(filler=filler)
-        return BatchRequest(
-            rows.tolist(), positions, self.seed, rows, _NO_ROWS, shape, self.padding
-        )
+        return BatchRequest(rows.tolist(), positions, self.seed, rows, shape, self.padding)
 
 
 def requests_of(
@@ -72,11 +66,9 @@ def requests_of(
     """Cut a block into batches. `rows` has the store's row for each of its indices."""
     indices, positions, stop = block.indices.tolist(), block.positions.tolist(), 0
     for shape in block.batches:
-        start, stop = stop, stop + shape.size
-        own, ahead = slice(start, stop), rows[stop : stop + shape.size]
-        yield BatchRequest(
-            indices[own], positions[own], block.seed, rows[own], ahead, shape, padding
-        )
+        own = slice(stop, stop + shape.size)
+        yield BatchRequest(indices[own], positions[own], block.seed, rows[own], shape, padding)
+        stop = own.stop
 
 
 def to_read(requests: Sequence[BatchRequest]) -> tuple[list[Indices], list[bool]]:

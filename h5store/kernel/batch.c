@@ -5,13 +5,18 @@
 
 enum { IGNORE = -100 };
 
-VECTORIZED static void widen(int64_t *to, const uint8_t *from, int64_t id_size, int64_t count) {
-    uint16_t narrow;
-    uint32_t wide;
-    if (id_size == 2)
-        for (int64_t i = 0; i < count; i++) memcpy(&narrow, from + 2 * i, 2), to[i] = narrow;
+typedef uint16_t Narrow __attribute__((aligned(1), may_alias));
+typedef uint32_t Wide __attribute__((aligned(1), may_alias));
+
+/* Write the tokens from `first` up to `stop` as ids, and those `shift` later as their labels. */
+VECTORIZED static void widen(int64_t *restrict ids, int64_t *restrict labels, Tokens from,
+                             int64_t shift, int64_t first, int64_t stop) {
+    const Narrow *narrow = (const Narrow *)from.ids;
+    const Wide *wide = (const Wide *)from.ids;
+    if (from.id_size == 2)
+        for (int64_t i = first; i < stop; i++) ids[i] = narrow[i], labels[i] = narrow[i + shift];
     else
-        for (int64_t i = 0; i < count; i++) memcpy(&wide, from + 4 * i, 4), to[i] = wide;
+        for (int64_t i = first; i < stop; i++) ids[i] = wide[i], labels[i] = wide[i + shift];
 }
 
 VECTORIZED static void fill(int64_t *to, int64_t value, int64_t count) {
@@ -68,14 +73,13 @@ static void add_padding(Batch *batch, Form form, int64_t first_position, int64_t
 static void add_tokens(Batch *batch, Form form, Tokens from, int64_t length, int64_t size) {
     int64_t at = batch->tokens, shift = form.shifted, end = smaller(size + shift, length);
     int64_t *labels = batch->labels + at, *mask = batch->mask ? batch->mask + at : NULL;
-    widen(batch->ids + at, from.ids, from.id_size, size);
+    widen(batch->ids + at, labels, from, shift, 0, end - shift);
+    if (size && end - shift < size) widen(batch->ids + at, labels, from, 0, size - 1, size);
     for (int64_t token = shift; token < size + shift;) {
         int64_t first = next_flag(from.flags, TARGET, true, token, end);
         int64_t stop = next_flag(from.flags, TARGET, false, first, end);
         if (first == end) first = stop = size + shift;
         fill(labels + token - shift, IGNORE, first - token);
-        if (stop > first)
-            widen(labels + first - shift, from.ids + first * from.id_size, from.id_size, stop - first);
         if (shift) fill(mask + token - shift, 0, first - token), fill(mask + first - shift, 1, stop - first);
         token = stop;
     }

@@ -7,7 +7,6 @@ reports damage. Here the reads always do.
 from bisect import bisect_left, insort
 
 import numpy as np
-from numpy.typing import NDArray
 
 from h5store.core.runs import Runs, pad_runs
 from h5store.core.samples import FLAG_OF, START, TARGET, Tokens
@@ -48,7 +47,8 @@ def unpack(blocks: Records, prefix: str, runs: Runs) -> Tokens:
             flags = bits if flags is None else np.bitwise_or(flags, bits, out=flags)
     if flags is None:
         flags = np.zeros(ids.shape, np.uint8)
-    tokens = Tokens(ids.ravel(), flags.ravel(), np.full(len(ids), ids.shape[1]))
+    # A copy of a field is several times faster than its `ravel`.
+    tokens = Tokens(ids.copy().ravel(), flags.ravel(), np.full(len(ids), ids.shape[1]))
     is_whole = runs.lengths.sum() == ids.size and np.array_equal(runs.starts, tokens.starts)
     return tokens if is_whole else tokens.runs(*runs)
 
@@ -57,30 +57,29 @@ def build_batch(tokens: Tokens, form: RowForm) -> Rows:
     """Return the arrays of a batch that has a row for each sequence, or one for all."""
     ids, flags, lengths = tokens
     starts = tokens.starts[lengths > 0]
-    targets = (flags & TARGET).view(bool)
+    context = (flags & TARGET) == 0
     if form.isolated:  # no document is asked to predict the next one
-        begins = (flags & START) != 0
-        begins[starts] = True
-        targets &= ~begins
-    labels = ids.astype(np.int32 if ids.itemsize < 4 else np.int64)
-    np.putmask(labels, ~targets, IGNORE)
-    if form.shifted:
-        labels[starts] = IGNORE
-        labels = np.roll(labels, -1)
+        context |= (flags & START) != 0
+    if form.isolated or form.shifted:
+        context[starts] = True
+    labels = (np.roll(ids, -1) if form.shifted else ids).astype(np.int64)
+    labels[np.roll(context, -1) if form.shifted else context] = IGNORE
     if lengths.max(initial=0) > form.width:
         kept = Runs(tokens.starts, np.minimum(lengths, form.width))
         (ids, labels, flags), lengths = kept.take_each(ids, labels, flags), kept.lengths
 
-    def laid_out(values: NDArray[np.generic], padding: int) -> Indices:
-        if form.padded:
-            return pad_runs(values, lengths, form.width, padding, form.left, np.int64)
-        return values.astype(np.int64)[None]
+    def laid_out(values: Indices, padding: int) -> Indices:
+        if not form.padded:
+            return values[None]
+        if len(values) == len(lengths) * form.width:
+            return values.reshape(len(lengths), form.width)
+        return pad_runs(values, lengths, form.width, padding, form.left)
 
-    rows = Rows(laid_out(ids, form.pad_id), laid_out(labels, IGNORE), None, None)
+    rows = Rows(laid_out(ids.astype(np.int64), form.pad_id), laid_out(labels, IGNORE), None, None)
     if form.shifted:
         rows = rows._replace(mask=(rows.labels != IGNORE).astype(np.int64))
     elif not form.isolated:
-        rows = rows._replace(mask=laid_out(np.ones(len(ids), bool), 0))
+        rows = rows._replace(mask=laid_out(np.ones(len(ids), np.int64), 0))
     if form.isolated:
         return _isolated(rows, Tokens(ids, flags, lengths), form)
     if form.padded and form.shifted:
@@ -101,13 +100,14 @@ def _isolated(rows: Rows, tokens: Tokens, form: RowForm) -> Rows:
         seams = [row_starts, firsts, firsts + lengths]
     begins = np.flatnonzero((tokens.flags & START) != 0)
     begins += (firsts - starts)[starts.searchsorted(begins, "right") - 1]
-    edges = np.unique(np.concatenate([*seams, begins, [size]]))
+    edges = np.sort(np.concatenate([*seams, begins, [size]]))
+    edges = edges[np.append(True, edges[1:] != edges[:-1])]
     sizes = np.diff(edges)
     longest, documents = int(sizes.max(initial=0)), None
     if not form.padded:
         documents = np.arange(len(sizes), dtype=np.int32).repeat(sizes)[None]
     return rows._replace(
-        positions=Runs(0 * sizes, sizes).take(np.arange(longest)).reshape(rows.ids.shape),
+        positions=Runs(0 * sizes, sizes).numbers().reshape(rows.ids.shape),
         edges=edges.astype(np.int32),
         longest=longest,
         documents=documents,

@@ -5,20 +5,21 @@ import math
 import os
 import warnings
 from collections import Counter, deque
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future
-from itertools import chain
+from functools import partial
+from itertools import chain, islice
 from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from h5store.batching.request import BatchRequest
+from h5store.batching.request import BatchRequest, to_read
 from h5store.core.runs import Partition, firsts_of
-from h5store.errors import UsageError
+from h5store.errors import Error, UsageError
 from h5store.hashing import Indices
 from h5store.loading.assign import shard_owners
 from h5store.loading.sampler import Sampler
-from h5store.loading.spec import DatasetSpec, Sources
+from h5store.loading.spec import DatasetSpec, Read, Sources
 from h5store.order.cursor import EpochPlan
 from h5store.order.stream import Stream
 from h5store.order.timeline import LAST, StepRange
@@ -30,8 +31,9 @@ from h5store.views.view import View
 T = TypeVar("T")
 Machine = tuple[int, int]  # this one's number, and how many there are
 
+_GROUP_BYTES, _GROUP_BATCHES = 4 << 20, 64  # of the samples that are read together
 _ROWS_IN_FLIGHT = 256
-_LEAST_BATCHES, _MOST_BATCHES = 2, 16  # in flight
+_LEAST_GROUPS, _MOST_GROUPS = 2, 16  # in flight
 # With a cache, a row that crosses shards or a sample of another machine still makes a request.
 BATCHES_TO_HIDE_A_REQUEST = 8
 _SHARDS_AHEAD = 3  # without a shuffle, where one is read at a time
@@ -43,21 +45,46 @@ _ADVICE_BYTES = 128 << 10  # Linux cuts longer advice to the disk's read-ahead s
 _LEAST_WARMED_BYTES = 1 << 20  # a smaller shard is not worth opening twice
 _SHARE_OF_MEMORY = 0.25  # for shards that are brought into the page cache
 
+# Once glibc has freed a large block, it keeps smaller ones for reuse. Else it hands each back to
+# the system, and page faults cost as much as making a batch.
+np.empty(4 * _GROUP_BYTES, np.uint8)
 
-def map_ahead(
-    read: Callable[[BatchRequest], T],
-    requests: Iterator[BatchRequest],
-    spec: DatasetSpec,
-    ahead: int,
-) -> Generator[T, None, None]:
-    """Yield what `read` makes of each request, in threads that keep `ahead` or more coming."""
+
+def read_ahead(
+    spec: DatasetSpec, requests: Iterator[BatchRequest], ahead: int
+) -> Generator[tuple[list[BatchRequest], Sequence[Read | None]], None, None]:
+    """Yield groups of requests with their samples, which threads read while others are used.
+
+    A group that fails has no samples, so that the error comes with the batch that it belongs to.
+    """
+
+    def read(group: list[BatchRequest]) -> tuple[list[BatchRequest], Sequence[Read | None]]:
+        if len(group) == 1 or not spec.joined:
+            return group, list(map(spec.read, group))
+        with contextlib.suppress(Error):
+            return group, spec.joined.read_batches(*to_read(group)).split(list(map(len, group)))
+        return group, [None] * len(group)
+
     for first in requests:
-        depth, threads = _LEAST_BATCHES, 1
-        if any(view.store.uncached_remote for view in spec.sources.views.values()):
-            depth = threads = min(max(_ROWS_IN_FLIGHT // len(first), depth), _MOST_BATCHES)
-        elif any(pipeline.rows_cross_shards for pipeline in spec.pipelines.values()):
-            depth = BATCHES_TO_HIDE_A_REQUEST
-        yield from background.map_ahead(read, chain([first], requests), max(depth, ahead), threads)
+        size, depth, threads = _pace(spec, len(first))
+        groups = chain([[first]], iter(partial(_next_group, requests, size), []))
+        yield from background.map_ahead(read, groups, max(depth, ahead // size), threads)
+
+
+def _next_group(requests: Iterator[BatchRequest], size: int) -> list[BatchRequest]:
+    return list(islice(requests, size))
+
+
+def _pace(spec: DatasetSpec, batch_size: int) -> tuple[int, int, int]:
+    """Return the batches in a group, the groups in flight, and the threads that read them."""
+    if any(view.store.uncached_remote for view in spec.sources.views.values()):
+        threads = min(max(_ROWS_IN_FLIGHT // batch_size, _LEAST_GROUPS), _MOST_GROUPS)
+        return 1, threads, threads
+    if reads_from_network(spec.sources) or not spec.joined or spec.joined.images:
+        crosses = any(pipeline.rows_cross_shards for pipeline in spec.pipelines.values())
+        return 1, BATCHES_TO_HIDE_A_REQUEST if crosses else _LEAST_GROUPS, 1
+    size = min(max(_GROUP_BYTES // (spec.joined.sample_bytes * batch_size), 1), _GROUP_BATCHES)
+    return size, _LEAST_GROUPS, _LEAST_GROUPS
 
 
 def reads_from_network(sources: Sources) -> bool:

@@ -1,26 +1,18 @@
 """From a sampler's blocks to batches. Every loader does it through this, in a worker or not."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import closing, suppress
-from itertools import islice
-
-import numpy as np
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import closing
 
 from h5store.batching.backend import Backend, Batch, Item
 from h5store.batching.collate import finish, has_own_mask
-from h5store.batching.pipeline import Pipeline
-from h5store.batching.request import DEFAULT_PADDING, BatchRequest, Padding, requests_of, to_read
-from h5store.core.samples import Samples
-from h5store.errors import Error, UsageError
-from h5store.loading import prefetch
+from h5store.batching.request import DEFAULT_PADDING, BatchRequest, Padding, requests_of
+from h5store.errors import UsageError
+from h5store.loading.prefetch import read_ahead, reads_from_network
 from h5store.loading.spec import Batched, DatasetSpec, MapDataset, Read, Sample, samples_at, spec_of
 from h5store.order.sharding import SampleBlock
 from h5store.packing.fit import LONGEST_ROW
-from h5store.storage.files import DISK
 from h5store.validation import integer
-
-_GROUP_BYTES, _GROUP_BATCHES = 2 << 20, 32  # of the samples that are read together
 
 
 class BatchReader:
@@ -35,9 +27,6 @@ class BatchReader:
     ) -> None:
         self.dataset, self.padding, self.backend = dataset, padding, backend
         self.spec = spec_of(dataset)
-        # Once glibc has freed a large block, it keeps smaller ones for reuse. Else it hands each
-        # back to the system, and page faults cost as much as making a batch.
-        np.empty(8 * _GROUP_BYTES, np.uint8)
         own = dataset.collate if isinstance(dataset, Batched) else None
         self._collate_fn = collate_fn or own or backend.collate
         # Samples may go straight into a batch, unless the user's collate function is between.
@@ -78,32 +67,13 @@ class BatchReader:
         return collated(spec, self._collate_fn, dicts) if spec else self._collate_fn(dicts)
 
     def batches(self, requests: Iterator[BatchRequest], ahead: int) -> Iterator[Item]:
-        """Load the requests without workers. Threads fetch `ahead` or more of remote data's."""
-        if not self.spec or not prefetch.reads_from_network(self.spec.sources):
-            joined = self.spec.joined if self.spec and self.samples_suffice else None
-            return self._in_groups(requests, joined) if joined else map(self.load, requests)
-        if self._direct and not self.spec.calls_users_code:
-            return prefetch.map_ahead(self.load, requests, self.spec, ahead)
-        return self._read_ahead(requests, self.spec, ahead)
-
-    def _in_groups(self, requests: Iterator[BatchRequest], pipeline: Pipeline) -> Iterator[Item]:
-        """A slow disk is asked one batch ahead instead. An error comes with its own batch."""
-        for first in requests:
-            count = min(_GROUP_BYTES // (pipeline.sample_bytes * len(first)), _GROUP_BATCHES)
-            group = [first, *islice(requests, 0 if DISK.cold else max(0, count - 1))]
-            each: Sequence[Samples | None] = [None] * len(group)
-            if len(group) > 1:
-                with suppress(Error):
-                    each = pipeline.read_batches(*to_read(group))
-            yield from map(self.load, group, each)
-
-    def _read_ahead(
-        self, requests: Iterator[BatchRequest], spec: DatasetSpec, ahead: int
-    ) -> Iterator[Item]:
-        ready = prefetch.map_ahead(lambda one: (one, spec.read(one)), requests, spec, ahead)
-        with closing(ready):
-            for request, read in ready:
-                yield self.load(request, read)
+        """Load the requests without workers. Unless `ahead` is 0, threads read their samples."""
+        if not (ahead and self.spec and (self._direct or reads_from_network(self.spec.sources))):
+            yield from map(self.load, requests)
+            return
+        with closing(read_ahead(self.spec, requests, ahead)) as groups:
+            for group, reads in groups:
+                yield from map(self.load, group, reads)
 
 
 def collated(

@@ -21,7 +21,6 @@ from h5store.hashing import Indices
 from h5store.order.state import Snapshot
 from h5store.order.stream import Schedule, Stream
 from h5store.order.timeline import Timeline
-from h5store.storage.files import DISK
 from h5store.validation import checked_index, integer
 from h5store.views.joined import record_differences
 from h5store.views.view import View
@@ -223,12 +222,9 @@ class DatasetSpec:
         return rows
 
     def read(self, request: BatchRequest) -> Read:
-        """Return the checked samples of a request. A slow disk is asked for the next ones too."""
+        """Return the checked samples of a request."""
         if self.joined:
-            samples = self.joined.read(request.rows, request.shape.downloads)
-            if DISK.cold and DISK.next_batch() and len(request.ahead):
-                self.joined.view.store.prefetch(request.ahead)
-            return samples
+            return self.joined.read(request.rows, request.shape.downloads)
         parts, names = [], list(self.sources.sizes)
         for number, slots, rows in self._rows.split(request.rows):
             pipeline = self.pipelines.get(names[number])

@@ -17,7 +17,7 @@ from h5store.hashing import Indices
 from h5store.kernel.arguments import OpenShards
 from h5store.shards.files import ShardFile, ShardFiles, close_evicted
 from h5store.shards.table_reader import JoinedTable
-from h5store.storage.files import DISK, Range, RangeReader
+from h5store.storage.files import Range, RangeReader
 
 Wanted = TypeVar("Wanted")
 Result = TypeVar("Result")
@@ -66,12 +66,6 @@ class BlockReader:
         ids, flags, _ = kernel.loops.unpack(self._read(blocks, downloads), "", within)
         return Tokens(ids, flags, runs.lengths)
 
-    def prefetch(self, blocks: Indices) -> None:
-        self._advise(self.blocks.cut(Runs.of(blocks)))
-
-    def prefetch_runs(self, tokens: Partition, runs: Runs) -> None:
-        self._advise(self._locate(tokens, runs)[0])
-
     def _in_kernel(
         self,
         read: Callable[[OpenShards, np.dtype[np.void], Wanted], Result | None],
@@ -83,9 +77,9 @@ class BlockReader:
         """Ask the kernel for runs that begin at `firsts`, and again if their files were closed."""
         for cache in self.files.caches:
             close_evicted(cache)
-        flags = self._ranges.flags
-        if self._frames or (DISK.cold and not flags):  # it would wait for one read after another
+        if self._frames or self._ranges.cold:  # it would wait for one read after another
             return None
+        flags = self._ranges.flags
         shards, began = OpenShards(self._table, parts.edges, flags), time.perf_counter()
         result = read(shards, self.dtype, wanted)
         if result is None:
@@ -140,11 +134,6 @@ class BlockReader:
         if downloads and not self._frames:  # a run may have gone on into a shard of its own
             self._open(blocks.parts)
         return records
-
-    def _advise(self, blocks: Pieces) -> None:
-        files = [self.files[shard] for shard in blocks.parts.tolist()]
-        for file, offset, size in self._ranges_of(files, blocks)[0]:
-            file.advise(offset, size)
 
     def _ranges_of(self, files: list[ShardFile], blocks: Pieces) -> tuple[list[Range], list[int]]:
         """Return the range of each run of blocks, and the size of each compressed one."""

@@ -100,9 +100,6 @@ class DocumentStore(HDF5Store):
     def read_runs(self, runs: Runs, downloads: bool = True) -> Tokens:
         return self._blocks.read_runs(self.token_shards, runs, downloads)
 
-    def prefetch_runs(self, runs: Runs) -> None:
-        self._blocks.prefetch_runs(self.token_shards, runs)
-
     def keeps(self, mark: str) -> bool:
         table = table_name("marks", mark)
         if table in self._joined:

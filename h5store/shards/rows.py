@@ -118,9 +118,6 @@ class RowStore(HDF5Store):
     def read(self, indices: Indices, fields: Fields) -> Samples:
         return self.row_reader.read(indices, fields)
 
-    def prefetch(self, indices: Indices) -> None:
-        self.row_reader.blocks.prefetch(indices)
-
     def spans(self, indices: Indices) -> Runs:
         shards, edges = self.shards.parts(indices), self.token_shards.edges
         firsts = edges[shards] + (indices - self.shards.edges[shards]) * sum(self.width)
@@ -134,9 +131,6 @@ class RowStore(HDF5Store):
 
     def read_runs(self, runs: Runs, downloads: bool = True) -> Tokens:
         return self.row_reader.blocks.read_runs(self.token_shards, runs, downloads)
-
-    def prefetch_runs(self, runs: Runs) -> None:
-        self.row_reader.blocks.prefetch_runs(self.token_shards, runs)
 
     def origins(self, first: int, stop: int) -> Origins:
         shard, row = self.shards.locate(first)

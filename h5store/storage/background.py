@@ -1,10 +1,10 @@
 """Threads that work ahead of a loader. They end when it is done, and rest while anyone forks."""
 
+import atexit
 import concurrent.futures.thread  # its fork hook must run after ours, so it registers first
 import contextlib
 import os
 import queue
-import sys
 import threading
 import time
 from collections import deque
@@ -79,7 +79,7 @@ class _Thread(threading.Thread):
 
 
 class Pool:
-    """Like a ThreadPoolExecutor, but a call can be stopped, and cannot hold up the exit.
+    """Like a ThreadPoolExecutor, but a call can be stopped, and holds up the exit only briefly.
 
     A call that waits for another thread must do so within `resting`.
     """
@@ -89,6 +89,7 @@ class Pool:
         self._threads = [_Thread(self._tasks, self._stopping) for _ in range(threads)]
         for thread in self._threads:
             thread.start()
+        atexit.register(self.close)  # a thread that Python freezes may hold h5py's lock
 
     def submit(self, function: Callable[[T], R], item: T) -> concurrent.futures.Future[R]:
         future = concurrent.futures.Future[R]()
@@ -105,13 +106,14 @@ class Pool:
 
     @property
     def is_running(self) -> bool:
-        """At exit and in a forked child the threads are gone, perhaps with a lock in hand."""
-        return not sys.is_finalizing() and any(thread.is_alive() for thread in self._threads)
+        """In a forked child the threads are gone, perhaps with a lock in hand."""
+        return not self._stopping.is_set() and any(thread.is_alive() for thread in self._threads)
 
     def close(self) -> None:
         """Stop each call where it next rests, and begin no other."""
         if not self.is_running:
             return
+        atexit.unregister(self.close)
         self._stopping.set()
         for _ in self._threads:
             self._tasks.put(checkpoint)  # to wake it

@@ -16,7 +16,7 @@ from h5store.storage import system
 from h5store.storage.folder import Folder
 from h5store.storage.remote import RemoteFolder
 
-_COLD_BATCHES = 64  # to keep reading ahead for, after a read had to wait for the disk
+_COLD_READS = 8  # that expect to wait for the disk, after one had to
 # The page cache is several times faster than these.
 _WARM_READ_SECONDS, _WARM_BYTES_A_SECOND = 30e-6, 1e9
 
@@ -116,38 +116,23 @@ class File:
 Range = tuple[File, int, int]  # a file, an offset and a size
 
 
-class _Disk:
-    """Whether this process's reads have lately had to wait, so that reading ahead is worth it."""
-
-    cold = 0
-
-    def waited(self) -> None:
-        self.cold = _COLD_BATCHES
-
-    def next_batch(self) -> bool:
-        """Count a batch, and say whether to fetch the one after it."""
-        self.cold = max(0, self.cold - 1)
-        return self.cold > 0
-
-
-DISK = _Disk()
-
-
 class RangeReader:
     """Reads what is in the page cache, and then asks for all the rest at the same time."""
 
     flags: int = getattr(os, "RWF_NOWAIT", 0)  # 0 once the file system has refused it
+    cold = 0  # without those flags: how many more reads first ask for all their ranges
 
     def note_time(self, began: float, reads: int, size: int) -> None:
         """Where the file system cannot say that a read would wait, a clock does."""
-        if time.perf_counter() - began > reads * _WARM_READ_SECONDS + size / _WARM_BYTES_A_SECOND:
-            DISK.waited()
+        warm_seconds = reads * _WARM_READ_SECONDS + size / _WARM_BYTES_A_SECOND
+        waited = time.perf_counter() - began > warm_seconds
+        self.cold = _COLD_READS if waited else max(0, self.cold - 1)
 
     def read(self, ranges: Sequence[Range]) -> NDArray[np.uint8]:
         """Return the bytes of the ranges, end to end."""
         memory = np.empty(sum(size for _, _, size in ranges), np.uint8)
         buffer, start, began = memory.data, 0, time.perf_counter()
-        if DISK.cold and not self.flags:
+        if self.cold:
             for file, offset, size in ranges:
                 file.advise(offset, size)
         missed = []
@@ -179,7 +164,6 @@ def _wait_for(missed: list[tuple[File, int, memoryview]]) -> None:
         if file.remote:
             remote.setdefault(file.remote, []).append((file.name, offset, into))
         else:
-            DISK.waited()
             file.advise(offset, len(into))
     for folder, wanted in remote.items():
         replies = folder.ranges([(name, offset, len(into)) for name, offset, into in wanted])

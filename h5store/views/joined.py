@@ -138,10 +138,6 @@ class Joined(TokenSource):
             return read[0]
         return Samples.join(read).take(np.concatenate([slots for _, slots, _ in split]).argsort())
 
-    def prefetch(self, indices: Indices) -> None:
-        for part, _, offsets in self.parts.split(indices):
-            self.children[part].prefetch(offsets)
-
     def lengths(self, indices: Indices) -> Indices:
         lengths = np.empty(len(indices), np.int64)
         for part, slots, offsets in self.parts.split(indices):
@@ -176,11 +172,6 @@ class Joined(TokenSource):
         ]
         ids, flags, _ = Tokens.join(read).take(np.concatenate([at for _, at in split]).argsort())
         return Tokens(ids, flags, runs.lengths)
-
-    def prefetch_runs(self, runs: Runs) -> None:
-        pieces = self._tokens.cut(runs)
-        for part, at in groups(pieces.parts):
-            self._documents[part].prefetch_runs(Runs(pieces.offsets[at], pieces.lengths[at]))
 
     @cached_property
     def _tokens(self) -> Partition:

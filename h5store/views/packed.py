@@ -289,13 +289,6 @@ class Packed(Wrapper):
             self._columns(pieces.parts, read, fields, located, rows),
         )
 
-    def prefetch(self, indices: Indices) -> None:
-        if self._whole:
-            self.child.prefetch_runs(self._whole.runs(indices, self.width[0])[0])
-            return
-        for pieces, starts, _ in self._locate(self._plan.pieces(indices, self.width[0])):
-            self.child.prefetch_runs(Runs(starts, pieces.lengths))
-
     def extents(self, indices: Indices) -> Indices:
         extents = np.empty((len(indices), 2, len(self.width)), np.int64)
         for number, located in enumerate(self._locate(self._plan.pieces(indices, self.width[0]))):

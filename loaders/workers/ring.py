@@ -19,7 +19,7 @@ from h5store.errors import Error
 from h5store.hashing import Indices
 from h5store.loading.reader import BatchReader
 
-_SLOT_BYTES, _SLOT_BATCHES = 3 << 20, 16  # a message costs more than a batch's reads
+_SLOT_BYTES, _SLOT_BATCHES = 4 << 20, 32  # a message costs more than a batch's reads
 _LARGEST_SLOT, _ALIGNMENT = 64 << 20, 64  # what does not fit in a slot goes through the pipe
 
 
@@ -35,7 +35,7 @@ class ReadOrder:
 @dataclass(frozen=True)
 class _Reply:
     slot: int
-    pickled: bytes  # the samples of each batch, without the arrays that lie in the slot
+    pickled: bytes  # the samples of all its batches, without the arrays that lie in the slot
     arrays: list[slice]
 
 
@@ -89,4 +89,5 @@ class Ring:
         buffers = [memory[place] for place in reply.arrays]
         if self._pipeline.columns:  # which a batch may hold as they are, when the slot is refilled
             buffers = list(map(np.copy, buffers))
-        yield from map(self._reader.load, requests, pickle.loads(reply.pickled, buffers=buffers))
+        samples = pickle.loads(reply.pickled, buffers=buffers)
+        yield from map(self._reader.load, requests, samples.split(list(map(len, requests))))

@@ -20,7 +20,6 @@ from h5store.core.schema import LAYOUTS, Schema
 from h5store.format.blocks import to_records
 from h5store.kernel import portable
 from h5store.kernel.arguments import RowForm
-from h5store.storage.files import DISK
 
 compiled = pytest.importorskip("h5store.kernel.compiled")
 
@@ -134,7 +133,6 @@ def test_reads_once_the_files_are_open(stores, random, number):
     for loops in (portable, watched := Watched()):
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(kernel, "loops", loops)
-            patch.setattr(DISK, "cold", 0)
             samples = store.read(indices, Fields(columns=store.columns))
             results.append([*samples.sequences, *samples.columns.values()])
             if store.tokens:
@@ -147,7 +145,6 @@ def test_reads_once_the_files_are_open(stores, random, number):
 def test_rows_that_left_the_page_cache_are_left_to_the_caller(tmp_path, monkeypatch):
     store = numbers(tmp_path, 100_000)
     monkeypatch.setattr(kernel, "loops", watched := Watched())
-    monkeypatch.setattr(DISK, "cold", 0)
     store[0]
     with open(tmp_path / store.manifest.shards[0].name, "rb") as file:
         os.fsync(file.fileno())

@@ -119,6 +119,7 @@ def test_a_rank_that_is_ahead_does_not_evict_the_window_of_one_that_is_behind(we
     )
     next(behind)
     wait_for(lambda: copies(tmp_path) == first | second, 20)
+    threading.Event().wait(0.25)  # a copy that a read has made is pinned a little later
     list(islice(ahead, 4))
     threading.Event().wait(0.25)
     assert copies(tmp_path) == first | second

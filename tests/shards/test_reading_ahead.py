@@ -1,7 +1,10 @@
-"""The reader asks for the next batch only when it has had to wait, on any file system."""
+"""Reads that wait for a disk are asked for together, and ahead of their batches."""
 
 import errno
 import os
+import subprocess
+import sys
+import threading
 import time
 from pathlib import Path
 
@@ -17,7 +20,7 @@ from h5store.numpy import Dataset, Loader
 
 @pytest.mark.parametrize("can_tell", [True, False])
 @pytest.mark.parametrize("unit", ["rows", "documents"])
-def test_the_next_rows_are_asked_for_once_a_read_has_waited(tmp_path, monkeypatch, can_tell, unit):
+def test_all_rows_are_asked_for_at_once_when_reads_wait(tmp_path, monkeypatch, can_tell, unit):
     if unit == "rows":
         store, size = numbers(tmp_path, 100), 16
     else:  # a block for each
@@ -33,11 +36,9 @@ def test_the_next_rows_are_asked_for_once_a_read_has_waited(tmp_path, monkeypatc
         clock[0] += cold[0]
         return real(descriptor, buffers, offset)
 
-    def read(rows, ahead):
+    def read(rows):
         advised.clear()
-        request = BatchRequest.of_rows(np.array(rows))
-        request.ahead = np.array(ahead)
-        samples = spec.read(request)
+        samples = spec.read(BatchRequest.of_rows(np.array(rows)))
         values = (
             samples.columns["value"].values if unit == "rows" else samples.sequences[0].ids[::512]
         )
@@ -54,12 +55,13 @@ def test_the_next_rows_are_asked_for_once_a_read_has_waited(tmp_path, monkeypatc
     monkeypatch.setattr(os, "posix_fadvise", lambda _, at, size, how: advised.append((at, size)))
     monkeypatch.setattr(time, "perf_counter", lambda: clock[0])
     for _ in range(100):
-        warm = read([5, 3, 5], [7])
+        warm = read([5, 3, 5])
     assert warm == set()
     cold[0] = True
-    assert read([9, 2], [40, 41]) >= {40, 41}
+    read([9, 2])
+    assert read([60, 40]) == {40, 60}
     cold[0] = False
-    assert read([40, 41], [60]) >= {60}
+    assert [read([9, 2]) for _ in range(10)][-1] == set()
 
 
 @pytest.mark.parametrize("world_size", [1, 2])
@@ -82,3 +84,17 @@ def test_a_shuffle_window_is_asked_for_whole_unless_other_machines_share_it(
     batches.close()
     assert len(advised) == (4 if world_size == 1 else 0)  # this window and the next
     assert world_size > 1 or all(advised[shard.name] == shard.offset for shard in shards)
+
+
+def test_a_pass_that_is_left_ends_its_threads_and_a_program_that_keeps_one_exits(tmp_path):
+    store, before = numbers(tmp_path, 100_000), threading.active_count()
+    batches = iter(Loader(Dataset(store), 4, True))
+    next(batches)
+    assert threading.active_count() > before
+    del batches
+    assert threading.active_count() == before
+    program = "from h5store.numpy import *; import sys; it = iter(Loader(Dataset(sys.argv[1]), 4))"
+    ended = subprocess.run(
+        [sys.executable, "-c", f"{program}; next(it)", store.path], capture_output=True, timeout=60
+    )
+    assert (ended.returncode, ended.stderr) == (0, b"")

@@ -3,7 +3,6 @@ import fcntl
 import os
 import signal
 
-import numpy as np
 import pytest
 from faults import Child, before_each_change, break_locks, flip, forked, manifest_of
 from made import numbers
@@ -80,13 +79,6 @@ def test_a_copy_that_goes_bad_is_replaced(store, cache):
     with pytest.raises(h5store.StoreError, match=f"row 0: .* copy in {cache} is now deleted"):
         reader[0]
     assert reader[0]["value"] == 0
-
-
-def test_reading_ahead_copies_no_shard(store, cache):
-    reader = cached(store, cache, 3)
-    assert reader[1]["value"] == 1
-    reader.prefetch(np.array([2, 8, 30]))
-    assert copies(cache) == [0]
 
 
 def test_a_cache_that_cannot_work_is_refused(store, cache):

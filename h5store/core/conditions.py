@@ -14,8 +14,8 @@ from functools import cache, reduce
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
+from h5store.core.runs import Mask
 from h5store.core.samples import Column
 from h5store.core.schema import ColumnInfo
 from h5store.errors import UsageError
@@ -25,7 +25,6 @@ from h5store.validation import suggest
 if TYPE_CHECKING:
     import pyarrow
 
-Mask = NDArray[np.bool_]
 
 TOKENS = "tokens"  # a document's length. In backticks, it is a column of that name.
 

@@ -9,6 +9,7 @@ from numpy.typing import DTypeLike, NDArray
 from h5store.hashing import Indices
 
 Array = NDArray[Any]  # of a type that only the data knows
+Mask = NDArray[np.bool_]
 Scalar = TypeVar("Scalar", bound=np.generic)
 
 _LONG_RUN = 96  # from this mean length on, a slice for each run beats an index for each value

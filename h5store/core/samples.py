@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from h5store.core.runs import Array, Runs, firsts_of
+from h5store.core.runs import Array, Mask, Runs, firsts_of
 from h5store.core.schema import ColumnInfo
 from h5store.errors import DataError, StoreError
 from h5store.hashing import Indices
@@ -28,7 +28,7 @@ PAD_ID = "pad_id"  # what another program padded it with
 # A column of rows that are to be written, under a name that no field can have
 ORIGINS = "origin lines"  # the line of each document in a row
 
-_EXACT_IN_A_FLOAT = 2**53
+EXACT_IN_A_FLOAT = 2**53
 
 
 class Tokens(NamedTuple):
@@ -68,7 +68,7 @@ class Tokens(NamedTuple):
 
     def wrapped(
         self,
-        which: NDArray[np.bool_],
+        which: Mask,
         before: Sequence[int],
         after: Sequence[int],
         flags: ArrayLike,
@@ -86,7 +86,7 @@ class Tokens(NamedTuple):
             self.lengths + which * len(added),
         )
 
-    def each(self, chosen: NDArray[np.bool_]) -> Indices:
+    def each(self, chosen: Mask) -> Indices:
         """Return for each sequence how many of its tokens are chosen."""
         places = np.flatnonzero(chosen)
         return np.diff(np.searchsorted(places, np.cumsum(self.lengths)), prepend=0)
@@ -99,7 +99,7 @@ class Column(NamedTuple):
     """
 
     values: Array
-    valid: NDArray[np.bool_]  # False for a document whose value is null
+    valid: Mask  # False for a document whose value is null
     counts: Indices | None = None
 
     def take(self, order: Indices) -> "Column":
@@ -290,7 +290,7 @@ def as_numpy(value: Any) -> Array:
 
 def check_exact(name: str, values: Iterable[ArrayLike], joined: Array) -> None:
     """Raise if joining numbers, or arrays of them, made floats of large whole numbers."""
-    if joined.dtype != np.float64 or not (abs(joined) >= _EXACT_IN_A_FLOAT).any():
+    if joined.dtype != np.float64 or not (abs(joined) >= EXACT_IN_A_FLOAT).any():
         return
     for value in map(np.asarray, values):
         if _are_large(value):
@@ -300,7 +300,7 @@ def check_exact(name: str, values: Iterable[ArrayLike], joined: Array) -> None:
 def _are_large(values: Array) -> bool:
     if values.dtype.kind not in "iu":
         return False
-    return max(int(values.max(initial=0)), -int(values.min(initial=0))) > _EXACT_IN_A_FLOAT
+    return max(int(values.max(initial=0)), -int(values.min(initial=0))) > EXACT_IN_A_FLOAT
 
 
 def _would_round(name: str, large: str) -> DataError:

@@ -9,9 +9,8 @@ from itertools import pairwise
 from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
-from numpy.typing import NDArray
 
-from h5store.core.runs import Array
+from h5store.core.runs import Array, Mask
 from h5store.core.samples import LABEL, START, TARGET, Fields, Samples, Values
 from h5store.core.schema import Json, Layout, Schema
 from h5store.display.html import render, thumbnail
@@ -40,8 +39,8 @@ class RecordTokens(NamedTuple):
 
     name: str
     ids: Array
-    targets: NDArray[np.bool_]
-    starts: NDArray[np.bool_]  # where documents start
+    targets: Mask
+    starts: Mask  # where documents start
     padding: int
 
 

@@ -26,16 +26,6 @@ class OpenIds(NamedTuple):
     edges: Indices  # [documents + 1]: the first token of each
 
 
-class IndexPages(NamedTuple):
-    """The cached pages of a store's index. Page `p` can lie only in slot `p % slots`."""
-
-    edges: Indices  # [shards + 1]: the first document of each
-    token_edges: Indices
-    first_pages: Indices
-    held: Indices  # [slots]: the page in each, or -1
-    pages: Indices  # [slots, rows, 1 + sequences]: a document's start, then its lengths
-
-
 class RowForm(NamedTuple):
     """How sequences become a model's input."""
 

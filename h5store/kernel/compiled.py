@@ -12,7 +12,7 @@ from h5store.core.samples import FLAG_OF, Tokens
 from h5store.format.blocks import Records
 from h5store.hashing import Indices
 from h5store.kernel import portable
-from h5store.kernel.arguments import IndexPages, OpenIds, OpenShards, RowForm, Rows
+from h5store.kernel.arguments import OpenIds, OpenShards, RowForm, Rows
 
 _LARGEST = (1 << 31) - 1
 _NO_EDGES = np.zeros(0, np.int32)
@@ -59,14 +59,6 @@ def read_ids(file: OpenIds, runs: Runs) -> Tokens | None:
     out = _room_for(runs, _ID_TYPES[file.dtype.itemsize == 4])
     source = file.descriptor, file.offset, file.dtype.itemsize, limit, file.edges
     return None if native.read_ids(*source, _numbers(runs.starts), *out) < 0 else out
-
-
-def find_spans(index: IndexPages, documents: Indices) -> Runs | None:
-    _, page_rows, entry = index.pages.shape
-    shape = len(documents), entry - 1
-    spans = Runs(np.empty(shape, np.int64), np.empty(shape, np.int64))
-    whole = native.find_spans(*index, page_rows, entry - 1, _numbers(documents), *spans)
-    return spans if whole else None
 
 
 def unpack(blocks: Records, prefix: str, runs: Runs) -> Tokens:

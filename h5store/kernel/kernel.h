@@ -73,13 +73,6 @@ typedef struct {
     int64_t documents;
 } IdFile;
 
-/* The cached pages of a store's index. A row is a document's start, then each sequence's length. */
-typedef struct {
-    const int64_t *edges, *token_edges, *first_pages; /* each has shards + 1 entries */
-    const int64_t *held, *pages;
-    int64_t shards, slots, page_rows, sequences;
-} Index;
-
 typedef struct {
     bool shifted, isolated, padded, left;
     int64_t width, pad_id;
@@ -98,8 +91,6 @@ static inline int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
 /* read.c */
 int64_t read_runs(Shards from, Fields block, Window window, const int64_t *starts, Tokens out);
 int64_t read_ids(IdFile from, const int64_t *starts, Tokens out);
-int64_t find_spans(Index index, const int64_t *documents, int64_t count, int64_t *starts,
-                   int64_t *lengths);
 
 /* batch.c */
 bool build_batch(Tokens tokens, Form form, Batch *batch);

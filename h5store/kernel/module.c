@@ -143,35 +143,6 @@ static PyObject *call_read_ids(PyObject *module, PyObject *args) {
     return finish(&held, PyLong_FromLongLong(size));
 }
 
-/* This keeps the GIL, so that no other thread can replace a page while it is read. */
-static PyObject *call_find_spans(PyObject *module, PyObject *args) {
-    PyObject *edges, *token_edges, *first_pages, *slots, *pages, *documents, *starts, *lengths;
-    long long page_rows, sequences;
-    if (!PyArg_ParseTuple(args, "OOOOOLLOOO", &edges, &token_edges, &first_pages, &slots, &pages,
-                          &page_rows, &sequences, &documents, &starts, &lengths))
-        return NULL;
-    Buffers held = {.count = 0};
-    Index index = {.page_rows = page_rows, .sequences = sequences};
-    int64_t sizes[3], values, count, start_count, length_count, done = -1;
-    index.edges = numbers_in(&held, edges, &sizes[0]);
-    index.token_edges = numbers_in(&held, token_edges, &sizes[1]);
-    index.first_pages = numbers_in(&held, first_pages, &sizes[2]);
-    index.held = numbers_in(&held, slots, &index.slots);
-    index.pages = numbers_in(&held, pages, &values);
-    index.shards = sizes[0] - 1;
-    const int64_t *wanted = numbers_in(&held, documents, &count);
-    int64_t *firsts = numbers_out(&held, starts, &start_count);
-    int64_t *tokens = numbers_out(&held, lengths, &length_count);
-    require(&held, sizes[0] == sizes[1] && sizes[0] == sizes[2] && index.slots > 0);
-    require(&held, 0 < page_rows && page_rows < LARGEST && 0 < sequences && sequences < 256);
-    if (!held.failed) {
-        require(&held, values / index.slots == page_rows * (1 + sequences));
-        require(&held, start_count == count * sequences && length_count == start_count);
-    }
-    if (!held.failed) done = find_spans(index, wanted, count, firsts, tokens);
-    return finish(&held, PyBool_FromLong(done >= 0));
-}
-
 static PyObject *call_build_batch(PyObject *module, PyObject *args) {
     PyObject *ids, *flags, *lengths, *wide, *narrow;
     int shifted, isolated, padded, left;
@@ -230,7 +201,6 @@ static PyObject *call_best_fit(PyObject *module, PyObject *args) {
 static PyMethodDef functions[] = {
     {"read_runs", call_read_runs, METH_VARARGS, NULL},
     {"read_ids", call_read_ids, METH_VARARGS, NULL},
-    {"find_spans", call_find_spans, METH_VARARGS, NULL},
     {"build_batch", call_build_batch, METH_VARARGS, NULL},
     {"best_fit", call_best_fit, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},

@@ -37,21 +37,6 @@ def read_ids(
 ) -> int:
     """Fill `ids` and `flags` with runs of another program's ids, and return their number or -1."""
 
-def find_spans(
-    edges: _Array,
-    token_edges: _Array,
-    first_pages: _Array,
-    held: _Array,
-    pages: _Array,
-    page_rows: int,
-    sequences: int,
-    documents: _Array,
-    starts: _Array,
-    lengths: _Array,
-    /,
-) -> bool:
-    """Look documents up in the cached pages of an index, or return False."""
-
 def build_batch(
     ids: _Array,
     flags: _Array,

@@ -13,7 +13,7 @@ from h5store.core.samples import FLAG_OF, START, TARGET, Tokens
 from h5store.core.schema import IGNORE
 from h5store.format.blocks import Records
 from h5store.hashing import Indices
-from h5store.kernel.arguments import IndexPages, OpenIds, OpenShards, RowForm, Rows
+from h5store.kernel.arguments import OpenIds, OpenShards, RowForm, Rows
 
 
 def read_blocks(shards: OpenShards, dtype: np.dtype[np.void], blocks: Indices) -> Records | None:
@@ -28,11 +28,6 @@ def read_runs(shards: OpenShards, dtype: np.dtype[np.void], runs: Runs) -> Token
 
 def read_ids(file: OpenIds, runs: Runs) -> Tokens | None:
     """Return runs of a file's ids, as targets."""
-    return None
-
-
-def find_spans(index: IndexPages, documents: Indices) -> Runs | None:
-    """Return where the documents' sequences lie among all tokens, as [documents, sequences]."""
     return None
 
 

@@ -1,4 +1,4 @@
-/* Checked reads: runs of tokens, and documents' places in the index. */
+/* Reads of runs of tokens: from checked blocks, and from other programs' files of ids. */
 #define _GNU_SOURCE
 #define _FILE_OFFSET_BITS 64
 #include "kernel.h"
@@ -177,26 +177,4 @@ int64_t read_ids(IdFile from, const int64_t *starts, Tokens out) {
         at += length;
     }
     return largest_id(out.ids, at, out.id_size) < from.id_limit ? at : -1;
-}
-
-/* Find where documents' sequences lie among all tokens. Return -1 if a page is not at hand. */
-int64_t find_spans(Index index, const int64_t *documents, int64_t count, int64_t *starts,
-                   int64_t *lengths) {
-    for (int64_t i = 0; i < count; i++) {
-        int64_t shard = part_of(index.edges, index.shards, documents[i]), page, start;
-        if (shard < 0) return -1;
-        int64_t row = documents[i] - index.edges[shard], end = index.token_edges[shard + 1];
-        if (__builtin_add_overflow(index.first_pages[shard], row / index.page_rows, &page)) return -1;
-        if (page < 0 || index.held[page % index.slots] != page) return -1;
-        int64_t place = page % index.slots * index.page_rows + row % index.page_rows;
-        const int64_t *entry = index.pages + place * (1 + index.sequences);
-        if (entry[0] < 0 || __builtin_add_overflow(index.token_edges[shard], entry[0], &start)) return -1;
-        for (int64_t sequence = 1; sequence <= index.sequences; sequence++) {
-            *starts++ = start;
-            *lengths++ = entry[sequence];
-            if (entry[sequence] < 0 || __builtin_add_overflow(start, entry[sequence], &start)) return -1;
-        }
-        if (start > end) return -1;
-    }
-    return count;
 }

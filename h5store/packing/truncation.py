@@ -3,9 +3,8 @@
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from h5store.core.runs import Runs
+from h5store.core.runs import Mask, Runs
 from h5store.core.schema import LAYOUTS
 from h5store.hashing import Indices
 from h5store.packing.fit import FIRST_DIFFERENCE, FIRST_TARGET, IMAGE_END, SEAM, WRAPPED, Fit, Marks
@@ -19,8 +18,8 @@ MOST_RUNS = 5  # two texts, and the special tokens around them
 
 class Fitted(NamedTuple):
     lengths: Indices  # [documents, sequences]: the tokens that are kept, 0 if it is dropped
-    kept: NDArray[np.bool_]
-    long: NDArray[np.bool_]  # it did not fit as it was
+    kept: Mask
+    long: Mask  # it did not fit as it was
     dropped: list[tuple[str, Indices]]  # reasons and their documents, in the order of the checks
 
 
@@ -30,7 +29,7 @@ def fit_lengths(fit: Fit, lengths: Indices, marks: Marks) -> Fitted:
     kept = np.ones(len(lengths), bool)
     dropped = []
 
-    def drop(which: NDArray[np.bool_], reason: str) -> None:
+    def drop(which: Mask, reason: str) -> None:
         numbers = np.flatnonzero(which & kept)
         if len(numbers):
             dropped.append((reason, numbers))
@@ -83,7 +82,7 @@ def slice_runs(runs: Runs, skipped: Indices, most: Indices) -> Runs:
     return Runs(runs.starts + lows - begins, np.maximum(highs - lows, 0))
 
 
-def _text_runs(fit: Fit, sequence: int, lengths: Indices, wrapped: NDArray[np.bool_]) -> Runs:
+def _text_runs(fit: Fit, sequence: int, lengths: Indices, wrapped: Mask) -> Runs:
     """Keep what the tokenizer's own truncation keeps. A cut answer is not taught to end."""
     before, after, eos = (wrapped * count for count in fit.rules.around(sequence))
     text = lengths - before - after - eos

@@ -60,10 +60,6 @@ class DocumentStore(HDF5Store):
     def spans(self, indices: Indices) -> Runs:
         if not self.layout.sequences:
             return Runs(*np.zeros((2, len(indices), 0), np.int64))
-        cached = self._joined.get(INDEX)
-        spans = cached.cached_spans(indices, self.token_shards) if cached else None
-        if spans is not None:
-            return spans
         index, shards = self._take(INDEX, self._index_type, indices), self.shards.parts(indices)
         lengths, edges = index[:, 1:], self.token_shards.edges
         starts = index[:, :1] + edges[shards, None]

@@ -11,18 +11,16 @@ import pydantic
 from numpy.typing import DTypeLike
 from xxhash import xxh3_64_hexdigest
 
-from h5store import kernel
 from h5store.core.runs import Array, Partition, Runs, firsts_of
 from h5store.format.directory import DIRECTORY, PAGE_ROWS, Directory, Table, describe_table
 from h5store.hashing import Indices
-from h5store.kernel.arguments import IndexPages
 from h5store.shards.files import ShardFile, ShardFiles
 from h5store.storage.files import RangeReader
 from h5store.validation import explain
 
 _DIRECTORY_BYTES = 64 << 20  # of the directories that are kept
 _CACHE_BYTES = 16 << 20  # of the pages that are kept, for each table
-_CACHED_ROWS = 4096  # a larger request would only push the useful pages out
+_CACHED_ROWS = 1 << 15  # a larger request is a scan, and would only push the useful pages out
 _CACHED_ROW_BYTES = 32
 _EXTENTS_AT_ONCE = 512
 _GAP_BYTES = 1024  # runs that are closer than this are read as one
@@ -177,8 +175,8 @@ class JoinedTable:
 
     def take(self, rows: Indices) -> Array:
         """Return rows, which must be in range."""
-        # Nobody waits for the lock: a fork may have copied it while another thread held it.
-        if len(self._held) and len(rows) <= _CACHED_ROWS and self._lock.acquire(blocking=False):
+        # Nobody waits long for the lock: a fork may have copied it while another thread held it.
+        if len(self._held) and len(rows) <= _CACHED_ROWS and self._lock.acquire(timeout=0.002):
             try:
                 return self._take_cached(rows)
             finally:
@@ -186,24 +184,19 @@ class JoinedTable:
         _, shards, offsets, lengths = self._shards.cut(Runs.of(rows))
         return self._reader.read_runs(self._name, self._row_type, shards, Runs(offsets, lengths))
 
-    def cached_spans(self, rows: Indices, tokens: Partition) -> Runs | None:
-        """For the index: do `TokenSource.spans` in the kernel, if every page is at hand."""
-        if not len(self._held):
-            return None
-        index = IndexPages(self._edges, tokens.edges, self._first_pages, self._held, self._pages)
-        return kernel.loops.find_spans(index, rows)
-
     def _take_cached(self, rows: Indices) -> Array:
         shards = self._shards.parts(rows)
         pages, within = np.divmod(rows - self._edges[shards], PAGE_ROWS)
         pages += self._first_pages[shards]
         slots = pages % len(self._held)
         values: Array = self._pages[slots, within]
-        missed = self._held[slots] != pages
-        if missed.any():
-            wanted, which = np.unique(pages[missed], return_inverse=True)
+        missed = np.flatnonzero(self._held[slots] != pages)
+        missed = missed[pages[missed].argsort()]
+        for first in range(0, len(missed), _EXTENTS_AT_ONCE):
+            own = missed[first : first + _EXTENTS_AT_ONCE]
+            wanted, which = np.unique(pages[own], return_inverse=True)
             loaded, firsts = self._load(wanted)
-            values[missed] = loaded[firsts[which] + within[missed]]
+            values[own] = loaded[firsts[which] + within[own]]
         return values
 
     def _load(self, pages: Indices) -> tuple[Array, Indices]:

@@ -6,8 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from h5store.core.conditions import Mask
-from h5store.core.runs import Array, Partition, Runs
+from h5store.core.runs import Array, Mask, Partition, Runs
 from h5store.core.samples import Fields, Ids, Tokens
 from h5store.core.schema import Json
 from h5store.errors import UsageError

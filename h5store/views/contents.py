@@ -9,7 +9,7 @@ import numpy as np
 import xxhash
 
 from h5store.core.runs import Array
-from h5store.core.samples import LABEL, LINE, START, TARGET, Fields
+from h5store.core.samples import EXACT_IN_A_FLOAT, LABEL, LINE, START, TARGET, Fields
 from h5store.errors import UsageError
 from h5store.hashing import Indices, Words, key, mix
 from h5store.source import Recipe, Source, documents_of
@@ -17,7 +17,6 @@ from h5store.views.scan import Chosen, Question, key_of, require_tokens, scan
 from h5store.views.view import View
 
 CONTENT = "content"  # what a split may go by, beside a column
-_EXACT_IN_A_FLOAT = 2**53
 
 
 def content_hashes(store: Source, documents: Indices, downloads: bool = True) -> Words:
@@ -172,7 +171,7 @@ def _value_words(name: str, store: Source, documents: Indices) -> Words:
     values, valid, counts = store.read(documents, fields).columns[name]
     if counts is None:
         numbers = values.astype("<f8") + 0.0  # which makes -0.0 zero
-        large = (abs(numbers) >= _EXACT_IN_A_FLOAT) & (values.dtype.kind != "f")
+        large = (abs(numbers) >= EXACT_IN_A_FLOAT) & (values.dtype.kind != "f")
         numbers.view("<u8")[large] = values[large]
         valid = valid & ~np.isnan(values)
         values, counts = numbers.view("<u8"), np.ones_like(documents)

@@ -8,9 +8,8 @@ from itertools import accumulate, chain
 from typing import NamedTuple, cast
 
 import numpy as np
-from numpy.typing import NDArray
 
-from h5store.core.runs import Array, Partition, Pieces, Runs
+from h5store.core.runs import Array, Mask, Partition, Pieces, Runs
 from h5store.core.samples import BLANK, START, Column, Fields, Samples, Tokens, Values
 from h5store.core.schema import ATTACHED, ATTACHED_FIELD, Json, Schema
 from h5store.errors import StoreError, UsageError
@@ -208,7 +207,7 @@ class _Located(NamedTuple):
 
     pieces: Pieces
     starts: Indices  # of each piece, among all the store's tokens
-    begins: NDArray[np.bool_]  # whether a piece opens a document, even one that has lost its start
+    begins: Mask  # whether a piece opens a document, even one that has lost its start
 
 
 class Packed(Wrapper):

@@ -3,15 +3,12 @@
 from collections.abc import Iterable
 
 import numpy as np
-from numpy.typing import NDArray
 
-from h5store.core.runs import Array
+from h5store.core.runs import Array, Mask
 from h5store.hashing import Indices, digest
 from h5store.source import Source
 from h5store.views.view import View
 from h5store.views.without import all_origins
-
-Mask = NDArray[np.bool_]
 
 _SHARDS_LOOKED_AT = 256  # a setting that repeats lines does so all over a store
 

@@ -4,7 +4,8 @@ from functools import partial
 
 import numpy as np
 
-from h5store.core.conditions import Condition, Mask
+from h5store.core.conditions import Condition
+from h5store.core.runs import Mask
 from h5store.core.samples import Column, Fields
 from h5store.core.schema import ColumnInfo
 from h5store.errors import UsageError

@@ -13,7 +13,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from h5store.core.conditions import Condition
-from h5store.core.runs import Partition, Runs
+from h5store.core.runs import Mask, Partition, Runs
 from h5store.core.samples import BLANK, LABEL, START, Fields, Samples, Tokens
 from h5store.core.schema import IGNORE
 from h5store.errors import UsageError
@@ -271,7 +271,7 @@ def _owners(flags: NDArray[np.uint8]) -> Indices:
     return np.cumsum(begins, dtype=np.int64)
 
 
-def _image_owners(slots: NDArray[np.bool_], owners: Indices, images: int) -> Indices | None:
+def _image_owners(slots: Mask, owners: Indices, images: int) -> Indices | None:
     """Tell each image's document from the image tokens, since a row does not record it."""
     documents = np.unique(owners[slots])
     if len(documents) == images:

@@ -13,8 +13,8 @@ from typing import cast
 
 import numpy as np
 
-from h5store.core.conditions import Condition, Mask
-from h5store.core.runs import in_steps
+from h5store.core.conditions import Condition
+from h5store.core.runs import Mask, in_steps
 from h5store.core.samples import START, Column, Fields, Samples, Tokens, unify_columns
 from h5store.core.schema import ColumnInfo, Schema, layout_of
 from h5store.display.text import counted

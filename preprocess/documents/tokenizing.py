@@ -6,8 +6,8 @@ from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
+from h5store.core.runs import Mask
 from h5store.core.samples import SECOND, TARGET, Samples, Tokens
 from h5store.core.schema import LAYOUTS
 from h5store.errors import RecordError
@@ -124,9 +124,7 @@ def _special_tokens(tokenizer: Tokenizer, layout: str) -> list[SpecialTokens]:
     return [by_targets[sequence.targets] for sequence in LAYOUTS[layout].sequences]
 
 
-def _wrap(
-    bare: Tokens, which: NDArray[np.bool_], special: SpecialTokens, supervised: bool
-) -> Tokens:
+def _wrap(bare: Tokens, which: Mask, special: SpecialTokens, supervised: bool) -> Tokens:
     ending = special.after + special.eos
     flags = [0 if supervised else TARGET] * len(special.before) + [TARGET] * len(ending)
     return bare.wrapped(which, special.before, ending, flags)

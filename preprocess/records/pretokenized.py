@@ -6,8 +6,8 @@ from itertools import pairwise
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from h5store.core.runs import Mask
 from h5store.core.samples import TARGET, Tokens
 from h5store.core.schema import IGNORE
 from h5store.errors import RecordError
@@ -115,7 +115,7 @@ def _inner_ends(ends: Indices, count: int, values: Values, role: str) -> list[in
     return [end for end in np.unique(ends).tolist() if 0 < end < count]
 
 
-def _real(values: Values, width: int) -> NDArray[np.bool_]:
+def _real(values: Values, width: int) -> Mask:
     if "attention_mask" not in values:
         return np.ones(width, bool)
     return _integers(values, "attention_mask", width) > 0

@@ -115,14 +115,6 @@ def read_ids(native, file):
     return native.read_ids(*source, edges, *random_runs(total, id_size, 200)) >= 0
 
 
-def find_spans(native, _):
-    sequences, documents = rng.randint(1, 2), [rng.randrange(12) for _ in range(3)]
-    pages = [rng.randrange(9) for _ in range(4 * 4 * (1 + sequences))]
-    index = [damaged(some) for some in ([0, 7, 12], [0, 40, 80], [0, 2, 4], range(4), pages)]
-    out = [np.empty(3 * sequences, np.int64) for _ in range(2)]
-    return native.find_spans(*index, number(4), number(sequences), damaged(documents), *out)
-
-
 def build_batch(native, _):
     width, id_size = rng.choice([0, 1, 7, 33, 64, 130]), rng.choice([2, 4])
     lengths = [rng.choice([rng.randint(0, width), width, width + 1, width + 70]) for _ in range(3)]
@@ -144,7 +136,7 @@ def best_fit(native, _):
     return native.best_fit(damaged(lengths), damaged(order), number(20), *out) > 0
 
 
-TARGETS = read_blocks, read_runs, unpack, read_ids, find_spans, build_batch, best_fit
+TARGETS = read_blocks, read_runs, unpack, read_ids, build_batch, best_fit
 
 
 def fuzz(path, rounds):

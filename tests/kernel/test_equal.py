@@ -113,7 +113,7 @@ def stores(tmp_path_factory):
     ids = [random.integers(0, 1 << 16, length) for length in lengths]
     content = {"masks": [streaks(random, length, 2) for length in lengths], "shard_tokens": 2500}
     pairs = document_schema("preference", "uint32")
-    own = {"find_spans", "read_runs"}
+    own = {"read_runs"}
     made = [
         (documents_of(folder / "text", ids, **content), own),
         (documents_of(folder / "pairs", ids, pairs, second=ids[::-1], **content), own),

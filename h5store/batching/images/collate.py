@@ -6,11 +6,11 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from h5store.batching.backend import Backend, Batch, Item
 from h5store.batching.collate import Collator, round_up
 from h5store.batching.request import Padding
+from h5store.core.runs import Mask
 from h5store.errors import UsageError
 from h5store.hashing import Indices
 
@@ -38,7 +38,7 @@ def counter_of(processor: Any) -> SlotCounter | None:
     return None
 
 
-def mismatch(slots: NDArray[np.bool_], pixels: Pixels, counter: SlotCounter | None) -> str | None:
+def mismatch(slots: Mask, pixels: Pixels, counter: SlotCounter | None) -> str | None:
     """Say how the slots of a sequence and its pixels disagree, if they do."""
     places = np.flatnonzero(slots)
     has = f"its text has {len(places):,} image slots"
@@ -94,7 +94,7 @@ def sequence_prefixes(batch: Item) -> list[str]:
     return [prefix for prefix in ("", "chosen_", "rejected_") if f"{prefix}input_ids" in batch]
 
 
-def mrope(positions: Indices, slots: NDArray[np.bool_], grids: Indices) -> Indices:
+def mrope(positions: Indices, slots: Mask, grids: Indices) -> Indices:
     """Return positions as [4, rows, width]: those of the text, then time, height and width.
 
     The model finds documents by the first, and rotates by the others. An image's slots count

@@ -5,9 +5,8 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from h5store.core.runs import Array, Runs, pad_runs
+from h5store.core.runs import Array, Mask, Runs, pad_runs
 from h5store.core.samples import PAD_ID, START, TARGET, Fields, Samples, Tokens, Values
 from h5store.core.schema import (
     IGNORE,
@@ -23,8 +22,6 @@ from h5store.errors import StoreError
 from h5store.hashing import Indices
 from h5store.interop.modelzoo.features import CAUSAL, LLAVA, SPANS
 from h5store.source import Source, Wrapper
-
-Mask = NDArray[np.bool_]
 
 SLOTS = "token_modality_idx"  # the feature that is 1 where an image goes
 

@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 from numpy.lib import format as npy
-from numpy.typing import NDArray
 
+from h5store.core.runs import Mask
 from h5store.errors import StoreError, UsageError
 from h5store.hashing import Indices, digest
 from h5store.interop.plain_file import PlainFile
@@ -214,9 +214,9 @@ class EosIndex(DocumentIndex):
         places = np.flatnonzero(self._is_last(block))
         return len(places), block + 1 + int(places.max(initial=0))
 
-    def _is_last(self, block: int) -> NDArray[np.bool_]:
+    def _is_last(self, block: int) -> Mask:
         """Say for each token of a block whether a document ends with it."""
         start = block + self._shift
         ids = self._ids.read(np.array([start]), np.array([min(_SCAN_TOKENS, self.tokens - start)]))
-        is_last: NDArray[np.bool_] = ids == self.eos_id
+        is_last: Mask = ids == self.eos_id
         return is_last

@@ -31,7 +31,7 @@ _VERIFY_TOKENS = 1 << 22
 PAGE_DOCUMENTS = 1024
 _CACHED_PAGES = 16_384  # of all files together: 128 MB
 _WHOLE_DOCUMENTS = 1 << 24  # of all files together: 128 MB
-_FEW = 256  # up to this many, a Python loop is faster than sorting by page
+_FEW = 1 << 13  # lookups at once. More are a scan, which is faster sorted by page.
 
 _whole_sizes: list[int] = []  # the documents of each index that is held whole
 

@@ -270,7 +270,7 @@ class RecordReader(TaskReader):
             if text_column is not None and type(record) is dict:
                 text = record.get(text_column)
                 if type(text) is str and text.isascii() and not holds_control(text):
-                    notes, characters = columns.plain_notes(tuple(record)), len(text)
+                    notes, characters = columns.plain_notes(record), len(text)
             if notes is not None:
                 # Ordinary text is most of all data, and needs none of the other checks.
                 split = split_of(text) if split_of else first
@@ -408,7 +408,7 @@ def record_files(
     in_order = settings.seq_len is None and settings.shuffle is None and not settings.limit
     code = REVISION, importlib.metadata.version("h5store"), settings.fast_tokenizer
     # What the first records decide, beside the identity. Another first file may change it.
-    found = columns.by_role, columns.names, classes.numbered, repr(kept)
+    found = columns.by_role, columns.names, columns.sides, classes.numbered, repr(kept)
     return RecordFiles(
         reuse_key=digest(code, found) if in_order and all(column.type for column in kept) else "",
         settings=settings,

@@ -303,5 +303,6 @@ def find_inputs(
     files = [input for input in inputs if input.path]
     selection.refuse_held_out_files(files)
     selection.refuse_copies(files)
+    selection.refuse_saved_twice(files)
     inputs[0].notices.extend(finder.notices)
     return inputs

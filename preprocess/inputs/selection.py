@@ -5,6 +5,7 @@ import re
 from bisect import bisect
 from collections import defaultdict
 from fnmatch import fnmatchcase
+from hashlib import file_digest
 from typing import BinaryIO
 
 from h5store.errors import UsageError
@@ -12,7 +13,7 @@ from h5store.file_names import HELD_OUT, TRAINING, words_of
 from h5store.preprocess.inputs.formats import text
 from h5store.preprocess.inputs.formats.registry import FORMATS, PLAIN_TEXT
 from h5store.preprocess.inputs.input import Input, ReadOptions
-from h5store.preprocess.inputs.streams import COMPRESSED, decompressed, is_binary, start_of
+from h5store.preprocess.inputs.streams import COMPRESSED, decompressed, is_binary, opened, start_of
 
 ARCHIVE = "archive"  # in place of a format: each file inside has its own
 ARCHIVE_SUFFIXES = (".zip", ".tar", ".tgz", ".tbz2", ".txz", ".tzst")
@@ -40,6 +41,8 @@ _BOOKKEEPING = re.compile(
     r"|desktop\.ini)$|\.(md5|sha\d+|crc)$",
     re.IGNORECASE,
 )
+# What browsers and file managers add to the name of a copy.
+_COPY_MARK = re.compile(r" ?\(((another )?copy|\d+)\)|( - |[ _-])copy( \d+)?|copy of | \d\b", re.I)
 IMAGES = "Not read as records, being images"
 _IMAGE = re.compile(r"\.(png|jpe?g|gif|webp|bmp|tiff?|svg)$", re.IGNORECASE)
 
@@ -254,6 +257,23 @@ def refuse_copies(files: list[Input]) -> None:
                 f"{first} and {file.name} seem to be one file in two forms, which would be read "
                 f"twice. Name one, or {choice}. If they differ, pass --include '{','.join(both)}'."
             )
+
+
+def refuse_saved_twice(files: list[Input]) -> None:
+    """Refuse `a (1).jsonl` or `a copy.jsonl` beside an `a.jsonl` of the same bytes."""
+    alike: defaultdict[tuple[str, int], list[Input]] = defaultdict(list)
+    for file in files:
+        alike[_COPY_MARK.sub("", file.name), file.size].append(file)
+    for group in (group for (_, size), group in alike.items() if size and len(group) > 1):
+        seen: dict[str, str] = {}
+        for file in group:
+            with opened(file) as stream:
+                first = seen.setdefault(file_digest(stream, "sha1").hexdigest(), file.name)
+            if first != file.name:
+                raise UsageError(
+                    f"{first} and {file.name} have the same bytes, which would be read twice. "
+                    "Name one, or move the other away."
+                )
 
 
 def is_plain_archive(path: str) -> bool:

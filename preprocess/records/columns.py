@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from typing import NamedTuple
 
@@ -40,6 +40,7 @@ class _Plan(NamedTuple):
     spare: list[str]  # keys that only a record's values show to be used or not
     suspects: list[str]  # unused keys whose values must be judged
     notes: tuple[str, ...]  # on the unused columns that the first records lack
+    splits: list[Place]  # unused columns that say which split a record is of
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,7 @@ class Columns:
     as_chat: bool = False  # plain text is to go through the chat template
     not_used: tuple[str, ...] = ()  # in the first records
     variables: frozenset[str] = frozenset()  # that the chat template reads
+    sides: dict[str, str] = field(default_factory=dict)  # of the first records, by split column
 
     def __getstate__(self) -> dict[str, object]:
         return {name: value for name, value in vars(self).items() if name != "_plan"}
@@ -133,10 +135,11 @@ class Columns:
             message = unused.explain(doubts, self.rules, self.are_chats(records))
             raise UsageError(f"{where}: {message}")
 
-    def plain_notes(self, keys: tuple[str, ...]) -> tuple[str, ...] | None:
-        """Return the notes on records with these keys, or None if their values need a look."""
-        plan = self._plan(keys)
-        return None if plan.suspects or plan.others else plan.notes
+    def plain_notes(self, record: Record) -> tuple[str, ...] | None:
+        """Return the notes on a record of plain text, or None if its values need a look."""
+        plan = self._plan(tuple(record))
+        is_mixed_in = plan.splits and self._mixed_split(record, plan)
+        return None if plan.suspects or plan.others or is_mixed_in else plan.notes
 
     def left_out(self, record: Record) -> list[str]:
         """Return the names of the columns, or of the parts of columns, that are not used."""
@@ -180,7 +183,30 @@ class Columns:
                 notes += self._notes(str(key))
                 if key in self.variables or not unused.is_metadata(str(key), self.task):
                     suspects.append(key)
-        return _Plan(single, others, [key for key in keys if key in spare], suspects, tuple(notes))
+        named = dict.fromkeys([*self.sides, *(folded(key) for key in keys if key not in used)])
+        splits = [at for name in filter(self._is_split, named) for at in cells.places(keys, name)]
+        in_order = [key for key in keys if key in spare]
+        return _Plan(single, others, in_order, suspects, tuple(notes), splits)
+
+    def _is_split(self, name: str) -> bool:
+        """Say whether a column names splits, and the user has not said what becomes of it."""
+        settled = self.kept | self.rules.ignored | set(map(folded, self.by_role.values()))
+        return unused.names_a_split(name) and settled.isdisjoint([name, *name.split(".")])
+
+    def _mixed_split(self, record: Record, plan: _Plan) -> UnclearKey | None:
+        """Notice a held-out record among those for training, or the reverse."""
+        for place in plan.splits:
+            cell, name = record[place.key], place.name
+            value = cells.value_at(cell, place.path) if place.path else cell
+            side = unused.side_of(value) if isinstance(value, str) else ""
+            if side and side != self.sides.get(folded(name), "training"):
+                return UnclearKey(
+                    f"its {name} is {value!r:.40}, so training and held-out records would be "
+                    f"mixed. Pass --keep-columns {name}, and choose a split with `where` when you "
+                    f"load. To mix them, pass --ignore-keys {name}",
+                    "unclear key",
+                )
+        return None
 
     @cached_property
     def _accounted_paths(self) -> frozenset[str]:
@@ -267,6 +293,8 @@ class Columns:
         for name, value in self._spare(record, plan, values, read):
             notes += self._notes(name)
             judged.append((name, value))
+        if plan.splits and self.judges and (error := self._mixed_split(record, plan)):
+            raise error
         doubts: list[Doubt] = []
         for name, value in judged if self.judges else ():
             if name in self.variables and folded(name) not in self.rules.ignored:

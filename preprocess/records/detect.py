@@ -25,6 +25,7 @@ from h5store.preprocess.records.columns import GATHERED, Columns
 from h5store.preprocess.records.conversations import NO_TEMPLATE, is_laid_out, transcript_turns
 from h5store.preprocess.records.images import TAG, Images
 from h5store.preprocess.records.presets import INSTRUCTIONS, MESSAGES, Names, Preset
+from h5store.preprocess.records.unused import first_sides
 from h5store.preprocess.settings import Settings, flag
 from h5store.preprocess.tokenize import tokenizer as tokenizers
 from h5store.preprocess.tokenize.encoding import Text, without_bos_eos
@@ -276,7 +277,7 @@ def _checked(columns: Columns, records: _Evidence, where: str) -> Columns:
     unused = [name for record in records for name in columns.left_out(record)]
     used = set(columns.by_role.values())
     unused = [name for name in unused if name not in used]
-    columns = replace(columns, not_used=tuple(dict.fromkeys(unused)))
+    columns = replace(columns, not_used=tuple(dict.fromkeys(unused)), sides=first_sides(records))
     columns.refuse_doubts(records, where)
     return columns
 

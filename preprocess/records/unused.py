@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from h5store.errors import RecordError
+from h5store.file_names import HELD_OUT, TRAINING, words_of
 from h5store.preprocess import keys
 from h5store.preprocess.keys import KeyRules, texts_in
 from h5store.preprocess.records import cells
@@ -34,6 +35,7 @@ _SAYS_SKIP = r"skip|ignored?|excluded?|masked"
 _SAYS_TRAIN = r"train(ing|able)?|keep|sft"
 _SAYS_BAD = r"bad|wrong|incorrect|rejected|flagged|drop"
 _SAYS_GOOD = r"label|kto_tag|verdict|feedback|good|correct|valid|approved|accepted|passed"
+_NAMES_A_SPLIT = re.compile(r"((.*_)?(split|partition)|(sub|data_?)?set|fold)(_name|_type)?")
 _NAMES_A_REPLY = re.compile(
     "answer|solution|response|output|completion|chosen|rejected|truth|reward|explanation|cot$"
 ).search
@@ -336,6 +338,28 @@ def is_simple(name: str, value: object) -> bool:
     """Pass over most metadata in a few steps, since every unused value comes here."""
     is_short = type(value) in (int, float) or (type(value) is str and _PLAIN.fullmatch(value))
     return bool(is_short) and not _judges_by_name(_words_of(name))
+
+
+def names_a_split(name: str) -> bool:
+    return _NAMES_A_SPLIT.fullmatch(_words_of(name)) is not None
+
+
+@functools.lru_cache(maxsize=4096)
+def side_of(split: str) -> str:
+    """Return "training" or "held-out", or nothing if a split's name says neither."""
+    words = set(words_of(split))
+    return "training" if words & TRAINING else "held-out" if words & HELD_OUT else ""
+
+
+def first_sides(records: Iterable[Values]) -> dict[str, str]:
+    """Return the first side that each column of splits names, also one inside an object."""
+    sides: dict[str, str] = {}
+    for record in records:
+        for key, cell in record.items():
+            for name, value in cells.leaves(key, cell):
+                if isinstance(value, str) and names_a_split(name) and side_of(value):
+                    sides.setdefault(keys.folded(name), side_of(value))
+    return sides
 
 
 def doubts_about(column: Column, rules: KeyRules) -> Iterator[Doubt]:

@@ -505,6 +505,16 @@ def test_a_file_beside_its_copy_is_refused(ending, pack):
     assert (read("twice", include=one), read("twice", include=both)) == (ROWS, ROWS * 2)
 
 
+@pytest.mark.parametrize("name", ["a (1)", "a(2)", "a copy", "a copy 2", "a - Copy", "Copy of a"])
+def test_a_file_saved_twice_is_refused_unless_the_two_differ(name):
+    write("twice/a.jsonl", LINES)
+    write(f"twice/{name}.jsonl", LINES)
+    with pytest.raises(UsageError, match="same bytes"):
+        build("twice")
+    write(f"twice/{name}.jsonl", LINES.replace("one", "six"))
+    assert sorted(row["text"] for row in read("twice")) == ["one", "six", "two", "two"]
+
+
 def test_a_script_among_texts_is_not_trained_on():
     write("data/book.txt", "A long story about a script.")
     write("data/download.py", "import os")

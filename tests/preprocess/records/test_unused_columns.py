@@ -376,3 +376,35 @@ def test_records_that_were_encoded_twice_are_not_trained_on_as_json(tmp_path, re
     assert f"such as text.{role}," in refusal(tmp_path / "refused", twice)
     store = store_of(tmp_path / "s", twice, seq_len=64, **{f"{role}_column": f"text.{role}"})
     assert store.fingerprint == store_of(tmp_path / "once", [record], seq_len=64).fingerprint
+
+
+def of_splits(record, name, *splits):
+    outer, _, inner = name.partition(".")
+    return [record | {outer: {inner: split} if inner else split} for split in splits]
+
+
+@pytest.mark.parametrize(
+    ("record", "name", "first", "last"),
+    [
+        (TEXT, "split", "train", "test"),
+        (TEXT, "meta.partition", "dev", "Train"),
+        (CHAT, "data_split", "train_sft", "test_sft"),
+        (IDS, "Split", None, "validation"),
+    ],
+)
+def test_held_out_records_are_not_mixed_with_training_records(tmp_path, record, name, first, last):
+    records = of_splits(record, name, *[first] * 300, last)
+    settings = {"chat_template": "plain"} if record is CHAT else {}
+    message = refusal(tmp_path / "mixed", records, on_error="skip", **settings)
+    assert f"line 301: its {name} is {last!r}" in message
+    for flag in ("keep-columns", "ignore-keys"):
+        store = store_of(
+            tmp_path / flag, records, seq_len=None, **settings, **advised(message, flag)
+        )
+        assert len(store) == 301
+
+
+@pytest.mark.parametrize("splits", [("test", "test"), ("val", "test"), ("train", "news", None)])
+def test_records_of_one_side_need_no_flag(tmp_path, splits):
+    store = store_of(tmp_path / "store", of_splits(TEXT, "split", *splits), seq_len=None)
+    assert len(store) == len(splits)

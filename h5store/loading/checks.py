@@ -14,7 +14,7 @@ from h5store.order.resume import stores_in
 from h5store.order.state import Snapshot
 from h5store.order.stream import Stream
 from h5store.views.recipes import view_of
-from h5store.views.removed import comes_back, removed_from
+from h5store.views.removed import comes_back, left_in, removed_from
 from h5store.views.seen import drawn_rows
 from h5store.views.sharing import file_hashes, held_lines
 from h5store.views.view import View
@@ -47,6 +47,13 @@ def check_machines(machines: int, world_size: int | None, window: int) -> None:
             f"Each of {machines} machines needs its own shards of a window, so give shuffle=True "
             f"and a shuffle_window that is a multiple of {machines}, such as {4 * machines}."
         )
+
+
+def check_removals(sources: Sources, stream: Stream) -> None:
+    for name in sources.views.keys() & sources.active:
+        back = left_in(stream.removed, sources.views[name])
+        if back:
+            raise UsageError(f"without() has missed a part of {name or 'the dataset'}: {back}.")
 
 
 def check_limits(sources: Sources, stream: Stream, end: int) -> None:

@@ -254,6 +254,7 @@ class Sampler(Steering, Ranks):
             permute_batch=bool(permute_batch),
             **_stream_fields(sources, window),
         )
+        checks.check_removals(sources, self.declared)
         # Then the first epoch will be read whole, so a limit that it passes can be said at once.
         self._length_known = num_samples is not None or sources.planned_epoch is not None
         if self._length_known and not sources.allow_change:

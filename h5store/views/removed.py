@@ -55,6 +55,19 @@ def comes_back(removed: Collection[Removal], view: View) -> str:
     return ""
 
 
+def left_in(removed: Collection[Removal], view: View) -> str:
+    """Say how a view gives a line that another store of the same file blanks. No token is read."""
+    for part in view.parts if removed else ():
+        blanked = {id(source.leaves[0]) for source in part.store.walk() if source.blank}
+        others = [store for store in part.store.leaves if id(store) not in blanked]
+        files = {hashed for store in others for hashed in file_hashes(store)}
+        lines = [old._replace(content="") for old in removed if old.line and old.file_hash in files]
+        back = comes_back(lines, part) if lines else ""
+        if back:
+            return back
+    return ""
+
+
 def _removals(store: Source, blank: Blank) -> list[Removal]:
     hashes = dict(zip((file.path for file in store.inputs), file_hashes(store), strict=True))
     if len(blank.samples) > MOST_LISTED:

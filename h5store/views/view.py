@@ -65,7 +65,7 @@ class View:
     @staticmethod
     def join(views: Sequence["View"]) -> "View":
         """Join the parts of views, so that a + b + c is the same as a list of the three."""
-        return View.beside([part for view in views for part in view._parts])
+        return View.beside([part for view in views for part in view.parts])
 
     @staticmethod
     def beside(views: Sequence["View"]) -> "View":
@@ -74,7 +74,8 @@ class View:
         return View(Joined([view.store for view in views]), tuple(views))
 
     @property
-    def _parts(self) -> Sequence["View"]:
+    def parts(self) -> Sequence["View"]:
+        """The views that it joins, or else itself."""
         if self.pick or len(self.store.children) < 2:
             return [self]
         return self.parents or [View(store) for store in self.store.children]

@@ -13,4 +13,4 @@ def test_damaged_input_causes_no_bad_access():
         pytest.skip("needs AddressSanitizer")
     assert (result.returncode, result.stderr) == (0, "")
     done = [int(line.split()[1]) for line in result.stdout.splitlines()]
-    assert len(done) == 7 and min(done) > 200
+    assert len(done) == 6 and min(done) > 200

@@ -157,5 +157,22 @@ def test_a_state_of_version_2_holds_a_new_source_to_its_calls():
     state, docs = json.loads((data / "state-v2.json").read_text()), HDF5Dataset(data / "store-v2")
     both = HDF5Dataset([data / "store-v2", data / "store-v2-compressed"])
     sources = {"old": docs.without(docs.origin(1)), "new": both}
-    with pytest.raises(h5store.StateError, match="lacks its calls of without"):
+    with pytest.raises(h5store.UsageError, match="missed a part of new"):
         resume(state, sources)
+    with pytest.raises(h5store.StateError, match="lacks its calls of without"):
+        resume(state, {"new": both})
+
+
+@pytest.mark.parametrize("settings", [None, {}, {"seq_len": 32}])
+def test_a_document_that_only_one_source_blanks_is_refused_at_the_start(docs, tmp_path, settings):
+    other = docs if settings is None else copied(docs, tmp_path / "copy", **settings)
+    blanked = docs.without(docs.origin(3))
+    first = blanked.pack(32) if settings else blanked
+    with pytest.raises(h5store.UsageError, match=r"missed a part of b: .*texts.jsonl', 4\)"):
+        ResumableSampler(Mixture({"a": first, "b": other}), 2)
+    ResumableSampler(Mixture({"a": first, "b": other}, {"a": 1, "b": 0}), 2)
+    ResumableSampler(Mixture({"a": first, "b": other}).without(docs.origin(3)), 2)
+    if not settings:
+        with pytest.raises(h5store.UsageError, match="missed a part of the dataset"):
+            ResumableSampler(blanked + other, 2)
+        assert len(ResumableSampler(blanked[:20] + other[20:], 2)) == 20

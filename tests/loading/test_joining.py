@@ -160,7 +160,7 @@ def test_a_state_of_version_2_holds_a_new_source_to_its_calls():
     with pytest.raises(h5store.UsageError, match="missed a part of new"):
         resume(state, sources)
     with pytest.raises(h5store.StateError, match="lacks its calls of without"):
-        resume(state, {"new": both})
+        resume(state, sources | {"old": docs})
 
 
 @pytest.mark.parametrize("settings", [None, {}, {"seq_len": 32}])

@@ -188,6 +188,12 @@ class Samples(NamedTuple):
             return len(self.sequences[0].lengths)
         return len(next(iter(self.columns.values())).valid)
 
+    @property
+    def nbytes(self) -> int:
+        """About how much memory the tokens and columns take."""
+        tokens = sum(ids.nbytes + flags.nbytes for ids, flags, _ in self.sequences)
+        return tokens + sum(column.values.nbytes for column in self.columns.values())
+
     def take(self, order: Indices) -> "Samples":
         labelled = zip(self.sequences, self.labels, strict=False)
         return Samples(

@@ -7,7 +7,6 @@ import warnings
 from collections import Counter, deque
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future
-from functools import partial
 from itertools import chain, islice
 from typing import NamedTuple, TypeVar
 
@@ -32,6 +31,7 @@ T = TypeVar("T")
 Machine = tuple[int, int]  # this one's number, and how many there are
 
 _GROUP_BYTES, _GROUP_BATCHES = 4 << 20, 64  # of the samples that are read together
+_GROWTH = 4  # from one group to the next
 _ROWS_IN_FLIGHT = 256
 _LEAST_GROUPS, _MOST_GROUPS = 2, 16  # in flight
 # With a cache, a row that crosses shards or a sample of another machine still makes a request.
@@ -55,36 +55,40 @@ def read_ahead(
 ) -> Generator[tuple[list[BatchRequest], Sequence[Read | None]], None, None]:
     """Yield groups of requests with their samples, which threads read while others are used.
 
-    A group that fails has no samples, so that the error comes with the batch that it belongs to.
+    Groups grow from one batch, so a pass that is left early wastes little, and by the size of
+    what was read last. One that fails has no samples, so the error comes with its own batch.
     """
+    first, size = next(requests, None), 1
+    if first is None:
+        return
+    most, depth, threads = _pace(spec, len(first))
 
     def read(group: list[BatchRequest]) -> tuple[list[BatchRequest], Sequence[Read | None]]:
-        if len(group) == 1 or not spec.joined:
+        nonlocal size
+        if most == 1 or not spec.joined:
             return group, list(map(spec.read, group))
         with contextlib.suppress(Error):
-            return group, spec.joined.read_batches(*to_read(group)).split(list(map(len, group)))
+            samples = spec.joined.read_batches(*to_read(group))
+            fitting = len(group) * _GROUP_BYTES // max(samples.nbytes, 1)
+            size = max(1, min(fitting, _GROWTH * len(group), most))
+            return group, samples.split(list(map(len, group)))
         return group, [None] * len(group)
 
-    for first in requests:
-        size, depth, threads = _pace(spec, len(first))
-        groups = chain([[first]], iter(partial(_next_group, requests, size), []))
-        yield from background.map_ahead(read, groups, max(depth, ahead // size), threads)
-
-
-def _next_group(requests: Iterator[BatchRequest], size: int) -> list[BatchRequest]:
-    return list(islice(requests, size))
+    groups = chain([[first]], iter(lambda: list(islice(requests, size)), []))
+    yield from background.map_ahead(read, groups, max(depth, ahead // most), threads)
 
 
 def _pace(spec: DatasetSpec, batch_size: int) -> tuple[int, int, int]:
-    """Return the batches in a group, the groups in flight, and the threads that read them."""
-    if any(view.store.uncached_remote for view in spec.sources.views.values()):
+    """Return the most batches in a group, the groups in flight, and the threads that read them."""
+    stores = [leaf for view in spec.sources.views.values() for leaf in view.store.leaves]
+    if any(store.uncached_remote for store in stores):
         threads = min(max(_ROWS_IN_FLIGHT // batch_size, _LEAST_GROUPS), _MOST_GROUPS)
         return 1, threads, threads
-    if reads_from_network(spec.sources) or not spec.joined or spec.joined.images:
+    # Reads far ahead, or out of order, would push the shards in use out of a cache.
+    if any(store.cache for store in stores) or not spec.joined or spec.joined.images:
         crosses = any(pipeline.rows_cross_shards for pipeline in spec.pipelines.values())
         return 1, BATCHES_TO_HIDE_A_REQUEST if crosses else _LEAST_GROUPS, 1
-    size = min(max(_GROUP_BYTES // (spec.joined.sample_bytes * batch_size), 1), _GROUP_BATCHES)
-    return size, _LEAST_GROUPS, _LEAST_GROUPS
+    return _GROUP_BATCHES, _LEAST_GROUPS, _LEAST_GROUPS
 
 
 def reads_from_network(sources: Sources) -> bool:

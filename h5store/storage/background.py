@@ -159,9 +159,10 @@ def map_ahead(
 ) -> Generator[R, None, None]:
     """Like `map`, with `count` threads up to `depth` calls ahead. An error comes in its turn."""
     with contextlib.closing(Pool(count)) as pool:
-        calls = (pool.submit(function, item) for item in items)
+        calls = ((item, pool.submit(function, item)) for item in items)
         waiting = deque(islice(calls, 1))  # the first result comes soonest if it is made alone
         while waiting:
-            result = waiting.popleft().result()
+            item, call = waiting.popleft()
+            result = call.result() if pool.is_running else function(item)
             waiting.extend(islice(calls, depth - len(waiting)))
             yield result

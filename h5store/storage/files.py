@@ -80,9 +80,9 @@ class File:
         """Return its descriptor, which is good for as long as the caller holds on to it."""
         descriptor = self.descriptor
         if descriptor is None:
-            self.pool.add(self)
             with self.folder.failing("read", self.name):
                 descriptor = self.descriptor = self._open()
+            self.pool.add(self)  # not before, or another thread could push it out while it opens
         return descriptor
 
     def close(self) -> None:

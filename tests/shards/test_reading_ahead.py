@@ -6,16 +6,22 @@ import subprocess
 import sys
 import threading
 import time
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
 import pytest
 from made import documents_of, numbers
+from zoo import counting, folder_of
 
 from h5store import kernel
+from h5store.batching.pipeline import Pipeline
 from h5store.batching.request import BatchRequest
 from h5store.kernel import portable
 from h5store.numpy import Dataset, Loader
+from h5store.storage import cache
+from h5store.storage.files import File, OpenFiles
+from h5store.storage.folder import Folder
 
 
 @pytest.mark.parametrize("can_tell", [True, False])
@@ -98,3 +104,62 @@ def test_a_pass_that_is_left_ends_its_threads_and_a_program_that_keeps_one_exits
         [sys.executable, "-c", f"{program}; next(it)", store.path], capture_output=True, timeout=60
     )
     assert (ended.returncode, ended.stderr) == (0, b"")
+
+
+@pytest.mark.parametrize("heavy", ["column", "view"])
+def test_little_is_read_ahead_of_samples_far_larger_than_the_stores_mean(tmp_path, heavy):
+    if heavy == "column":
+        logits = {"logits": [np.zeros((1000, 64), np.float32)] * 4}
+        store = documents_of(tmp_path, [[1] * 1000] * 4, per_token=logits)
+        dataset = Dataset(store, columns=["logits"])
+    else:
+        store = documents_of(tmp_path, [[1]] * 20_000 + [[2] * 80_000])
+        dataset = Dataset(store).where("tokens > 1")
+    tracemalloc.start()
+    try:
+        assert sum(1 for _ in Loader(dataset, 4, True, num_samples=600)) == 150
+        assert tracemalloc.get_traced_memory()[1] < 64 << 20
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_pass_that_takes_one_batch_reads_few(tmp_path, monkeypatch):
+    loader, real, rows = Loader(Dataset(numbers(tmp_path, 10_000)), 4, True), Pipeline.read, []
+    monkeypatch.setattr(Pipeline, "read", lambda *given: rows.extend(given[1]) or real(*given))
+    for _ in loader:
+        time.sleep(0.1)  # for the threads to read all that they will
+        break
+    assert 4 <= len(rows) <= 40
+
+
+def test_a_local_store_is_copied_once_into_a_cache_that_holds_two_windows(tmp_path, monkeypatch):
+    store, real, copied = numbers(tmp_path / "store", 4000, shard_rows=100), cache._download, []
+    monkeypatch.setattr(cache, "_download", lambda *given: copied.append(given[1]) or real(*given))
+    size = 8 * max(shard.size for shard in store.manifest.shards)
+    dataset = Dataset(store.path, cache_dir=tmp_path / "cache", cache_size=size)
+    values = [batch["value"] for batch in Loader(dataset, 10, True, shuffle_window=4)]
+    assert sorted(np.concatenate(values)) == list(range(4000))
+    assert 40 <= len(copied) <= 48
+
+
+def test_a_file_that_opens_slowly_is_still_closed_by_its_pool(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setattr(File, "pool", OpenFiles(1))
+    slow, quick, later = (File(Folder(str(tmp_path)), "file") for _ in range(3))
+    real = slow._open
+    slow._open = lambda: quick.open() and real()  # as another thread would meanwhile
+    slow.open()
+    later.open()
+    assert (slow.descriptor, quick.descriptor) == (None, None)
+
+
+def test_threads_share_a_model_zoo_shard(tmp_path):
+    folder_of(tmp_path, counting(240))
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)
+    try:
+        batches = list(Loader(Dataset(tmp_path), 8, True, num_samples=2400))
+    finally:
+        sys.setswitchinterval(interval)
+    firsts = np.concatenate([batch["input_ids"][:, 0] for batch in batches])
+    assert np.bincount(firsts).tolist() == [10] * 240

@@ -1,4 +1,5 @@
 import os
+import signal
 import threading
 
 import pytest
@@ -34,3 +35,15 @@ def test_two_calls_may_fork_at_the_same_time():
         return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
 
     assert list(map_ahead(fork, range(3), 2, 2)) == [0, 1, 2]
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_forked_child_goes_on_without_the_threads():
+    results = map_ahead(abs, range(10), 2, 2)
+    assert next(results) == 0
+    child = os.fork()
+    if not child:
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.alarm(20)
+        os._exit(sum(results))
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == sum(results) == 45

@@ -13,6 +13,7 @@ from typing import Any
 
 import h5py
 import numpy as np
+from h5py._objects import phil
 
 from h5store.core.runs import Array, Partition, Runs, firsts_of, groups
 from h5store.core.samples import Column, Fields, Samples
@@ -98,12 +99,12 @@ class ModelZooShard(PlainFile):
                     dataset[start : start + step]
 
     def _datasets(self) -> dict[str, h5py.Dataset]:
-        self.close_if_replaced()
-        datasets = self._open_datasets
-        if datasets is None:
-            file = h5py.File(_Unlocked(self.open()), "r", rdcc_nbytes=self._cache_bytes)
-            datasets = self._open_datasets = self._checked_datasets(file)
-        return datasets
+        with phil:  # so that no other thread closes it while it opens
+            self.close_if_replaced()
+            if self._open_datasets is None:
+                file = h5py.File(_Unlocked(self.open()), "r", rdcc_nbytes=self._cache_bytes)
+                self._open_datasets = self._checked_datasets(file)
+            return self._open_datasets
 
     def _checked_datasets(self, file: h5py.File) -> dict[str, h5py.Dataset]:
         datasets = {}
@@ -175,7 +176,8 @@ def _is_usual(dataset: h5py.Dataset) -> bool:
 
 
 def _inflated(dataset: h5py.Dataset, row: int | slice, dtype: str, shape: tuple[int, ...]) -> Array:
-    skipped, chunk = dataset.id.read_direct_chunk((row, *[0] * len(shape)))
+    with phil:  # h5py's lock. Older versions leave it out here, and two threads then crash HDF5.
+        skipped, chunk = dataset.id.read_direct_chunk((row, *[0] * len(shape)))
     if not skipped:  # HDF5 may store a chunk as it is
         chunk = zlib.decompress(chunk, bufsize=math.prod(shape) * np.dtype(dtype).itemsize)
     return np.frombuffer(chunk, dtype).reshape(shape)

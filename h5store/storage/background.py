@@ -56,9 +56,13 @@ class _ForkGate:
             self._changed.notify_all()
 
 
-_gate = _ForkGate()
-os.register_at_fork(before=_gate.close, after_in_parent=_gate.open, after_in_child=_gate.reset)
+def rest_before_forks() -> None:
+    """The latest hook runs first. So call this again after a library adds one that takes a lock."""
+    os.register_at_fork(before=_gate.close, after_in_parent=_gate.open, after_in_child=_gate.reset)
 
+
+_gate = _ForkGate()
+rest_before_forks()
 
 _Tasks = queue.SimpleQueue[Callable[[], None]]
 

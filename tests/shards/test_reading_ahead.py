@@ -163,3 +163,13 @@ def test_threads_share_a_model_zoo_shard(tmp_path):
         sys.setswitchinterval(interval)
     firsts = np.concatenate([batch["input_ids"][:, 0] for batch in batches])
     assert np.bincount(firsts).tolist() == [10] * 240
+
+
+def test_a_fork_lets_the_threads_finish_with_a_model_zoo_shard(tmp_path):
+    program = """
+import os, sys, h5store.storage.background, h5store.numpy as h5
+for batch in h5.Loader(h5.Dataset(sys.argv[1]), 100, True, num_samples=3000):
+    os.waitpid(os.fork() or os._exit(0), 0)
+"""
+    folder = folder_of(tmp_path, counting(240))
+    subprocess.run([sys.executable, "-c", program, folder], check=True, timeout=30)

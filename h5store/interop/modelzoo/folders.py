@@ -32,6 +32,7 @@ from h5store.interop.modelzoo.rows import understood
 from h5store.interop.plain_file import PlainFile
 from h5store.shards.rows import field_columns
 from h5store.source import Source, check_all
+from h5store.storage.background import rest_before_forks
 from h5store.storage.cache import Cache
 from h5store.storage.files import Descriptor, OpenFiles
 from h5store.storage.folder import Folder
@@ -145,6 +146,7 @@ class ModelZooShard(PlainFile):
             raise StoreError(f"Cannot read {self.shown}: {reason}. {REPAIR}") from error
 
 
+rest_before_forks()  # or h5py takes its lock first, and the threads can never finish a read
 os.register_at_fork(after_in_child=ModelZooShard.pool.close)
 atexit.register(ModelZooShard.pool.close)  # HDF5 would do it when Python can no longer answer
 

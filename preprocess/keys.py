@@ -53,6 +53,11 @@ def words(name: str) -> tuple[str, ...]:
 
 
 @functools.lru_cache(maxsize=4096)
+def snake_case(name: object) -> str:
+    return "_".join(words(str(name)))
+
+
+@functools.lru_cache(maxsize=4096)
 def names_a_mark(name: str) -> bool:
     """Say whether a name sounds like a mask, a weight, a training flag or a span."""
     parts = words(name)

@@ -17,6 +17,7 @@ from h5store.preprocess.chat.extras import NO_EXTRAS, Extras, wrapped
 from h5store.preprocess.chat.turns import (
     AS_GIVEN,
     HAS_MASKS,
+    NULL_TEXT,
     THOUGHT_KEYS,
     Content,
     Message,
@@ -39,7 +40,7 @@ _KEY = {"key": {"type": "string", "description": "A key."}}
 _PARAMETERS = {"type": "object", "properties": _KEY, "required": ["key"]}
 _SCHEMA = {"name": "zqtool", "description": "A tool.", "parameters": _PARAMETERS}
 # A template that wants strings may print a list of parts as Python does.
-_PRINTED_PARTS = re.compile(r"""['"]type['"]: ['"](text|thinking|reasoning)""")
+_PRINTED_PARTS = re.compile(r"""['"]type['"]: ['"](text|thinking|reasoning|thoughts)""")
 
 
 class Spelling(NamedTuple):
@@ -55,7 +56,10 @@ class Spelling(NamedTuple):
     calls: Literal["objects", "as given", "json", "text"] = "objects"  # by their arguments
     call_id: str = ""  # for a call that has none, if one is needed: formats its name and number
     call_text: bool = True  # the text beside a call is written
-    thoughts: Literal["keys", "thinking", "reasoning", "text"] = "keys"  # or a type of part
+    null_text: Literal["never", "as given", "always"] = "never"  # for no text beside a call
+    thoughts: Literal["keys", "blocks", "thinking", "reasoning", "text"] = (
+        "keys"  # or a part's type
+    )
     last_thought: Literal["as given", "moved", "hidden"] = "as given"  # see `_write_thought`
     lost_thoughts: frozenset[int] = frozenset()  # the replies, counted from 0, that go without
 
@@ -129,7 +133,7 @@ class Spelling(NamedTuple):
             block = f"<think>\n{thought}\n</think>"
             block = block.replace("think>", HIDDEN) if is_last else block
             reply["content"] = _joined(block, "\n\n", reply["content"])
-        elif self.thoughts == "keys":
+        elif self.thoughts in ("keys", "blocks"):
             reply.update(dict.fromkeys(THOUGHT_KEYS, thought))
         else:
             pieces = _own_parts(reply, thought)
@@ -170,7 +174,16 @@ class Spelling(NamedTuple):
         has_images = isinstance(content, list) and any(part["type"] == "image" for part in content)
         if has_images and self.image_text:
             content = "".join(part.get("text", f"{self.image_text}\n") for part in content)
-        turn["content"] = content if self.strings else _parts(content)
+        nulls = ("as given", "always") if turn.pop(NULL_TEXT, False) else ("always",)
+        is_null = self.null_text in nulls and not content and "tool_calls" in turn
+        turn["content"] = None if is_null else content if self.strings else _parts(content)
+
+
+def _in_blocks(reply: Message) -> Message:
+    """Write a reply as Apertus reads it. Its markers must be in place by now."""
+    texts = {"thoughts": reply.get("reasoning_content"), "response": reply["content"]}
+    blocks = [{"type": kind, "text": text} for kind, text in texts.items() if text]
+    return reply | {"content": {"blocks": blocks or [{"type": "response", "text": ""}]}}
 
 
 def _own_parts(turn: Message, thought: str | None = None) -> list[list[str]]:
@@ -214,18 +227,19 @@ class Dialect:
         self._today = str(variables.get("today", sandbox.TODAY))
         self._context = {"documents": None, "add_generation_prompt": False} | variables
         sandbox.compiled(source, self._today)
-        # A template named tool_use only ever runs with tools, and may fail without them.
-        tool = {"type": "function", "function": _SCHEMA | {"name": "look"}}
-        self._tools = Extras([tool]) if needs_tools else NO_EXTRAS
-
         self._words = frozenset(re.findall(r"""['"](\w+)['"]""", source))  # that it quotes
         self.spelling = Spelling(own_roles=self._words)
+        # A template for tool use may fail without tools.
+        tools, self._tools = Extras([wrapped(_SCHEMA | {"name": "look"})]), NO_EXTRAS
+        if needs_tools or (not self.probe([USER, REPLY]) and self.probe([USER, REPLY], tools)):
+            self._tools = tools
         self._choose(strings="zqreply" in self.probe([USER, REPLY]))
         self._choose(image_text=None if self._shows_images() else image_text)
         shown = self.probe([SYSTEM, USER, REPLY]) + self.probe([SYSTEM, USER])
         self._choose(system_turns="zqsystem" in shown)
         self._choose_tools()
         self._choose_calls()
+        self._choose_null_text()
         self._choose(tool_turns="zqresult" in self.probe([USER, CALLER, RESULT, REPLY]))
         self._choose_roles()
         self.thinks_in_text = False  # it has no form of its own for reasoning, and allows <think>
@@ -236,6 +250,8 @@ class Dialect:
         template = sandbox.compiled(self.source, self._today)
         environment = template.environment
         context = {**environment.globals, **self._context, **variables}
+        if self.spelling.thoughts == "blocks":
+            turns = [_in_blocks(turn) if turn["role"] == "assistant" else turn for turn in turns]
         context["messages"], context["tools"] = turns, extras.tools
         if extras.documents:
             context["documents"] = extras.documents
@@ -316,6 +332,18 @@ class Dialect:
             if any("zqtool" in self.probe(turns, Extras([_SCHEMA])) for turns in conversations):
                 return
 
+    def _choose_null_text(self) -> None:
+        """Use null only where it changes a call, is not printed, and the turn still has its end."""
+        usual, usual_text = self.spelling, self.probe([USER, CALLER])
+        self._choose(null_text="always", calls="objects")
+        self._choose_calls()
+        text, end = self.probe([USER, CALLER]), self.probe([USER, REPLY]).partition("zqreply")[2]
+        is_sound = self.spelling.calls != "text" and "None" not in text and text.endswith(end)
+        if text == usual_text or not is_sound:
+            self.spelling = usual
+        elif usual.calls != "text":
+            self.spelling = usual._replace(null_text="as given")
+
     def _choose_calls(self) -> None:
         arguments = _FUNCTION["arguments"]
         as_objects = self.probe([USER, CALLER]).replace(repr(arguments), to_json(arguments))
@@ -341,9 +369,9 @@ class Dialect:
 
     def _choose_thoughts(self) -> None:
         """Find the template's own form, which it may show only beside a call or in one mode."""
-        may_read_keys = re.search(r"""[.'"](reasoning|thinking|tool_plan)""", self.source)
+        may_read_keys = re.search(r"""[.'"](reasoning|thinking|thoughts|tool_plan)""", self.source)
         thinkers = THINKER, THINKER | CALLER
-        for way in ("keys", *sorted(self._words & {"thinking", "reasoning"})):
+        for way in ("keys", *sorted(self._words & {"thinking", "reasoning"}), "blocks"):
             self._choose(thoughts=way)
             if may_read_keys and any(self._switch(turn) is not None for turn in thinkers):
                 return

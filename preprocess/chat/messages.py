@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from h5store.errors import RecordError
 from h5store.preprocess.chat import turn_keys
 from h5store.preprocess.chat.turns import (
+    NULL_TEXT,
     OWN_NAMES,
     REASONING_KEYS,
     THOUGHT_KEYS,
@@ -22,7 +23,7 @@ from h5store.preprocess.chat.turns import (
     text_part,
     to_json,
 )
-from h5store.preprocess.keys import KeyRules, folded, is_empty, words
+from h5store.preprocess.keys import KeyRules, folded, is_empty, snake_case, words
 
 ROLE_KEYS = ("role", "from", "author", "speaker")
 CONTENT_KEYS = ("content", "value", "parts", "message", "text")
@@ -166,6 +167,7 @@ def _read_turn(item: Message, rules: KeyRules) -> list[Turn]:
     holds_calls = _ROLES.get(speaker) == "call"
     role = "assistant" if holds_calls else _ROLES.get(speaker, speaker)
     reader = _Reader(role, rules)
+    null = {NULL_TEXT: True} if item.get("tool_calls") and item.get("content") is None else {}
     _read_content(item, reader, holds_calls)
     if role != "assistant" and any(piece.kind in ("thought", "call") for piece in reader.pieces):
         raise malformed(f"a {speaker} turn cannot hold reasoning or tool calls")
@@ -183,7 +185,7 @@ def _read_turn(item: Message, rules: KeyRules) -> list[Turn]:
     if turns and not reader.pieces:
         return [*turns[:-1], turns[-1]._replace(rest=turns[-1].rest | rest)]
     own_name = speaker if role_key == "role" and speaker in OWN_NAMES else None
-    return [*turns, Turn(role, reader.pieces, trained, rest, own_name)]
+    return [*turns, Turn(role, reader.pieces, trained, rest | null, own_name)]
 
 
 def _read_content(turn: Message, reader: "_Reader", holds_calls: bool) -> None:
@@ -300,9 +302,7 @@ class _Reader:
         parts = content if isinstance(content, list) else []
         is_typed = bool(parts) and all(isinstance(part, dict) for part in parts)
         if is_typed and not any(map(_is_media_part, parts)):
-            is_typed = all(
-                part.get("type") in ("text", "input_text", *_IMAGE_TYPES) for part in parts
-            )
+            is_typed = all(p.get("type") in ("text", "input_text", *_IMAGE_TYPES) for p in parts)
         self.add_parts(content if is_typed or isinstance(content, str | None) else to_json(content))
 
     def add_calls(self, value: object, trained: bool | None = None) -> None:
@@ -450,7 +450,7 @@ def _type_of(part: Message) -> tuple[str, str]:
     """Return a part's type, and the key that holds its value if the type names that key."""
     if "type" in part:
         return str(part["type"]), str(part["type"])
-    spelled = {"_".join(words(str(key))): key for key in part}
+    spelled = {snake_case(key): key for key in part}
     kind = next((kind for kind in _KEYS_AS_TYPES if kind in spelled), str(next(iter(part), "text")))
     return kind, spelled.get(kind, kind)
 
@@ -486,10 +486,8 @@ def _image(part: Message) -> Message:
     data = first_given(source, "data", "bytes")  # Anthropic's and Bedrock's
     if isinstance(data, str):
         return _image_at(f"data:image;base64,{data}")
-    in_bucket = source.get("s3Location")
-    return _image_at(
-        in_bucket.get("uri") if isinstance(in_bucket, dict) else data or source.get("url")
-    )
+    bucket = source.get("s3Location")
+    return _image_at(bucket.get("uri") if isinstance(bucket, dict) else data or source.get("url"))
 
 
 def _image_at(source: object) -> Message:

@@ -125,7 +125,10 @@ class Layout:
                 return text, []
             position, number = position + len(piece), int(digits)
             label = self._labels[number]
-            # A function's name may come again in the header of its result.
+            # A function's name may come again in the header of its result, or of one with its id.
+            last = markers[-1].label if markers else label
+            if last.kind == "name" and 0 <= label.turn < last.turn:
+                seen.remove(markers.pop().number)
             if number not in seen or label.kind != "name":
                 markers.append(Marker(position, number, label))
             seen.add(number)
@@ -148,7 +151,7 @@ class Layout:
         turn, content = dict(turn), turn["content"]
         if isinstance(content, str):
             turn["content"] = self._mark_text(number, content, "text")
-        else:
+        elif content:
             turn["content"] = [self._mark_part(number, part) for part in content]
         if turn.get("reasoning_content"):
             thought = self._mark_text(number, turn["reasoning_content"], "thought")
@@ -280,8 +283,9 @@ class Edges:
         headers = headers[max(0, min(prompt.count(self.header), len(headers)) - 1) :]
         start = next((at for at in headers if at > low), None)
         if start is None:  # some templates go on with no header, as after a tool's result
-            is_prompted = after == "user" and prompt and gap.startswith(prompt.rstrip())
-            if after not in ("tool", "assistant") and not is_prompted:
+            is_prompted = prompt and gap.startswith(prompt.rstrip())
+            is_bare = after == "system" and prompt.startswith(gap)  # such as a greeting
+            if after not in ("tool", "assistant") and not is_prompted and not is_bare:
                 raise _uncertain(f"the header {self.header!r} is not before a reply")
             return max(low, len(self._common(prompt, gap)))
         # What the prompt adds to the header, such as <think>, is no target either.
@@ -304,6 +308,7 @@ class Edges:
         """Return what the generation prompt shares with every kind of reply, and the rest of it."""
         prompt, no_prompt = _gap(asked, "zquser"), _gap(dialect.probe([USER]), "zquser")
         gaps = [self._first_gap, _gap(rounds, "zqagain")]
+        gaps = [gap for gap in gaps if gap.startswith(no_prompt)] or gaps  # a note to the last user
         if prompt == no_prompt and gaps[0].strip() != no_prompt.strip():
             prompt = self._common(prompt, *gaps) if len(no_prompt) > len(gaps[0]) else gaps[0]
         others = [_gap(dialect.probe([USER, turn]), "zquser") for turn in (THINKER, CALLER)]
@@ -417,8 +422,10 @@ def _reply_end(
     if end is not None:
         return end, ""
     roles = [turn["role"] for turn in turns[run.turn + 1 : following.turn + 1]] if following else []
-    if roles[-1:] == ["assistant"] and "user" not in roles:  # the template joins the two
-        return low, ""
+    is_joined = roles[-1:] == ["assistant"] and "user" not in roles
+    if is_joined or (edges.ends_by_header and roles == ["system"] and not is_open):
+        # No end follows, only any tag that closes its text. A system's header is no target.
+        return low + len(text[low : body_range(text, low)[0]].rstrip()), ""
     suffix = ("tool_calls" in turns[run.turn] and edges.last_call_end) or edges.last_end
     if following or not suffix:
         which = "a reply" if turns[run.turn]["content"] else "a reply that has no text"

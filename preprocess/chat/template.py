@@ -17,23 +17,8 @@ from h5store.preprocess.chat import turn_keys
 from h5store.preprocess.chat.dialect import Dialect, Spelling
 from h5store.preprocess.chat.extras import NO_EXTRAS, Extras
 from h5store.preprocess.chat.sandbox import plain, variable_names
-from h5store.preprocess.chat.spans import (
-    ADVICE,
-    Edges,
-    Label,
-    Layout,
-    Span,
-    body_range,
-    target_spans,
-)
-from h5store.preprocess.chat.turns import (
-    ANNOTATIONS,
-    AS_GIVEN,
-    HAS_MASKS,
-    MASKED,
-    OWN_NAMES,
-    Message,
-)
+from h5store.preprocess.chat.spans import ADVICE, Edges, Label, Layout, body_range, target_spans
+from h5store.preprocess.chat.turns import ANNOTATIONS, MASKED, OWN_NAMES, Message
 from h5store.preprocess.keys import folded, is_empty
 
 PLAIN_TEMPLATE = (
@@ -46,7 +31,7 @@ PLAIN_TEMPLATE = (
 """A minimal template for tokenizers that have none."""
 
 _MAX_RENDERERS, _MAX_OUTLINES = 64, 2048
-_MORE_THAN_TEXT = frozenset(("tool_calls", "reasoning_content", HAS_MASKS, AS_GIVEN))
+_MORE_THAN_TEXT = (ANNOTATIONS - {MASKED}) | {"tool_calls", "reasoning_content"}
 _ROLES = frozenset(("system", "user", "assistant", "tool"))
 
 
@@ -57,6 +42,7 @@ LAST_REASONING, CALL_TEXT = "last_reasoning", "call_text"
 _KNOWN_KEYS = {"role", "content", "reasoning_content", "tool_calls", "train", *ANNOTATIONS}
 _KNOWN_KEYS |= {"name", "tool_call_id"}  # the order of the turns says the same
 _NO_THINKING = ("enable_thinking", False)  # as is so anyway, where a template lacks it
+_THINKS_AGAIN = "</think><think>\n"
 _OTHER_TEMPLATE = "Pass a --chat-template that shows it"
 
 
@@ -64,7 +50,7 @@ class Rendered(NamedTuple):
     """A conversation's text, and the ranges of characters that are targets."""
 
     text: str
-    spans: list[Span]
+    spans: list[tuple[int, int]]
 
 
 class _Skeleton(NamedTuple):
@@ -272,7 +258,13 @@ def _lossless_layout(
     spelling = dialect.spelling._replace(call_text=CALL_TEXT not in ignored)
     while True:
         layout, better = Layout(dialect, *spelling.write(messages, extras), prompt), spelling
-        for label in layout.lost:
+        # An earlier reply's <think> text has no place after a block that the template has closed.
+        misplaced = [
+            label
+            for at, _, label in (layout.markers if spelling.thoughts == "text" else ())
+            if label.turn < len(layout.turns) - 1 and layout.text.endswith(_THINKS_AGAIN, 0, at)
+        ]
+        for label in layout.lost + misplaced:
             if label.kind == "thought":
                 may_go = prompt or LAST_REASONING in ignored
                 better = _keeping_thought(dialect, layout, label.turn, spelling, better, may_go)
@@ -287,8 +279,7 @@ def _lossless_layout(
 def _keeping_thought(
     dialect: Dialect, layout: Layout, turn: int, tried: Spelling, new: Spelling, may_go: bool
 ) -> Spelling:
-    turns = layout.turns
-    replies = [number for number, one in enumerate(turns) if one["role"] == "assistant"]
+    turns, replies = layout.turns, _replies(layout.turns)
     if dialect.thinks_in_text and tried.thoughts != "text":
         return new._replace(thoughts="text")
     if may_go or turn != replies[-1] or not turns[turn].get("train", True):
@@ -321,7 +312,7 @@ def _keeping(layout: Layout, label: Label, tried: Spelling, new: Spelling) -> Sp
         return new._replace(system_turns=False)
     if "tool_calls" not in turn:
         raise _dropped(f"one of the {turn['role']}'s turns, or a part of it", _OTHER_TEMPLATE)
-    if label.kind == "text":
+    if label.kind == "text" or (tried.null_text == "always" and turn["content"]):
         raise _dropped("the text beside a tool call", _OTHER_TEMPLATE, CALL_TEXT)
     if label.kind == "arguments" or Label(label.turn, "arguments") in layout.lost:
         raise _dropped("a call", "Put each result before the next call, or pass --chat-template")

@@ -13,6 +13,7 @@ from h5store.preprocess.keys import (
     is_prose,
     mark_advice,
     names_a_mark,
+    snake_case,
     words,
 )
 
@@ -83,13 +84,13 @@ def check_unknown(keys: Message) -> None:
     for key, value in keys.items():
         if is_mark(key) or is_empty(value):
             continue
-        name = _snake_case(key)
+        name = snake_case(key)
         is_origin = isinstance(value, str) and re.search("(^|_)file(_|$)", name)
         if _MEDIA(name) and not is_origin and not isinstance(value, int | float):
             raise unsupported_media(key)
         doubts = [(key, value)] if _may_be_mark(key, value) else []
         for inner, flag in value.items() if isinstance(value, dict) else ():
-            is_bad = flag is False and _snake_case(inner).endswith(("label", *_GOOD))
+            is_bad = flag is False and snake_case(inner).endswith(("label", *_GOOD))
             is_flag = isinstance(flag, int | float | list) and not is_empty(flag)
             if is_bad or (is_flag and names_a_mark(str(inner))):
                 doubts.append((f"{key}.{inner}", flag))
@@ -100,21 +101,16 @@ def check_unknown(keys: Message) -> None:
 
 
 @lru_cache(maxsize=4096)
-def _snake_case(key: str) -> str:
-    return "_".join(words(str(key)))
-
-
-@lru_cache(maxsize=4096)
 def is_mark(key: str) -> bool:
     """Say whether a key is one whose meaning as a mark is certain."""
-    return _snake_case(key) in _MARKS
+    return snake_case(key) in _MARKS
 
 
 def is_trained(item: Message, role: str) -> bool | None:
     """Read the marks of a turn or part. None if it has none; False if any of them says no."""
     trained = None
     for key in filter(is_mark, item):
-        name, value = _snake_case(key), item[key]
+        name, value = snake_case(key), item[key]
         if is_empty(value) or (name in _WEIGHTS and role != "assistant" and value != 0):
             continue
         if not isinstance(value, int | float) or value not in (0, 1):
@@ -156,14 +152,13 @@ def may_be_content(key: str, value: object) -> bool:
     if not isinstance(value, str | list | tuple | dict) or is_empty(value):
         return False
     texts = [text for text in as_list(value) if isinstance(text, str)]
-    return any(map(is_prose, texts)) or _CONTENT(_snake_case(key)) is not None
+    return any(map(is_prose, texts)) or _CONTENT(snake_case(key)) is not None
 
 
 def unsupported_media(name: str) -> RecordError:
     advice = f"To train without it, pass --ignore-keys {name}"
-    return RecordError(
-        f"it has {name}, and a store holds only text and images. {advice}", "unsupported media"
-    )
+    message = f"it has {name}, and a store holds only text and images. {advice}"
+    return RecordError(message, "unsupported media")
 
 
 def _may_be_mark(key: str, value: object) -> bool:

@@ -20,7 +20,8 @@ Content = str | list[Message]  # of a turn: its text, or its parts
 AS_GIVEN = "\0as given"  # the turn's own "role", "parts" or "arguments", if they were rewritten
 MASKED = "\0masked"  # not the assistant's turn, and no target even with `--train-on all`
 HAS_MASKS = "\0has masks"  # some of its text is in masked stretches
-ANNOTATIONS = frozenset((AS_GIVEN, MASKED, HAS_MASKS))
+NULL_TEXT = "\0null text"  # its content was null, and not ""
+ANNOTATIONS = frozenset((AS_GIVEN, MASKED, HAS_MASKS, NULL_TEXT))
 
 # A template that knows one of these roles gets it by that name, and not as system or tool.
 OWN_NAMES = ("developer", "environment", "ipython", "observation")

@@ -81,6 +81,11 @@ def recognise(
 
     Where nothing will be trained, `judges` is False, and no unused column stops the run.
     """
+    if len(first) == 1 and _is_a_table(first[0]) and not settings.flagged_columns():
+        raise DataError(
+            f"{where} is one object that holds a whole table, as pandas writes it by default. "
+            "Write one record a line, with to_json(orient='records', lines=True)."
+        )
     records = _Evidence(first)
     flagged = _flagged(records, settings, where)
     task = _task(settings, flagged)
@@ -103,6 +108,12 @@ def recognise(
     if settings.wants_images:
         given.append("the flags for images")
     raise UsageError(f"No kind of record takes {' with '.join(given)}.")
+
+
+def _is_a_table(record: Record) -> bool:
+    """Say whether each column of a record is an object with the same row numbers."""
+    rows = {tuple(column) if isinstance(column, dict) else () for column in record.values()}
+    return len(rows) == 1 and "".join(map(str, rows.pop())).isdecimal()
 
 
 def _refuse_json_as_text(name: str, records: _Evidence, where: str) -> None:

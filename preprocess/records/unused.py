@@ -87,7 +87,7 @@ class Column(NamedTuple):
 @functools.lru_cache(maxsize=4096)
 def _words_of(name: str) -> str:
     """Return the last part of a dotted name, in snake case."""
-    return "_".join(keys.words(name.rpartition(".")[2]))
+    return keys.snake_case(name.rpartition(".")[2])
 
 
 # By values

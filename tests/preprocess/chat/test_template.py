@@ -6,7 +6,7 @@ import sys
 from importlib.resources import files
 
 import pytest
-from chat_habits import HABITS
+from chat_habits import HABITS, template
 from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
@@ -46,6 +46,11 @@ def stock(name, **options):
         "<|return|>",
     ]
     return Template(source, {"bos_token": "<s>", **EOS}, controls, **options)
+
+
+def made_of(said):
+    """Return a template that writes a reply in this way."""
+    return Template(template(said, end="<|end|>\n"), EOS, ["<|open|>", "<|end|>"])
 
 
 def of(tokenizer):
@@ -371,3 +376,75 @@ def test_calls_without_ids_get_them_where_the_template_needs_them():
     assert re.findall(r"functions.add:(\d)", text) == [*"0101"]
     with pytest.raises(RecordError, match=r"ids such as functions\.add:0"):
         habit("calls by id alone").render([user("Q"), reply("", tool_calls=[CALL | {"id": "k"}])])
+
+
+def test_reasoning_reaches_a_template_that_wants_blocks():
+    blocks = (
+        "{% for b in m.content.blocks %}"
+        "{{ '<|in|>' + b.text + '<|out|>' if b.type == 'thoughts' else b.text }}{% endfor %}"
+    )
+    said = "{% if m.content is string %}{{ m.content }}{% else %}" + blocks + "{% endif %}"
+    turns = [user("Q"), reply("A"), user("Q"), reply("B", reasoning_content="Hm")]
+    rendered = made_of(said).render(turns)
+    assert targets(rendered) == ["A<|end|>", "<|in|>Hm<|out|>B<|end|>"]
+
+
+@pytest.mark.parametrize("content", [None, ""])
+def test_null_beside_a_call_reaches_a_template_that_tells_it_from_no_text(content):
+    turns = normalize([user("Q"), reply(content, tool_calls=[CALL])])
+    call = "{% for c in m.tool_calls or [] %}{{ c.function | tojson }}{% endfor %}"
+    shown = json.dumps(CALL["function"]) + "<|end|>"
+    opens = made_of("{{ '<|text|>' + m.content if m.content is not none }}" + call)
+    assert opens.render(turns).text.endswith("\n" + "<|text|>" * (content == "") + shown + "\n")
+    prints = made_of("{{ m.content }}" + call)
+    assert targets(prints.render(turns)) == [shown]
+    needs = made_of("{% if m.content is none %}" + call + "{% else %}{{ m.content }}{% endif %}")
+    assert targets(needs.render(turns)) == [shown]
+    with pytest.raises(RecordError, match="--ignore-keys call_text"):
+        needs.render(normalize([user("Q"), reply("Wait.", tool_calls=[CALL])]))
+
+
+def test_each_round_may_use_the_same_call_id():
+    call = reply("", tool_calls=[CALL | {"id": "call_0"}])
+    result = {"role": "tool", "content": "Seven", "tool_call_id": "call_0"}
+    turns = normalize([user("Q"), call, result, call, result, reply("A")])
+    first, second, last = targets(stock("muse_glimmer").render(turns, Extras([TOOL])))
+    assert first == second and "add" in first and "Seven" not in first + last
+
+
+def test_a_reply_beside_a_system_turn_needs_no_header_or_end_where_the_template_has_none():
+    system = {"role": "system", "content": "Be brief."}
+    greeting = stock("mistral_medium_3_5").render([system, reply("Hi"), user("Q"), reply("A")])
+    assert targets(greeting) == ["Hi</s>", "A</s>"]
+    reminded = stock("glm4moe").render([user("Q"), reply("A"), system, user("Q"), reply("B")])
+    assert [text.split()[-1] for text in targets(reminded)] == ["A", "B<|user|>"]
+
+
+def test_a_template_that_fails_without_tools_takes_records_that_have_them():
+    source = "{% for tool in tools %}{{ tool | tojson }}{% endfor %}" + PLAIN_TEMPLATE
+    rendered = Template(source, EOS, []).render([user("Q"), reply("A")], Extras([TOOL]))
+    assert targets(rendered) == [" A</s>"]
+
+
+def test_earlier_reasoning_is_not_written_after_a_block_that_the_template_closed():
+    call = reply("", reasoning_content="Hm", tool_calls=[CALL])
+    result = {"role": "tool", "content": "Seven"}
+    turns = normalize([user("Q"), call, result, reply("A", reasoning_content="So")])
+    text = stock("deepseekv3_v5", variables={"thinking": True}).render(turns).text
+    assert "</think><think>" not in text and "So\n</think>" in text
+
+
+def test_a_template_may_add_a_note_to_the_last_question():
+    low = stock("nemotron_3_super", variables={"low_effort": True})
+    rendered = low.render([user("Q"), reply("A"), user("Q"), reply("B", reasoning_content="Hm")])
+    assert "effort: low" in rendered.text
+    assert targets(rendered) == ["</think>A" + END, "Hm\n</think>\nB" + END]
+
+
+def test_a_reply_that_the_template_joins_to_the_next_keeps_its_closing_tag():
+    call = reply("<think>Hm</think>", tool_calls=[CALL | {"id": "a"}])
+    result = {"role": "tool", "content": "Seven", "tool_call_id": "a"}
+    source = (files("trl") / "chat_templates" / "gemma4_v10.jinja").read_text(encoding="utf-8")
+    gemma = Template(source, EOS, ["<|turn>", "<turn|>", "<|tool_response>"])
+    trained = "".join(targets(gemma.render(normalize([user("Q"), call, result, reply("A")]))))
+    assert "<think>Hm</think>A<turn|>" in trained and "Seven" not in trained

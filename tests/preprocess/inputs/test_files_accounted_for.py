@@ -515,6 +515,12 @@ def test_a_file_saved_twice_is_refused_unless_the_two_differ(name):
     assert sorted(row["text"] for row in read("twice")) == ["one", "six", "two", "two"]
 
 
+def test_a_table_as_pandas_writes_it_by_default_is_refused_with_the_cause():
+    write("table.json", {"text": {"0": "one", "1": "two"}, "id": {"0": 7, "1": 8}})
+    with pytest.raises(DataError, match="orient='records'"):
+        build("table.json")
+
+
 def test_a_script_among_texts_is_not_trained_on():
     write("data/book.txt", "A long story about a script.")
     write("data/download.py", "import os")

@@ -22,6 +22,11 @@ from h5store.preprocess.records.record_fn import RecordFn
 from h5store.preprocess.run.executors import collect_seldom
 
 _INPUTS = "Files, folders, globs, URLs, data sets or stores."
+# Of any other flag that is given twice, the last one counts.
+_REPEATABLE = (
+    *("include", "keep_columns", "where", "decontaminate"),
+    *("ignore_keys", "key_meanings", "template_variables"),
+)
 
 
 def command(
@@ -69,7 +74,7 @@ def command(
         part=part,
         dry_run=dry_run,
         trust_remote_code=trust_remote_code,
-        **{name: value for name, value in settings.items() if value is not None},
+        **{name: _joined(name, value) for name, value in settings.items() if value is not None},
     )
     if made is not None:
         stores = made.values() if isinstance(made, dict) else [made]
@@ -88,9 +93,18 @@ def _flag(name: str, field: FieldInfo) -> inspect.Parameter:
         metavar = "|".join(choices[0])
     elif int in types:
         metavar = "N"
+    elif name in _REPEATABLE:
+        kind = list[str]
     annotation = Annotated[kind | None, typer.Option(help=field.description, metavar=metavar)]
     keyword = inspect.Parameter.KEYWORD_ONLY
     return inspect.Parameter(name, keyword, default=None, annotation=annotation)
+
+
+def _joined(name: str, value: Any) -> Any:
+    """Return all that a repeatable flag was given, as one text."""
+    if name == "where" and len(value) > 1:
+        return " and ".join(f"({condition})" for condition in value)
+    return ",".join(value) if name in _REPEATABLE else value
 
 
 def _add_settings_as_flags() -> None:

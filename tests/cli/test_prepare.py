@@ -58,3 +58,18 @@ def test_bad_input_gives_one_message_and_no_store(tmp_path, content, flags, stat
     assert said in done.stderr
     assert "Traceback" not in done.stderr and "\x1b" not in done.stderr
     assert not (tmp_path / "s" / "manifest.json").exists()
+
+
+def test_flags_that_are_given_twice_add_up(tmp_path):
+    texts = [letter * 20 for letter in "abcdef"]
+    records = [{"text": text, "n": n, "m": -n} for n, text in enumerate(texts)]
+    jsonl(tmp_path / "in.jsonl", records)
+    jsonl(tmp_path / "b.jsonl", [texts[1]])
+    jsonl(tmp_path / "c.jsonl", [texts[2]])
+    first = "in.jsonl --out all --tokenizer bytes --keep-columns n --keep-columns m"
+    second = "all --out some --decontaminate b.jsonl --decontaminate c.jsonl"
+    for flags in (first.split(), [*second.split(), "--where", "n > 0 or n < 0", "--where", "m>-5"]):
+        done = command("prepare", *flags, cwd=tmp_path)
+        assert done.returncode == 0, done.stderr
+    store = h5store.open(tmp_path / "some")
+    assert [store[row]["n"] for row in range(len(store))] == [3, 4]

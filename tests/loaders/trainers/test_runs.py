@@ -3,11 +3,14 @@
 import pytest
 import torch
 from made import store_of
-from post_training import byte_tokenizer, config_for
 from training import llama, with_lightning, with_trainer
 
 from h5store import UsageError
 from h5store.loaders import RestartableDataLoader, huggingface
+
+pytest.importorskip("trl")
+
+from post_training import byte_tokenizer, config_for
 
 pytestmark = [pytest.mark.usefixtures("quick_collections"), pytest.mark.filterwarnings("ignore")]
 

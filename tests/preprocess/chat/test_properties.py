@@ -4,7 +4,6 @@ import json
 import random
 import re
 from datetime import datetime
-from importlib.resources import files
 from pathlib import Path
 
 import pytest
@@ -14,7 +13,7 @@ from transformers.utils import chat_template_utils
 from h5store.errors import RecordError
 from h5store.preprocess.chat import Extras, Template, normalize
 
-FOLDER = Path(str(files("trl") / "chat_templates"))
+FOLDER = Path(pytest.importorskip("trl").__file__).with_name("chat_templates")
 SHIPPED = sorted(path.stem for path in FOLDER.glob("*.jinja") if "_training" not in path.stem)
 SPECIAL = {"bos_token": "<bos>", "eos_token": "<eos>"}
 # Each text is one numbered word, whose stem says who wrote it.

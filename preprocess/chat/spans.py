@@ -62,7 +62,7 @@ def body_range(text: str, start: int = 0, stop: int | None = None) -> tuple[int,
 class Layout:
     """A rendered conversation: its `text`, its `markers` in order, and the labels of those `lost`.
 
-    Empty text gets no markers, since templates test for it.
+    Empty text gets no markers, since templates test for it. A tool's gets them where it can.
     """
 
     def __init__(self, dialect: Dialect, turns: list[Message], extras: Extras, prompt: bool):
@@ -119,7 +119,7 @@ class Layout:
     def _render(self, turns: list[Message], prompt: bool) -> tuple[str, list[Marker]]:
         text = self._dialect.render(turns, self._extras, add_generation_prompt=prompt)
         pieces = text.split(self._fence)
-        markers, seen, position = [], set(), 0
+        markers, seen, position = list[Marker](), set[int](), 0
         for piece, digits in zip(pieces[::2], pieces[1::2], strict=False):
             if not digits.isdecimal():  # the template cut a marker in two
                 return text, []
@@ -180,10 +180,11 @@ class Layout:
 
     def _mark_text(self, turn: int, text: str, kind: Kind) -> str:
         text, mask_edges = split_masks(text) if HAS_MASKS in self.turns[turn] else (text, [])
-        may_think = kind == "text" and self.turns[turn]["role"] == "assistant"
+        role = self.turns[turn]["role"]
+        may_think = kind == "text" and role == "assistant"
         has_tags = may_think and ("<" in text or "[" in text or "◁" in text)
         bodies = _reply_bodies(text) if has_tags else [(*body_range(text), kind)]
-        bodies = [body for body in bodies if body[0] < body[1]]
+        bodies = [body for body in bodies if body[0] < body[1] or role == "tool"]
         pieces, done, passed = [], 0, 0
         for start, stop, body_kind in bodies:
             pieces += [text[done:start], self._marker(turn, body_kind)]
@@ -298,7 +299,7 @@ class Edges:
     def end(self, text: str, low: int, high: int, last: bool) -> int | None:
         """Return where the first, or the `last`, end of turn in text[low:high] stops."""
         find = text.rfind if last else text.find
-        for ends in (self.ends, self._call_ends):
+        for ends in (self.ends, self._call_ends) if last else (self.ends + self._call_ends,):
             places = [(at, at + len(end)) for end in ends if (at := find(end, low, high)) >= 0]
             if places:
                 return max(places)[1] if last else min(places)[1]

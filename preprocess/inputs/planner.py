@@ -8,7 +8,6 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
-from functools import partial
 from itertools import chain, islice
 from typing import Any
 
@@ -30,7 +29,7 @@ from h5store.preprocess.inputs.input import (
 )
 from h5store.preprocess.inputs.reading import Reading, read_file, records
 from h5store.preprocess.inputs.selection import ARCHIVE
-from h5store.preprocess.inputs.streams import COMPRESSED, opened, section_chunks
+from h5store.preprocess.inputs.streams import COMPRESSED, digest_of, opened, section_chunks
 
 _MAX_TASK = 512 * MB
 _MAX_READ_AHEAD = 32 * MB
@@ -63,14 +62,7 @@ class FilePiece:
         return self.file.filesystem is None
 
     def digest(self) -> str:
-        state = xxhash.xxh3_128()
-        with opened(self.file) as raw:
-            chunks: Iterator[bytes] = iter(partial(raw.read, MB), b"")
-            if self.section:
-                chunks = section_chunks(self.file, raw, self.section)
-            for chunk in chunks:
-                state.update(chunk)
-        return state.hexdigest()
+        return digest_of(self.file, self.section)
 
     def _read(self, notices: Notices) -> Reader:
         file = replace(self.file, notices=notices)

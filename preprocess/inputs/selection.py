@@ -5,7 +5,6 @@ import re
 from bisect import bisect
 from collections import defaultdict
 from fnmatch import fnmatchcase
-from hashlib import file_digest
 from typing import BinaryIO
 
 from h5store.errors import UsageError
@@ -13,7 +12,13 @@ from h5store.file_names import HELD_OUT, TRAINING, words_of
 from h5store.preprocess.inputs.formats import text
 from h5store.preprocess.inputs.formats.registry import FORMATS, PLAIN_TEXT
 from h5store.preprocess.inputs.input import Input, ReadOptions
-from h5store.preprocess.inputs.streams import COMPRESSED, decompressed, is_binary, opened, start_of
+from h5store.preprocess.inputs.streams import (
+    COMPRESSED,
+    decompressed,
+    digest_of,
+    is_binary,
+    start_of,
+)
 
 ARCHIVE = "archive"  # in place of a format: each file inside has its own
 ARCHIVE_SUFFIXES = (".zip", ".tar", ".tgz", ".tbz2", ".txz", ".tzst")
@@ -267,8 +272,7 @@ def refuse_saved_twice(files: list[Input]) -> None:
     for group in (group for (_, size), group in alike.items() if size and len(group) > 1):
         seen: dict[str, str] = {}
         for file in group:
-            with opened(file) as stream:
-                first = seen.setdefault(file_digest(stream, "sha1").hexdigest(), file.name)
+            first = seen.setdefault(digest_of(file), file.name)
             if first != file.name:
                 raise UsageError(
                     f"{first} and {file.name} have the same bytes, which would be read twice. "

@@ -15,6 +15,8 @@ from itertools import chain
 from typing import Any, BinaryIO, NamedTuple, TypeVar
 from urllib.parse import urlsplit
 
+import xxhash
+
 from h5store.errors import DataError, Error, RecordError, UsageError
 from h5store.preprocess.inputs.input import MB, FileSystem, Input, Section
 from h5store.storage import retries
@@ -131,6 +133,16 @@ def section_chunks(file: Input, raw: BinaryIO, section: Section) -> Iterator[byt
             raise DataError(f"{file.name} shrank while it was read. Run again when it is whole.")
         start += len(chunk)
         yield chunk
+
+
+def digest_of(file: Input, section: Section | None = None) -> str:
+    """Hash a file's bytes as they are stored, or those of one section."""
+    state = xxhash.xxh3_128()
+    with opened(file) as raw:
+        whole = iter(partial(raw.read, MB), b"")
+        for chunk in section_chunks(file, raw, section) if section else whole:
+            state.update(chunk)
+    return state.hexdigest()
 
 
 def _cut_short(name: str) -> DataError:

@@ -448,3 +448,20 @@ def test_a_reply_that_the_template_joins_to_the_next_keeps_its_closing_tag():
     gemma = Template(source, EOS, ["<|turn>", "<turn|>", "<|tool_response>"])
     trained = "".join(targets(gemma.render(normalize([user("Q"), call, result, reply("A")]))))
     assert "<think>Hm</think>A<turn|>" in trained and "Seven" not in trained
+
+
+def test_an_empty_result_is_no_target_where_a_call_has_an_end_of_its_own():
+    source = (files("trl") / "chat_templates" / "gptoss.jinja").read_text(encoding="utf-8")
+    harmony = Template(source, EOS, ["<|start|>", "<|end|>", "<|call|>", "<|return|>"])
+    turns = [user("Q"), reply("", tool_calls=[CALL]), {"role": "tool", "content": ""}, reply("A")]
+    call, _ = targets(harmony.render(normalize(turns), Extras([TOOL])))
+    assert call.endswith('{"a": 1}<|call|>')
+
+
+def test_an_empty_result_inside_a_reply_is_no_target():
+    source = (files("trl") / "chat_templates" / "gemma4.jinja").read_text(encoding="utf-8")
+    gemma = Template(source, EOS, ["<|turn>", "<turn|>", "<|tool_response>"])
+    result = {"role": "tool", "content": "", "tool_call_id": "a"}
+    turns = [user("Q"), reply("Done.", tool_calls=[CALL | {"id": "a"}]), result]
+    call, text = targets(gemma.render(normalize(turns)))
+    assert call.endswith("<tool_call|><|tool_response>") and text == "Done.<turn|>"

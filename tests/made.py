@@ -5,8 +5,10 @@ import json
 import subprocess
 import sys
 import warnings
+from pathlib import Path
 
 import numpy as np
+import pytest
 
 import h5store
 from h5store.core.samples import TARGET, Column, Fields, Samples, Tokens
@@ -148,3 +150,8 @@ def pretrained(name):
     from transformers import AutoTokenizer
 
     return AutoTokenizer.from_pretrained(name)
+
+
+def trl_templates():
+    """Return the folder of the chat templates that TRL ships, or skip where it is missing."""
+    return Path(pytest.importorskip("trl").__file__).with_name("chat_templates")

@@ -46,7 +46,7 @@ huggingface.check_version = skipping("RestartableTrainer needs transformers 5")
 for name in ("BertTokenizer", "GemmaTokenizer", "GPT2Tokenizer", "LlamaTokenizer"):
     setattr(type(transformers), name, skipping("transformers 4 builds tokenizers from files alone"))
 
-for name in ("CLIPImageProcessor", "Idefics3ImageProcessor"):
+for name in ("CLIPImageProcessor", "Idefics3ImageProcessor", "LlavaImageProcessor"):
     # On the class, as the module replaces itself.
     setattr(type(transformers), f"{name}Pil", getattr(transformers, name))
 
@@ -60,10 +60,6 @@ def apply_chat_template(*arguments, **options):
 
 
 transformers.PreTrainedTokenizerBase.apply_chat_template = apply_chat_template
-
-
-def pytest_ignore_collect(collection_path):
-    return True if collection_path.name == "test_oracle.py" else None  # it imports TRL
 
 
 def pytest_collection_modifyitems(items):

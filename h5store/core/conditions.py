@@ -111,7 +111,7 @@ def _is_in(values: Operand, choices: list[Any]) -> Truth:
         limits = np.iinfo(dtype)
         choices = [int(n) for n in choices if n == int(n) and limits.min <= n <= limits.max]
     with np.errstate(over="ignore"):
-        return Truth.of(np.isin(values.data, np.array(choices, dtype)), values.valid)
+        return Truth.of(np.isin(values.data, np.array(choices, dtype), kind="sort"), values.valid)
 
 
 # pyarrow compares millions of strings as UTF-8, which sorts as they do, with no Python objects.

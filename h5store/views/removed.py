@@ -116,7 +116,10 @@ def _removed_in(store: Source, removed: Collection[Removal]) -> Indices:
     documents = []
     if contents and store.layout.sequences:
         words = scan(View(store), HASHES)[:, 0]
-        documents.append(np.flatnonzero(np.isin(words, np.array([*contents], np.uint64))))
+        # numpy 2.0's other way overflows on such numbers.
+        documents.append(
+            np.flatnonzero(np.isin(words, np.array([*contents], np.uint64), kind="sort"))
+        )
     for expression, path in {expression: path for path, expression in expressions}.items():
         with suppress(UsageError):
             documents.append(matching(View(store), expression))

@@ -1,10 +1,9 @@
 """Marks on turns and parts are honoured, and keys that are not understood are accounted for."""
 
 import re
-from importlib.resources import files
 
 import pytest
-from made import store_of, targets
+from made import store_of, targets, trl_templates
 
 from h5store.errors import DataError, UsageError
 from h5store.preprocess.chat import Template, normalize, without_annotations
@@ -50,7 +49,7 @@ def advised(error):
 
 
 def stock(name, **options):
-    source = (files("trl") / "chat_templates" / f"{name}.jinja").read_text("utf-8")
+    source = (trl_templates() / f"{name}.jinja").read_text("utf-8")
     controls = re.findall(r"<\|\w+\|>", source)
     return Template(source, {"bos_token": "<s>", "eos_token": "</s>"}, controls, **options)
 

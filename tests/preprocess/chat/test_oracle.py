@@ -4,16 +4,15 @@ import json
 import re
 from collections import Counter
 from datetime import datetime
-from importlib.resources import files
-from pathlib import Path
 
 import pytest
+from made import trl_templates
 from transformers.utils import chat_template_utils
 
 from h5store.errors import RecordError
 from h5store.preprocess.chat import Extras, Template, normalize
 
-FOLDER = Path(str(files("trl") / "chat_templates"))
+FOLDER = trl_templates()
 SPECIAL = {"bos_token": "<bos>", "eos_token": "<eos>"}
 CITY = {"type": "object", "properties": {"city": {"type": "string", "description": "Where."}}}
 TOOLS = [

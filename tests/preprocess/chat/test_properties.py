@@ -4,16 +4,16 @@ import json
 import random
 import re
 from datetime import datetime
-from pathlib import Path
 
 import pytest
 from chat_habits import HABITS
+from made import trl_templates
 from transformers.utils import chat_template_utils
 
 from h5store.errors import RecordError
 from h5store.preprocess.chat import Extras, Template, normalize
 
-FOLDER = Path(pytest.importorskip("trl").__file__).with_name("chat_templates")
+FOLDER = trl_templates()
 SHIPPED = sorted(path.stem for path in FOLDER.glob("*.jinja") if "_training" not in path.stem)
 SPECIAL = {"bos_token": "<bos>", "eos_token": "<eos>"}
 # Each text is one numbered word, whose stem says who wrote it.

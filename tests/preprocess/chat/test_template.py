@@ -3,12 +3,12 @@ import pickle
 import re
 import subprocess
 import sys
-from importlib.resources import files
 
 import pytest
 from chat_habits import HABITS, template
 from hypothesis import given
 from hypothesis import strategies as st
+from made import trl_templates
 from transformers import AutoTokenizer
 
 from h5store.errors import RecordError, UsageError
@@ -35,7 +35,7 @@ def targets(rendered):
 
 
 def stock(name, **options):
-    source = (files("trl") / "chat_templates" / f"{name}.jinja").read_text(encoding="utf-8")
+    source = (trl_templates() / f"{name}.jinja").read_text(encoding="utf-8")
     controls = [
         "<|im_start|>",
         END,
@@ -444,14 +444,14 @@ def test_a_template_may_add_a_note_to_the_last_question():
 def test_a_reply_that_the_template_joins_to_the_next_keeps_its_closing_tag():
     call = reply("<think>Hm</think>", tool_calls=[CALL | {"id": "a"}])
     result = {"role": "tool", "content": "Seven", "tool_call_id": "a"}
-    source = (files("trl") / "chat_templates" / "gemma4_v10.jinja").read_text(encoding="utf-8")
+    source = (trl_templates() / "gemma4_v10.jinja").read_text(encoding="utf-8")
     gemma = Template(source, EOS, ["<|turn>", "<turn|>", "<|tool_response>"])
     trained = "".join(targets(gemma.render(normalize([user("Q"), call, result, reply("A")]))))
     assert "<think>Hm</think>A<turn|>" in trained and "Seven" not in trained
 
 
 def test_an_empty_result_is_no_target_where_a_call_has_an_end_of_its_own():
-    source = (files("trl") / "chat_templates" / "gptoss.jinja").read_text(encoding="utf-8")
+    source = (trl_templates() / "gptoss.jinja").read_text(encoding="utf-8")
     harmony = Template(source, EOS, ["<|start|>", "<|end|>", "<|call|>", "<|return|>"])
     turns = [user("Q"), reply("", tool_calls=[CALL]), {"role": "tool", "content": ""}, reply("A")]
     call, _ = targets(harmony.render(normalize(turns), Extras([TOOL])))
@@ -459,7 +459,7 @@ def test_an_empty_result_is_no_target_where_a_call_has_an_end_of_its_own():
 
 
 def test_an_empty_result_inside_a_reply_is_no_target():
-    source = (files("trl") / "chat_templates" / "gemma4.jinja").read_text(encoding="utf-8")
+    source = (trl_templates() / "gemma4.jinja").read_text(encoding="utf-8")
     gemma = Template(source, EOS, ["<|turn>", "<turn|>", "<|tool_response>"])
     result = {"role": "tool", "content": "", "tool_call_id": "a"}
     turns = [user("Q"), reply("Done.", tool_calls=[CALL | {"id": "a"}]), result]

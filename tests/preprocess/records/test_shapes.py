@@ -4,7 +4,7 @@ import json
 import datasets
 import numpy as np
 import pytest
-from made import GPT2, SMOLLM, documents, pretrained, store_of, summary, targets
+from made import GPT2, SMOLLM, documents, pretrained, store_of, summary, targets, trl_templates
 from transformers import ByT5Tokenizer
 
 import h5store
@@ -152,9 +152,7 @@ def test_a_tokenizer_without_a_template_is_an_error(tmp_path):
 
 
 def test_earlier_reasoning_that_a_template_drops_is_kept_per_turn(tmp_path):
-    from importlib.resources import files
-
-    template = str(files("trl") / "chat_templates" / "qwen3.jinja")
+    template = str(trl_templates() / "qwen3.jinja")
     chat = [
         turn
         for n in "123"

@@ -305,7 +305,8 @@ def test_a_finished_document_store_is_compared_as_rows_are(small, out):
 def test_an_overwrite_mends_a_document_store_and_turns_it_into_rows(small, out, pattern):
     prepare(small, out, **FAST | DOCUMENTS)
     whole = contents(out)
-    os.truncate(next(out.glob(pattern)), 50)
+    for file in out.glob(pattern):
+        os.truncate(file, 50)
     with pytest.raises(StoreError, match="--overwrite"):
         prepare(small, out, **FAST | DOCUMENTS)
     prepare(small, out, overwrite=True, **FAST | DOCUMENTS)

@@ -34,6 +34,7 @@ SKIPPED = {
     "test_ties_between_unigram_scores": "the expected ids are those of transformers 5",
     "test_a_unigram_tokenizer_keeps_its_scores": "the same",
     "test_the_jax_example": "JAX is not installed",
+    "test_the_reference_is_current": "this typer loses the help of arguments",
 }
 
 

@@ -92,7 +92,7 @@ class BlockReader:
     def _open(self, shards: Indices) -> bool:
         """Put the files of some shards in the kernel's table. Say whether that added any."""
         closed = shards[self._table[shards, 0] < 0]
-        if len(closed) and len(np.unique(shards)) > ShardFile.pool.budget:
+        if len(closed) and len(set(shards.tolist())) > ShardFile.pool.budget:
             return False  # the last of them would close the first
         added = False
         for shard in dict.fromkeys(closed.tolist()):

@@ -20,7 +20,7 @@ from h5store.validation import explain
 
 _DIRECTORY_BYTES = 64 << 20  # of the directories that are kept
 _CACHE_BYTES = 16 << 20  # of the pages that are kept, for each table
-_CACHED_ROWS = 1 << 15  # a larger request is a scan, and would only push the useful pages out
+_CACHED_ROWS = 1 << 15  # a larger request, like a scan, would only push the useful pages out
 _CACHED_ROW_BYTES = 32
 _EXTENTS_AT_ONCE = 512
 _GAP_BYTES = 1024  # runs that are closer than this are read as one
@@ -175,8 +175,10 @@ class JoinedTable:
 
     def take(self, rows: Indices) -> Array:
         """Return rows, which must be in range."""
+        is_scan = len(rows) > PAGE_ROWS and bool((rows[1:] > rows[:-1]).all())
+        is_cached = len(self._held) and len(rows) <= _CACHED_ROWS and not is_scan
         # Nobody waits long for the lock: a fork may have copied it while another thread held it.
-        if len(self._held) and len(rows) <= _CACHED_ROWS and self._lock.acquire(timeout=0.002):
+        if is_cached and self._lock.acquire(timeout=0.002):
             try:
                 return self._take_cached(rows)
             finally:

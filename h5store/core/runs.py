@@ -145,6 +145,12 @@ def firsts_of(lengths: Indices) -> Indices:
     return firsts
 
 
+def is_scan(numbers: Indices) -> bool:
+    """Tell a pass through a store from the scattered lookups of some batches."""
+    ascend = len(numbers) > 256 and bool((numbers[1:] >= numbers[:-1]).all())
+    return ascend or len(numbers) > 1 << 15
+
+
 def in_steps(start: int, stop: int, step: int) -> Iterator[Indices]:
     """Yield the numbers from `start` to `stop`, at most `step` at a time."""
     return (np.arange(first, min(first + step, stop)) for first in range(start, stop, step))

@@ -1,6 +1,6 @@
 """The kernel in numpy. It is the oracle of the compiled one, and says what each function does.
 
-A function that returns None has left the work to its caller, who opens files, waits for disks and
+A function that returns None has left the work to its caller, who opens files and
 reports damage. Here the reads always do.
 """
 

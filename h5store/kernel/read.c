@@ -3,6 +3,8 @@
 #define _FILE_OFFSET_BITS 64
 #include "kernel.h"
 
+#include <errno.h>
+#include <fcntl.h>
 #include <limits.h>
 #include <stdlib.h>
 #include <string.h>
@@ -121,6 +123,19 @@ static int64_t copy_run(Shards from, Fields fields, Window *window, int64_t star
     return length;
 }
 
+/* Ask the system for the blocks of a run, as far as they lie in its first shard. */
+static void ask_for(Shards from, Fields block, int64_t start, int64_t length) {
+#ifdef POSIX_FADV_WILLNEED
+    int64_t number = part_of(from.edges, from.count, start);
+    if (number < 0 || length <= 0 || length > INT32_MAX) return;
+    Shard shard = from.shards[number];
+    uint64_t token = (uint64_t)(start - from.edges[number]), width = (uint64_t)block.width;
+    uint64_t first = token / width, stop = (token + (uint64_t)length - 1) / width + 1;
+    posix_fadvise((int)shard.descriptor, (off_t)((uint64_t)shard.offset + first * (uint64_t)block.size),
+                  (off_t)((stop - first) * (uint64_t)block.size), POSIX_FADV_WILLNEED);
+#endif
+}
+
 /* Copy runs of tokens end to end, correct their lengths, and return their sum or -1. A window
  * that comes with blocks holds all of them, and no file is read. */
 int64_t read_runs(Shards from, Fields block, Window window, const int64_t *starts, Tokens out) {
@@ -136,7 +151,15 @@ int64_t read_runs(Shards from, Fields block, Window window, const int64_t *start
     for (int64_t run = 0; at >= 0 && run < out.count; run++) {
         int64_t length = out.lengths[run];
         bool fits = 0 <= length && length <= out.size - at;
+        errno = EAGAIN; /* a read of which only a part is in the page cache sets none */
         length = fits ? copy_run(from, block, &window, starts[run], length, out, at) : -1;
+        if (length < 0 && fits && from.read_flags && errno == EAGAIN) {
+            /* The disk is cold. Ask for all the rest at once, and do this run again, waiting. */
+            for (int64_t later = run; later < out.count; later++)
+                ask_for(from, block, starts[later], out.lengths[later]);
+            from.read_flags = 0, window.shard = -1, run--;
+            continue;
+        }
         out.lengths[run] = length;
         at = length < 0 ? -1 : at + length;
     }

@@ -24,8 +24,8 @@ Result = TypeVar("Result")
 
 
 class BlockReader:
-    """The kernel reads what is open and in the page cache. The rest is read here, and so is
-    whatever is compressed, remote or damaged.
+    """The kernel reads from files that are open. Whatever is compressed, remote or damaged is
+    read here.
 
     The kernel always compares checksums. So if another thread closes a descriptor during a read,
     and its number is used again, that is a miss and never wrong data.

@@ -11,7 +11,7 @@ import pydantic
 from numpy.typing import DTypeLike
 from xxhash import xxh3_64_hexdigest
 
-from h5store.core.runs import Array, Partition, Runs, firsts_of
+from h5store.core.runs import Array, Partition, Runs, firsts_of, is_scan
 from h5store.format.directory import DIRECTORY, PAGE_ROWS, Directory, Table, describe_table
 from h5store.hashing import Indices
 from h5store.shards.files import ShardFile, ShardFiles
@@ -20,7 +20,6 @@ from h5store.validation import explain
 
 _DIRECTORY_BYTES = 64 << 20  # of the directories that are kept
 _CACHE_BYTES = 16 << 20  # of the pages that are kept, for each table
-_CACHED_ROWS = 1 << 15  # a larger request, like a scan, would only push the useful pages out
 _CACHED_ROW_BYTES = 32
 _EXTENTS_AT_ONCE = 512
 _GAP_BYTES = 1024  # runs that are closer than this are read as one
@@ -174,11 +173,9 @@ class JoinedTable:
         return JoinedTable, (self._reader, self._name, self._row_type, self._shards)
 
     def take(self, rows: Indices) -> Array:
-        """Return rows, which must be in range."""
-        is_scan = len(rows) > PAGE_ROWS and bool((rows[1:] > rows[:-1]).all())
-        is_cached = len(self._held) and len(rows) <= _CACHED_ROWS and not is_scan
+        """Return rows, which must be in range. A scan would only push the useful pages out."""
         # Nobody waits long for the lock: a fork may have copied it while another thread held it.
-        if is_cached and self._lock.acquire(timeout=0.002):
+        if len(self._held) and not is_scan(rows) and self._lock.acquire(timeout=0.002):
             try:
                 return self._take_cached(rows)
             finally:

@@ -56,7 +56,7 @@ def test_rows_hold_every_token_once_whatever_the_pages(
     documents = [[token for sequence in document for token in sequence] for document in nested]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(token_store, "PAGE_DOCUMENTS", 2)
-        patch.setattr(token_store, "_FEW", 3)
+        patch.setattr(token_store, "is_scan", lambda numbers: len(numbers) > 3)
         patch.setattr(token_store, "_WHOLE_DOCUMENTS", sum(token_store._whole_sizes) + whole)
         patch.setattr(token_store, "SHARD_TOKENS", 5)
         path = megatron(tmp_path_factory.mktemp("megatron") / "a", nested, dtype)

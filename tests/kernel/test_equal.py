@@ -142,7 +142,7 @@ def test_reads_once_the_files_are_open(stores, random, number):
     assert (watched.done, watched.left) == (functions, set())
 
 
-def test_rows_that_left_the_page_cache_are_left_to_the_caller(tmp_path, monkeypatch):
+def test_rows_that_left_the_page_cache_are_waited_for(tmp_path, monkeypatch):
     store = numbers(tmp_path, 100_000)
     monkeypatch.setattr(kernel, "loops", watched := Watched())
     store[0]
@@ -150,6 +150,6 @@ def test_rows_that_left_the_page_cache_are_left_to_the_caller(tmp_path, monkeypa
         os.fsync(file.fileno())
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
     watched.left.clear()
-    assert store[90_000]["value"] == 90_000
-    if not watched.left:
-        pytest.skip("this file system keeps the file in memory")
+    rows = np.random.default_rng(0).integers(0, len(store), 200)
+    read = store.read(rows, Fields(columns=store.columns))
+    assert read.columns["value"].values.tolist() == rows.tolist() and not watched.left

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from h5store import kernel
-from h5store.core.runs import Array, Partition, Runs, firsts_of, groups
+from h5store.core.runs import Array, Partition, Runs, firsts_of, groups, is_scan
 from h5store.core.samples import LINE, START, TARGET, Column, Fields, Samples, Tokens
 from h5store.core.schema import TEXT, Json, Schema, id_dtype
 from h5store.errors import StoreError, UsageError
@@ -31,7 +31,6 @@ _VERIFY_TOKENS = 1 << 22
 PAGE_DOCUMENTS = 1024
 _CACHED_PAGES = 16_384  # of all files together: 128 MB
 _WHOLE_DOCUMENTS = 1 << 24  # of all files together: 128 MB
-_FEW = 1 << 13  # lookups at once. More are a scan, which is faster sorted by page.
 
 _whole_sizes: list[int] = []  # the documents of each index that is held whole
 
@@ -75,13 +74,13 @@ class DocumentIndex(ABC):
 
     def spans(self, documents: Indices) -> tuple[Indices, Indices]:
         """Return the first token and the length of each document."""
-        whole = self._whole(len(documents))
+        whole = self._whole(documents)
         if whole is not None:
             starts = whole[documents]
             return starts, whole[documents + 1] - starts
         pages, places = self.locate(documents)
         starts, ends = np.empty((2, len(documents)), np.int64)
-        if len(documents) <= _FEW:
+        if not is_scan(documents):  # a Python loop is then faster than sorting by page
             edges = [_page(self, page) for page in pages.tolist()]
             pairs = list(zip(edges, places.tolist(), strict=True))
             starts[:] = [some[place] for some, place in pairs]
@@ -93,7 +92,7 @@ class DocumentIndex(ABC):
         return starts, ends - starts
 
     def documents_at(self, tokens: Indices) -> Indices:
-        whole = self._whole(len(tokens))
+        whole = self._whole(tokens)
         if whole is not None:
             return whole.searchsorted(tokens, "right") - 1
         documents = []
@@ -104,7 +103,7 @@ class DocumentIndex(ABC):
 
     def starts_within(self, starts: Indices, lengths: Indices) -> tuple[Indices, Indices]:
         """Return for each document that begins in some runs of tokens: its run, and its offset."""
-        whole = self._whole(len(starts))
+        whole = self._whole(starts)
         if whole is not None:
             firsts = whole.searchsorted(starts)
             counts = whole.searchsorted(starts + lengths) - firsts
@@ -117,14 +116,14 @@ class DocumentIndex(ABC):
         owners = np.arange(len(starts)).repeat(counts)
         return owners, tokens - starts[owners]
 
-    def _whole(self, lookups: int) -> Indices | None:
+    def _whole(self, lookups: Indices) -> Indices | None:
         """Return all pages as one array, once they have been asked for as often as they are many.
 
         A few array operations then serve a batch. Until then, and for big files, pages are cheaper.
         """
-        if self.edges is not None or lookups > _FEW:
+        if self.edges is not None or is_scan(lookups):
             return self.edges
-        self._scattered += lookups
+        self._scattered += len(lookups)
         if self._scattered < self.pages:
             return None
         if self.documents + sum(_whole_sizes) > _WHOLE_DOCUMENTS:
@@ -278,12 +277,13 @@ class TokenFileStore(TokenSource):
 
     def read_runs(self, runs: Runs, downloads: bool = True) -> Tokens:
         tokens, edges, (file, dtype, offset) = None, self.index.edges, self.ids
+        merged = runs.merged()
         if edges is not None and not self.loss_mask:
             descriptor = file.open()
             source = OpenIds(descriptor.number, offset, dtype, self._id_limit, edges)
-            tokens = kernel.loops.read_ids(source, runs)
+            tokens = kernel.loops.read_ids(source, merged)
             file.expect_unchanged(descriptor)
-        ids, flags, _ = self._read_runs(runs.merged()) if tokens is None else tokens
+        ids, flags, _ = self._read_runs(merged) if tokens is None else tokens
         return Tokens(ids.astype(self._id_type, copy=False), flags, runs.lengths)
 
     def _read_runs(self, runs: Runs) -> Tokens:

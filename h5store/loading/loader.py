@@ -218,28 +218,6 @@ def check_updates(loader: ResumableLoader, updates: int, accumulation: int) -> N
             f"{updates:,}. Leave max_steps out, or lengthen a stage."
         )
     if updates > 0 and sampler.sources.limits:
-        stream, timeline, _ = sampler.snapshot()
-        end = timeline.at(_last_step(loader, updates, accumulation)).stop
-        check_limits(sampler.sources, stream, end)
-
-
-def _last_step(loader: ResumableLoader, updates: int, accumulation: int) -> int:
-    """Skips shorten an epoch, and its end closes a short accumulation window."""
-    _, timeline, start = loader.batch_sampler.snapshot()
-    epoch = loader.epoch
-    while True:
-        stop = timeline.first_step(epoch + 1)
-        runs = list(timeline.runs(start, stop))
-        batches = sum(map(len, runs))
-        in_epoch = math.ceil(batches / accumulation)
-        if updates <= in_epoch:
-            return _step_at(runs, min(batches, updates * accumulation) - 1)
-        updates, start, epoch = updates - in_epoch, stop, epoch + 1
-
-
-def _step_at(runs: list[range], number: int) -> int:
-    for run in runs[:-1]:
-        if number < len(run):
-            return run[number]
-        number -= len(run)
-    return runs[-1][number]
+        stream, timeline, step = sampler.snapshot()
+        last = timeline.window(updates - 1, accumulation, step)[-1][-1]
+        check_limits(sampler.sources, stream, timeline.at(last).stop)

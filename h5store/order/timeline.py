@@ -199,18 +199,20 @@ class Timeline:
         """
         if update < 0:
             raise UsageError(f"Steps count from 0, so there is no step {update}.")
-        runs = self._window(update, accumulation) if accumulation else [range(update, update + 1)]
+        runs = self.window(update, accumulation) if accumulation else [range(update, update + 1)]
         self.reachable(runs[-1][-1])
         size = sum(stop - start for start, stop in map(self.span, runs))
         if size > _TRACED:
             raise StateError(f"That step has {size:,} samples, and at most {_TRACED:,} are traced.")
         return [step for run in runs for step in run]
 
-    def _window(self, update: int, accumulation: int) -> list[range]:
-        changes = sorted({segment.step for segment in self.segments}.union(*self._skipped))
-        epoch = 0
+    def window(self, update: int, accumulation: int, start: int = 0) -> list[range]:
+        """Return the runs of steps behind an optimizer step, which is counted from step `start`."""
+        epoch = self.at(start).epoch
+        edges = {self.first_step(epoch + 1), *(segment.step for segment in self.segments)}
+        changes = sorted(edges.union(*self._skipped))
         while True:
-            first, stop = self.first_step(epoch), self.first_step(epoch + 1)
+            first, stop = max(start, self.first_step(epoch)), self.first_step(epoch + 1)
             runs = list(self.runs(first, stop))
             updates = -(-sum(map(len, runs)) // accumulation)
             if update < updates:

@@ -1,6 +1,7 @@
 """Steps, skips and optimizer steps under changing batch configs, against walking step by step."""
 
-from itertools import accumulate
+from itertools import accumulate, chain, groupby
+from operator import itemgetter
 
 from hypothesis import given
 from hypothesis import strategies as st
@@ -60,6 +61,16 @@ def test_optimizer_steps_take_the_batches_handed_out_and_close_with_the_epoch(
     whole = list(epochs.values())[:-1]
     expected = [steps[i : i + size] for steps in whole for i in range(0, len(steps), size)]
     assert [timeline.update_steps(update, size) for update in range(len(expected))] == expected
+
+
+@given(configs, changes, spans, st.integers(1, 4), st.integers(0, 40))
+def test_optimizer_steps_are_counted_from_a_cursor(first, later, skips, size, start):
+    timeline, kept = built(first, later, skips, 150)
+    ahead = [(epoch, step) for epoch, step in kept if step >= start]
+    whole = [[step for _, step in steps] for _, steps in groupby(ahead, itemgetter(0))][:-1]
+    expected = [steps[i : i + size] for steps in whole for i in range(0, len(steps), size)]
+    windows = [timeline.window(update, size, start) for update in range(len(expected))]
+    assert [list(chain(*runs)) for runs in windows] == expected
 
 
 def test_a_far_optimizer_step_is_found_without_walking_there():

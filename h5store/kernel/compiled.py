@@ -14,6 +14,7 @@ from h5store.hashing import Indices
 from h5store.kernel import portable
 from h5store.kernel.arguments import OpenIds, OpenShards, RowForm, Rows
 
+READING_THREADS = 2
 _LARGEST = (1 << 31) - 1
 _NO_EDGES = np.zeros(0, np.int32)
 _ID_TYPES = np.dtype("<u2"), np.dtype("<u4")

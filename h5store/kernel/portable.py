@@ -15,6 +15,10 @@ from h5store.format.blocks import Records
 from h5store.hashing import Indices
 from h5store.kernel.arguments import OpenIds, OpenShards, RowForm, Rows
 
+# That read local files ahead of a loader. Each of these many short calls would hand the GIL to
+# another thread, which costs more than the threads gain.
+READING_THREADS = 0
+
 
 def read_blocks(shards: OpenShards, dtype: np.dtype[np.void], blocks: Indices) -> Records | None:
     """Return checked blocks by their numbers."""

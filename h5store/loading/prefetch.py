@@ -12,6 +12,7 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
+from h5store import kernel
 from h5store.batching.request import BatchRequest, to_read
 from h5store.core.runs import Partition, firsts_of
 from h5store.errors import Error, UsageError
@@ -61,7 +62,7 @@ def read_ahead(
     first, size = next(requests, None), 1
     if first is None:
         return
-    most, depth, threads = _pace(spec, len(first))
+    most, depth, threads = _pace(spec, len(first), ahead)
 
     def read(group: list[BatchRequest]) -> tuple[list[BatchRequest], Sequence[Read | None]]:
         nonlocal size
@@ -75,20 +76,27 @@ def read_ahead(
         return group, [None] * len(group)
 
     groups = chain([[first]], iter(lambda: list(islice(requests, size)), []))
-    yield from background.map_ahead(read, groups, max(depth, ahead // most), threads)
+    yield from background.map_ahead(read, groups, depth, threads) if threads else map(read, groups)
 
 
-def _pace(spec: DatasetSpec, batch_size: int) -> tuple[int, int, int]:
-    """Return the most batches in a group, the groups in flight, and the threads that read them."""
+class _Pace(NamedTuple):
+    batches: int  # the most in a group
+    groups: int  # in flight
+    threads: int  # that read them. With none, the caller's thread does.
+
+
+def _pace(spec: DatasetSpec, batch_size: int, ahead: int) -> _Pace:
+    """`ahead` is the least number of batches in flight."""
     stores = [leaf for view in spec.sources.views.values() for leaf in view.store.leaves]
     if any(store.uncached_remote for store in stores):
         threads = min(max(_ROWS_IN_FLIGHT // batch_size, _LEAST_GROUPS), _MOST_GROUPS)
-        return 1, threads, threads
+        return _Pace(1, max(ahead, threads), threads)
     # Reads far ahead, or out of order, would push the shards in use out of a cache.
     if any(store.cache for store in stores) or not spec.joined or spec.joined.images:
         crosses = any(pipeline.rows_cross_shards for pipeline in spec.pipelines.values())
-        return 1, BATCHES_TO_HIDE_A_REQUEST if crosses else _LEAST_GROUPS, 1
-    return _GROUP_BATCHES, _LEAST_GROUPS, _LEAST_GROUPS
+        return _Pace(1, max(ahead, BATCHES_TO_HIDE_A_REQUEST if crosses else _LEAST_GROUPS), 1)
+    groups = max(ahead // _GROUP_BATCHES, _LEAST_GROUPS)
+    return _Pace(_GROUP_BATCHES, groups, kernel.loops.READING_THREADS)
 
 
 def reads_from_network(sources: Sources) -> bool:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from h5store.core.runs import Array, Mask, Partition, Runs
+from h5store.core.runs import Array, Mask, Partition, Runs, firsts_of
 from h5store.core.samples import Fields, Ids, Tokens
 from h5store.core.schema import Json
 from h5store.errors import UsageError
@@ -54,10 +54,13 @@ class _Index:
         ascending = np.sort(self.places)
         self._sizes = np.bincount(self._item_at[ascending], _covered(ascending), len(ids))
         # A table of bits, by the hashes' leading ones, turns most runs away without a search.
-        self._bits = min(len(firsts).bit_length() + 5, 30)
+        self._bits = min(len(firsts).bit_length() + 3, 30)
         table = np.zeros(1 << self._bits, bool)
-        table[self.hashes >> 64 - self._bits] = True
+        table[self._slots(self.hashes)] = True
         self._table = np.packbits(table, bitorder="little")
+        # For each byte of that table, the number of hashes that lie before it
+        in_bytes = np.bincount(self._slots(self.hashes) >> 3, minlength=len(self._table))
+        self._before = firsts_of(in_bytes).astype(np.int32)
 
     def items_in(self, store: Source, documents: Indices) -> Indices:
         """Return for each document the item that it covers best, if that is over half, or -1."""
@@ -78,17 +81,22 @@ class _Index:
     def _hits(self, tokens: Tokens) -> Indices:
         """Return a number for each shared run: that of its hash, times documents, plus its own."""
         hashes, ends = _run_hashes(tokens.ids), tokens.lengths.cumsum()
-        slots = (hashes >> 64 - self._bits).view(np.int64)
+        slots = self._slots(hashes)
         is_set = self._table.take(slots >> 3) >> (slots.astype(np.uint8) & 7) & 1
         starts = np.flatnonzero(is_set.view(bool))
         owners = np.arange(len(ends)).repeat(np.diff(starts.searchsorted(ends), prepend=0))
-        hashes = hashes[starts]
-        inside = np.flatnonzero(starts + RUN <= ends[owners])
-        inside = inside[np.argsort(hashes[inside])]  # a search in order is several times faster
-        numbers = self.hashes.searchsorted(hashes[inside])
-        found = self.hashes.take(numbers, mode="clip") == hashes[inside]
-        hits: Indices = numbers[found] * len(ends) + owners[inside[found]]
+        hashes, numbers = hashes[starts], self._before[slots[starts] >> 3].astype(np.int64)
+        short = np.flatnonzero(self.hashes[numbers] < hashes)
+        while len(short):  # few hashes share a byte, so stepping on beats a search
+            numbers[short] += 1
+            short = short[numbers[short] < len(self.hashes)]
+            short = short[self.hashes[numbers[short]] < hashes[short]]
+        found = (self.hashes.take(numbers, mode="clip") == hashes) & (starts + RUN <= ends[owners])
+        hits: Indices = numbers[found] * len(ends) + owners[found]
         return hits
+
+    def _slots(self, hashes: Words) -> Indices:
+        return (hashes >> 64 - self._bits).view(np.int64)
 
 
 def _begins(values: Array) -> Mask:

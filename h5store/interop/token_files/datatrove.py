@@ -20,23 +20,14 @@ def has_index(path: str) -> bool:
 
 def open_datatrove(path: str, tokenizer: NamedTokenizer | None) -> TokenFileStore:
     file, index = PlainFile(path), DatatroveIndex(PlainFile(path + INDEX))
-    id_bytes = stated_id_bytes(path) or file.size // index.tokens
-    if id_bytes not in (2, 4) or file.size != id_bytes * index.tokens:
-        raise StoreError(
-            f"{file.shown} has {file.size:,} bytes, which is not the {index.tokens:,} tokens of "
-            f"{index.file.shown}. It is cut short, or they do not belong together. {REPAIR}"
-        )
+    id_bytes = stated_id_bytes(path) or (4 if file.size > 2 * index.tokens else 2)
+    ids = IdFile(file, np.dtype(f"<u{id_bytes}")).expect_tokens(index.tokens, index.file.shown)
     files, loss_mask = [file, index.file], None
     if os.path.exists(os.path.expanduser(path + LOSS_MASK)):
         loss_mask = IdFile(PlainFile(path + LOSS_MASK), np.dtype("u1"))
+        loss_mask.expect_tokens(index.tokens, index.file.shown)
         files.append(loss_mask.file)
-        if loss_mask.tokens != index.tokens:
-            raise StoreError(
-                f"{loss_mask.file.shown} has {loss_mask.tokens:,} values for {index.tokens:,} "
-                f"tokens. {REPAIR}"
-            )
     fingerprint = digest("datatrove", [one.id for one in files])
-    ids = IdFile(file, np.dtype(f"<u{id_bytes}"))
     return TokenFileStore(path, "datatrove", fingerprint, ids, index, tokenizer, loss_mask)
 
 
@@ -49,18 +40,18 @@ def stated_id_bytes(path: str) -> int | None:
 
 class DatatroveIndex(DocumentIndex):
     def __init__(self, file: PlainFile) -> None:
-        self.file, self.stamp, self.documents = file, file.stamp, file.size // 8
+        self.file, self.stamp, self.pages = file, file.stamp, self.even_pages(file.size // 8)
         if file.size % 8:
             raise StoreError(f"{file.shown} is cut short. {REPAIR}")
-        self.tokens = self._end_of(self.documents)
+        self.tokens = self._end_of(self.pages.total)
         if self.tokens <= 0:
             raise StoreError(f"{file.shown} describes no tokens.")
 
     def first_token(self, page: int) -> int:
-        return self._end_of(self.first_document(page))
+        return self._end_of(int(self.pages.edges[page]))
 
     def read_page(self, page: int) -> Indices:
-        first, stop = self.first_document(page), self.first_document(page + 1)
+        first, stop = self.pages.edges[page : page + 2].tolist()
         edges = np.append(self._end_of(first), self.file.array(8 * first, stop - first, "<i8"))
         if edges[0] < 0 or edges[-1] > self.tokens or (np.diff(edges) < 0).any():
             raise StoreError(

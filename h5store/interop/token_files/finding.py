@@ -42,18 +42,18 @@ def token_files(path: str) -> list[str]:
 
 def megatron_indexes(path: str) -> list[str]:
     """Return the indexes to read in place. A folder must not hold more or less than is meant."""
-    indexes = megatron.index_paths(path)
-    if indexes and os.path.isdir(os.path.expanduser(path)):
-        _check_folder(path, indexes)
-        prefixes = {index.removesuffix(megatron.INDEX) for index in indexes}
-        for file in token_files(path):
-            if file.endswith(megatron.IDS) and file.removesuffix(megatron.IDS) not in prefixes:
-                raise StoreError(
-                    f"{file} has no {megatron.INDEX} beside it, so it would be left out. Copy its "
-                    "index too, or name the files that you mean in a list."
-                )
-        return [index for index in indexes if not megatron.is_empty(index)] or indexes
-    return indexes
+    files = token_files(path) if os.path.isdir(os.path.expanduser(path)) else []
+    indexes = [file for file in files if file.endswith(megatron.INDEX)]
+    if not indexes:
+        return megatron.index_paths(path)
+    _check_folder(path, indexes)
+    for file in files:
+        if file.endswith(megatron.IDS) and not megatron.index_paths(file):
+            raise StoreError(
+                f"{file} has no {megatron.INDEX} beside it, so it would be left out. Copy its "
+                "index too, or name the files that you mean in a list."
+            )
+    return [index for index in indexes if not megatron.is_empty(index)] or indexes
 
 
 def open_token_files(

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 from numpy.lib import format as npy
 
-from h5store.core.runs import Mask
+from h5store.core.runs import Mask, Partition
 from h5store.errors import StoreError, UsageError
 from h5store.hashing import Indices, digest
 from h5store.interop.plain_file import PlainFile
@@ -30,7 +30,6 @@ _LLMC_DTYPES = {(20240520, 1): "<u2", (20240801, 7): "<u4"}
 _NPY_HEADER_BYTES = 16 << 10
 _SCAN_TOKENS, _PROBE_TOKENS = 1 << 19, 4096
 _LARGEST_VOCABULARY = 1 << 22
-_BYTE = np.dtype("u1")
 
 
 def open_flat(
@@ -42,7 +41,7 @@ def open_flat(
     """Open a file of ids, with the loss mask that OLMo or datatrove wrote beside it."""
     file = PlainFile(path)
     llmc = _llmc_header(file)
-    ids = _ids_in(file, llmc or _npy_header(file), dtype)
+    ids = llmc or _npy_header(file) or _bare_ids(file, dtype)
     if eos_id is None and tokenizer:
         eos_id = _llmc_delimiter(tokenizer) if llmc else tokenizer.info.eos_id
     loss_mask = _loss_mask(path, ids)
@@ -61,7 +60,7 @@ def open_flat(
     details = [loss_mask.file.id] if loss_mask else []
     if llmc:
         details.append("delimiter first")
-    fingerprint = digest("flat", file.id, ids.dtype.str, eos_id, index.documents, *details)
+    fingerprint = digest("flat", file.id, ids.dtype.str, eos_id, index.pages.total, *details)
     return TokenFileStore(path, "flat", fingerprint, ids, index, tokenizer, loss_mask)
 
 
@@ -76,7 +75,7 @@ def _loss_mask(path: str, ids: IdFile) -> IdFile | None:
     if not mask_path or not os.path.exists(os.path.expanduser(mask_path)):
         return None
     file = PlainFile(mask_path)
-    mask = _ids_in(file, _npy_header(file, kinds="biu") or (IdFile(file, _BYTE), file.size), None)
+    mask = _npy_header(file, kinds="biu") or IdFile(file, np.dtype("u1"))
     if mask.tokens != ids.tokens:
         raise StoreError(
             f"{file.shown} has {mask.tokens:,} values, and {ids.file.shown} has {ids.tokens:,} ids "
@@ -85,18 +84,7 @@ def _loss_mask(path: str, ids: IdFile) -> IdFile | None:
     return mask
 
 
-def _ids_in(
-    file: PlainFile, header: tuple[IdFile, int] | None, dtype: np.dtype[np.integer] | None
-) -> IdFile:
-    """`header` is what the file says of itself: where its ids lie, and how many they are."""
-    if header:
-        ids, tokens = header
-        if file.size != ids.offset + tokens * ids.dtype.itemsize:
-            raise StoreError(
-                f"{file.shown} has {file.size:,} bytes, which is not the {tokens:,} tokens that "
-                f"its header counts. {REPAIR}"
-            )
-        return ids
+def _bare_ids(file: PlainFile, dtype: np.dtype[np.integer] | None) -> IdFile:
     if dtype is None:
         raise UsageError(
             f"{file.shown} has no header or index that gives the type of its ids. Pass --dtype: "
@@ -114,7 +102,7 @@ def _ids_in(
 
 def _check_width(ids: IdFile) -> None:
     """Read too narrow, every second id is a high half and nearly 0. Too wide, ids are huge."""
-    first = ids.file.array(0, min(ids.tokens, _PROBE_TOKENS), ids.dtype)
+    first = ids.span(0, _PROBE_TOKENS)
     if len(first) >= 8 and first[1::2].max() < 8 < first[::2].max():
         raise UsageError(
             f"Every second id at the start of {ids.file.shown} is nearly 0, so its ids are wider "
@@ -127,7 +115,7 @@ def _check_width(ids: IdFile) -> None:
         )
 
 
-def _npy_header(file: PlainFile, kinds: str = "iu") -> tuple[IdFile, int] | None:
+def _npy_header(file: PlainFile, kinds: str = "iu") -> IdFile | None:
     header = io.BytesIO(file.head(_NPY_HEADER_BYTES))
     if not header.getvalue().startswith(npy.MAGIC_PREFIX):
         return None
@@ -142,10 +130,10 @@ def _npy_header(file: PlainFile, kinds: str = "iu") -> tuple[IdFile, int] | None
             f"{file.shown} holds {dtype.name} in the shape {shape}. Only one flat run of token ids "
             "can be imported."
         )
-    return IdFile(file, dtype, header.tell()), shape[0]
+    return IdFile(file, dtype, header.tell()).expect_tokens(shape[0], "its header")
 
 
-def _llmc_header(file: PlainFile) -> tuple[IdFile, int] | None:
+def _llmc_header(file: PlainFile) -> IdFile | None:
     if file.size < 12:
         return None
     magic, version, tokens = struct.unpack("<3I", file.head(12))
@@ -153,7 +141,8 @@ def _llmc_header(file: PlainFile) -> tuple[IdFile, int] | None:
         return None
     if (magic, version) not in _LLMC_DTYPES:
         raise StoreError(f"{file.shown} has an llm.c header of the unknown version {version}.")
-    return IdFile(file, np.dtype(_LLMC_DTYPES[magic, version]), _LLMC_HEADER_BYTES), tokens
+    ids = IdFile(file, np.dtype(_LLMC_DTYPES[magic, version]), _LLMC_HEADER_BYTES)
+    return ids.expect_tokens(tokens, "its header")
 
 
 class EosIndex(DocumentIndex):
@@ -175,36 +164,23 @@ class EosIndex(DocumentIndex):
             blocks = list(threads.map(self._count, range(0, self.tokens, _SCAN_TOKENS)))
         counts = [count for count, _ in blocks if count]
         ends = [0, *(end for count, end in blocks if count)]
-        self.has_eos = bool(counts) or eos_id in ids.file.array(ids.offset, 1, ids.dtype)
+        self.has_eos = bool(counts) or eos_id in ids.span(0, 1)
         self.ends_with_eos = ends[-1] == self.tokens
         if not self.ends_with_eos:  # the rest is a document too
             counts.append(1)
             ends.append(self.tokens)
-        self._first_documents = np.cumsum([0, *counts])
-        self._first_tokens = np.array(ends)
-        self.documents = int(self._first_documents[-1])
-
-    @property
-    def pages(self) -> int:
-        return len(self._first_tokens) - 1
-
-    def first_document(self, page: int) -> int:
-        return int(self._first_documents[page])
-
-    def locate(self, documents: Indices) -> tuple[Indices, Indices]:
-        pages = np.searchsorted(self._first_documents, documents, "right") - 1
-        return pages, documents - self._first_documents[pages]
+        self.pages, self._first_tokens = Partition.of(counts), np.array(ends)
 
     def first_token(self, page: int) -> int:
         return int(self._first_tokens[page])
 
     def read_page(self, page: int) -> Indices:
         start, stop = self.first_token(page), self.first_token(page + 1)
-        if page == self.pages - 1 and not self.ends_with_eos:
+        if page == len(self.pages) - 1 and not self.ends_with_eos:
             return np.array([start, stop])
         block = (stop - 1) // _SCAN_TOKENS * _SCAN_TOKENS
         ends = block + 1 + np.flatnonzero(self._is_last(block))
-        count = self.first_document(page + 1) - self.first_document(page)
+        count = self.pages.edges[page + 1] - self.pages.edges[page]
         if len(ends) != count or ends[-1] != stop:
             raise StoreError(f"{self._ids.file.shown} has changed since it was opened.")
         return np.append(start, ends)
@@ -216,7 +192,5 @@ class EosIndex(DocumentIndex):
 
     def _is_last(self, block: int) -> Mask:
         """Say for each token of a block whether a document ends with it."""
-        start = block + self._shift
-        ids = self._ids.read(np.array([start]), np.array([min(_SCAN_TOKENS, self.tokens - start)]))
-        is_last: Mask = ids == self.eos_id
+        is_last: Mask = self._ids.span(block + self._shift, _SCAN_TOKENS) == self.eos_id
         return is_last

@@ -9,7 +9,6 @@ from h5store.errors import StoreError
 from h5store.hashing import Indices, digest
 from h5store.interop.plain_file import PlainFile
 from h5store.interop.token_files.store import REPAIR, DocumentIndex, IdFile, TokenFileStore
-from h5store.storage.folder import Folder
 from h5store.tokenizer import NamedTokenizer
 
 INDEX, IDS = ".idx", ".bin"
@@ -20,12 +19,7 @@ DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}  # 6 and 7 a
 
 
 def index_paths(path: str) -> list[str]:
-    """Return the indexes that a path names: as either file, their shared prefix, or a folder."""
-    if os.path.isdir(os.path.expanduser(path)):
-        sizes = Folder(path).sizes()
-        names = sorted(name for name in sizes if name.endswith(INDEX) and sizes[name] >= 0)
-        if names:
-            return [os.path.join(path, name) for name in names]
+    """Return the index, if a path names one: as either file, or as their shared prefix."""
     candidates = path.removesuffix(INDEX) + INDEX, path.removesuffix(IDS) + INDEX
     return [index for index in candidates if os.path.isfile(os.path.expanduser(index))][:1]
 
@@ -39,12 +33,7 @@ def is_empty(index_path: str) -> bool:
 def open_megatron(index_path: str, tokenizer: NamedTokenizer | None) -> TokenFileStore:
     index = MegatronIndex(PlainFile(index_path))
     ids = IdFile(PlainFile(index_path.removesuffix(INDEX) + IDS), index.dtype)
-    expected = index.tokens * index.dtype.itemsize
-    if ids.file.size != expected:
-        raise StoreError(
-            f"{ids.file.shown} has {ids.file.size:,} bytes, and {index.file.shown} describes "
-            f"{expected:,}. It is cut short, or they do not belong together. {REPAIR}"
-        )
+    ids.expect_tokens(index.tokens, index.file.shown)
     fingerprint = digest("megatron", index.file.id, ids.file.id)
     return TokenFileStore(index_path, "megatron", fingerprint, ids, index, tokenizer)
 
@@ -70,8 +59,8 @@ class MegatronIndex(DocumentIndex):
             raise StoreError(f"{file.shown} holds no tokens.")
         # A writer that never ends a document leaves only the first index.
         self._grouped = indices > 1
-        self.documents = indices - 1 if self._grouped else self._sequences
-        first, last = (self._first_sequences(document, 1)[0] for document in (0, self.documents))
+        self.pages = self.even_pages(indices - 1 if self._grouped else self._sequences)
+        first, last = (self._first_sequences(document, 1)[0] for document in (0, self.pages.total))
         if first != 0 or last != self._sequences:
             raise self._damaged(
                 f"its documents hold sequences {first:,} to {last:,} of {self._sequences:,}"
@@ -80,11 +69,11 @@ class MegatronIndex(DocumentIndex):
         self.read_page(0)
 
     def first_token(self, page: int) -> int:
-        sequence = int(self._first_sequences(self.first_document(page), 1)[0])
+        sequence = int(self._first_sequences(int(self.pages.edges[page]), 1)[0])
         return int(self._sequence_edges(sequence, sequence)[0])
 
     def read_page(self, page: int) -> Indices:
-        first, stop = self.first_document(page), self.first_document(page + 1)
+        first, stop = self.pages.edges[page : page + 2].tolist()
         sequences = self._first_sequences(first, stop - first + 1)
         if (np.diff(sequences) < 0).any():
             raise self._damaged(f"documents {first + 1:,} to {stop:,} are out of order")

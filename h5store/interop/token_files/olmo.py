@@ -58,8 +58,7 @@ def padded_rows(ids: IdFile, loss_mask: IdFile, eos_id: int | None) -> ListedInd
     Padding is a masked id that repeats after an EOS. It ends where a row does, so the rows' length
     divides all such places. Cut at the EOS, an example would start with another's padding.
     """
-    start, count = np.array([0]), np.array([min(ids.tokens, _PROBE_TOKENS)])
-    head, masked = ids.read(start, count), loss_mask.read(start, count) == 0
+    head, masked = ids.span(0, _PROBE_TOKENS), loss_mask.span(0, _PROBE_TOKENS) == 0
     repeats = masked[1:] & masked[:-1] & (head[1:] == head[:-1])
     firsts = np.flatnonzero((head[:-2] == eos_id) & ~masked[:-2] & repeats[1:]) + 1
     changes = np.flatnonzero(np.diff(head)) + 1

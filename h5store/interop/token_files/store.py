@@ -4,14 +4,14 @@ import weakref
 from abc import ABC, abstractmethod
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
 
 from h5store import kernel
-from h5store.core.runs import Array, Partition, Runs, firsts_of, groups, is_scan
+from h5store.core.runs import Array, Partition, Runs, firsts_of, is_scan
 from h5store.core.samples import LINE, START, TARGET, Column, Fields, Samples, Tokens
 from h5store.core.schema import TEXT, Json, Schema, id_dtype
 from h5store.errors import StoreError, UsageError
@@ -36,12 +36,9 @@ _whole_sizes: list[int] = []  # the documents of each index that is held whole
 
 
 class DocumentIndex(ABC):
-    """Where the documents of a token file start. It is read a page at a time, as it is needed.
+    """Where the documents of a token file start. It is read a page at a time, as it is needed."""
 
-    Pages have `PAGE_DOCUMENTS` documents each, unless a subclass cuts them otherwise.
-    """
-
-    documents: int
+    pages: Partition  # its documents by page
     tokens: int
     stamp: object = None  # changes with it, unless it follows from the ids
     _scattered = 0  # how many documents or rows were looked up one by one
@@ -50,16 +47,9 @@ class DocumentIndex(ABC):
     def __getstate__(self) -> dict[str, object]:
         return self.__dict__ | {"_scattered": 0, "edges": None}
 
-    @property
-    def pages(self) -> int:
-        return -(-self.documents // PAGE_DOCUMENTS)
-
-    def first_document(self, page: int) -> int:
-        return min(page * PAGE_DOCUMENTS, self.documents)
-
-    def locate(self, documents: Indices) -> tuple[Indices, Indices]:
-        """Return the page of each document, and its place there."""
-        return np.divmod(documents, PAGE_DOCUMENTS)
+    @staticmethod
+    def even_pages(documents: int) -> Partition:
+        return Partition(np.append(np.arange(0, documents, PAGE_DOCUMENTS), documents))
 
     @abstractmethod
     def first_token(self, page: int) -> int: ...
@@ -69,27 +59,27 @@ class DocumentIndex(ABC):
         """Return the first token of each document and then the end of the last, checked."""
 
     def verify(self) -> None:
-        for page in range(self.pages):
+        for page in range(len(self.pages)):
             self.read_page(page)
 
-    def spans(self, documents: Indices) -> tuple[Indices, Indices]:
+    def spans(self, documents: Indices) -> Runs:
         """Return the first token and the length of each document."""
         whole = self._whole(documents)
         if whole is not None:
             starts = whole[documents]
-            return starts, whole[documents + 1] - starts
-        pages, places = self.locate(documents)
+            return Runs(starts, whole[documents + 1] - starts)
         starts, ends = np.empty((2, len(documents)), np.int64)
-        if not is_scan(documents):  # a Python loop is then faster than sorting by page
+        if is_scan(documents):
+            for page, slots, places in self.pages.split(documents):
+                some = np.asarray(_page(self, page))
+                starts[slots], ends[slots] = some[places], some[places + 1]
+        else:  # a Python loop is then faster than sorting by page
+            pages = self.pages.parts(documents)
             edges = [_page(self, page) for page in pages.tolist()]
-            pairs = list(zip(edges, places.tolist(), strict=True))
+            pairs = list(zip(edges, (documents - self.pages.edges[pages]).tolist(), strict=True))
             starts[:] = [some[place] for some, place in pairs]
             ends[:] = [some[place + 1] for some, place in pairs]
-        else:
-            for page, slots in groups(pages):
-                some = np.asarray(_page(self, page))
-                starts[slots], ends[slots] = some[places[slots]], some[places[slots] + 1]
-        return starts, ends - starts
+        return Runs(starts, ends - starts)
 
     def documents_at(self, tokens: Indices) -> Indices:
         whole = self._whole(tokens)
@@ -98,7 +88,7 @@ class DocumentIndex(ABC):
         documents = []
         for token in tokens.tolist():
             page = self._page_at(token)
-            documents.append(self.first_document(page) + bisect_right(_page(self, page), token) - 1)
+            documents.append(self.pages.edges[page] + bisect_right(_page(self, page), token) - 1)
         return np.array(documents, np.int64)
 
     def starts_within(self, starts: Indices, lengths: Indices) -> tuple[Indices, Indices]:
@@ -124,15 +114,15 @@ class DocumentIndex(ABC):
         if self.edges is not None or is_scan(lookups):
             return self.edges
         self._scattered += len(lookups)
-        if self._scattered < self.pages:
+        if self._scattered < len(self.pages):
             return None
-        if self.documents + sum(_whole_sizes) > _WHOLE_DOCUMENTS:
+        if self.pages.total + sum(_whole_sizes) > _WHOLE_DOCUMENTS:
             self._scattered = 0
             return None
-        pages = [self.read_page(page)[:-1] for page in range(self.pages)]
+        pages = [self.read_page(page)[:-1] for page in range(len(self.pages))]
         self.edges = np.concatenate([*pages, [self.tokens]])
-        _whole_sizes.append(self.documents)
-        weakref.finalize(self, _whole_sizes.remove, self.documents)
+        _whole_sizes.append(self.pages.total)
+        weakref.finalize(self, _whole_sizes.remove, self.pages.total)
         return self.edges
 
     def _starts_between(self, start: int, stop: int) -> list[int]:
@@ -147,22 +137,22 @@ class DocumentIndex(ABC):
         return starts
 
     def _page_at(self, token: int) -> int:
-        pages = range(self.pages)
-        return bisect_right(pages, token, key=lambda page: _first_token(self, page)) - 1
+        return bisect_right(range(len(self.pages)), token, key=partial(_first_token, self)) - 1
 
 
 class ListedIndex(DocumentIndex):
     """The first token of each document and then the end of the last, held in memory."""
 
     def __init__(self, edges: Indices) -> None:
-        self._edges, self.documents, self.tokens = edges, len(edges) - 1, int(edges[-1])
+        self._edges, self.tokens = edges, int(edges[-1])
+        self.pages = self.even_pages(len(edges) - 1)
         self.stamp = digest_in_parts([edges.tobytes()])
 
     def first_token(self, page: int) -> int:
-        return int(self._edges[self.first_document(page)])
+        return int(self._edges[self.pages.edges[page]])
 
     def read_page(self, page: int) -> Indices:
-        return self._edges[self.first_document(page) : self.first_document(page + 1) + 1]
+        return self._edges[self.pages.edges[page] : self.pages.edges[page + 1] + 1]
 
 
 @lru_cache(maxsize=_CACHED_PAGES)
@@ -186,10 +176,25 @@ class IdFile(NamedTuple):
     def tokens(self) -> int:
         return (self.file.size - self.offset) // self.dtype.itemsize
 
-    def read(self, starts: Indices, lengths: Indices) -> Array:
+    def read(self, runs: Runs) -> Array:
         size = self.dtype.itemsize
-        offsets, sizes = starts * size + self.offset, lengths * size
+        offsets, sizes = runs.starts * size + self.offset, runs.lengths * size
         return self.file.ranges(offsets.tolist(), sizes.tolist(), self.dtype)
+
+    def span(self, start: int, most: int) -> Array:
+        """Return up to `most` ids from `start` on."""
+        return self.read(Runs(np.array([start]), np.array([min(most, self.tokens - start)])))
+
+    def expect_tokens(self, tokens: int, counted_by: str) -> "IdFile":
+        """Return this, if the file ends with so many ids."""
+        expected = self.offset + tokens * self.dtype.itemsize
+        if self.file.size != expected:
+            raise StoreError(
+                f"{self.file.shown} has {self.file.size:,} bytes, and {counted_by} describes "
+                f"{expected:,}, for {tokens:,} tokens. It is cut short, or they do not belong "
+                f"together. {REPAIR}"
+            )
+        return self
 
 
 class TokenFileStore(TokenSource):
@@ -263,7 +268,7 @@ class TokenFileStore(TokenSource):
         return mark == LINE
 
     def read(self, indices: Indices, fields: Fields) -> Samples:
-        sequences = (self.read_runs(Runs(*self.index.spans(indices))),) if fields.tokens else ()
+        sequences = (self.read_runs(self.index.spans(indices)),) if fields.tokens else ()
         marks = {name: (indices + 1) * self.keeps(name) for name in fields.marks}
         columns = {name: Column.nulls(info, len(indices)) for name, info in fields.columns.items()}
         return Samples(sequences, marks, [], columns)
@@ -287,26 +292,21 @@ class TokenFileStore(TokenSource):
         return Tokens(ids.astype(self._id_type, copy=False), flags, runs.lengths)
 
     def _read_runs(self, runs: Runs) -> Tokens:
-        ids = self._checked_ids(*runs)
+        ids = self._checked_ids(runs)
         flags = np.full(len(ids), TARGET, np.uint8)
         if self.loss_mask:
-            flags *= self.loss_mask.read(*runs) != 0
+            flags *= self.loss_mask.read(runs) != 0
         owners, offsets = self.index.starts_within(*runs)
         flags[firsts_of(runs.lengths)[owners] + offsets] |= START
         return Tokens(ids, flags, runs.lengths)
 
-    def _are_ids(self, ids: Array) -> bool:
-        if ids.dtype.kind == "i" and ids.min(initial=0) < 0:
-            return False
-        return int(ids.max(initial=0)) < self._id_limit
-
-    def _checked_ids(self, starts: Indices, lengths: Indices) -> Array:
-        ids = self.ids.read(starts, lengths)
-        if self._are_ids(ids):
+    def _checked_ids(self, runs: Runs) -> Array:
+        ids = self.ids.read(runs)
+        has_negative = ids.dtype.kind == "i" and ids.min(initial=0) < 0
+        if not has_negative and int(ids.max(initial=0)) < self._id_limit:
             return ids
-        place = int(ids.argmin() if ids.min() < 0 else ids.argmax())
-        run = np.searchsorted(np.cumsum(lengths), place, "right")
-        token = int(starts[run] + place - lengths[:run].sum())
+        place = int(ids.argmin() if has_negative else ids.argmax())
+        token = int(runs.numbers()[place])
         [document] = self.index.documents_at(np.array([token]))
         byte = self.ids.offset + token * ids.itemsize
         problem = "is no token id"
@@ -321,14 +321,14 @@ class TokenFileStore(TokenSource):
     def _verify_ids(self) -> None:
         for start in range(0, self.index.tokens, _VERIFY_TOKENS):
             length = min(_VERIFY_TOKENS, self.index.tokens - start)
-            self._checked_ids(np.array([start]), np.array([length]))
+            self._checked_ids(Runs(np.array([start]), np.array([length])))
 
 
 def _shards(index: DocumentIndex) -> tuple[Partition, Partition]:
     """Return the documents and the tokens of each shard. All have equally many pages."""
-    count = min(index.pages, -(-index.tokens // SHARD_TOKENS))
-    pages = [index.pages * number // count for number in range(count)]
-    documents = Partition(np.array([*map(index.first_document, pages), index.documents]))
+    count = min(len(index.pages), -(-index.tokens // SHARD_TOKENS))
+    pages = [len(index.pages) * number // count for number in range(count)]
+    documents = Partition(np.append(index.pages.edges[pages], index.pages.total))
     tokens = Partition(np.array([*map(index.first_token, pages), index.tokens]))
     if tokens.sizes.min() < 0:
         index.verify()  # which says what is wrong

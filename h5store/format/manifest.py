@@ -5,9 +5,9 @@ import json
 import re
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import partial
+from functools import cached_property, partial
 from itertools import chain
-from typing import Annotated, Any, Literal, NamedTuple, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 import pydantic
 from pydantic import NonNegativeInt
@@ -89,9 +89,6 @@ class LazyLines(Sequence[T]):
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Sequence) and tuple(self) == tuple(other)
-
-    def __hash__(self) -> int:
-        return hash(self._data)
 
     def blocks(self) -> Iterator[tuple[range, bytes]]:
         """Yield the numbers of some lines at a time, and their text without line breaks."""
@@ -192,6 +189,28 @@ class Manifest(Schema, frozen=True):
                 return match[0]
         return None
 
+    def misfits(self, shard: Shard) -> Iterator[str]:
+        """Say how a shard's entry disagrees with the rest of the manifest."""
+        records = -(-shard.tokens // self.block_tokens) if self.block_tokens else shard.rows
+        ends = [span.offset + span.size for span in shard.side.values()]
+        if max(shard.offset + records * self._record_size, *ends, 0) > shard.size:
+            yield f"the data of {shard.name} would not fit in it"
+        if not shard.name.endswith(f"{shard.hash}.h5"):  # a cache knows shards by name alone
+            yield f"the name of {shard.name} does not end in its hash"
+        if self.block_tokens and DIRECTORY not in shard.side:
+            yield f"{shard.name} has no directory"
+        origins = shard.side.get("origins")
+        if origins and (origins.size % 4 or origins.size < 4 * shard.rows or not self.inputs):
+            yield f"the origins of {shard.name} do not match its rows and the inputs"
+
+    @cached_property
+    def _record_size(self) -> int:
+        """It is 0 for compressed blocks."""
+        size = self.dtype.itemsize
+        if self.block_tokens:
+            size = blocks.block_dtype(self, self.block_tokens).itemsize
+        return 0 if self.compression else size
+
 
 _INPUTS = pydantic.TypeAdapter(tuple[InputFile, ...])
 
@@ -216,19 +235,18 @@ def dump(manifest: Manifest) -> bytes:
 
 
 def load(data: bytes, path: str) -> Manifest:
-    damaged = f"{path.replace('%', '%%')} is damaged: %s. {REPAIR}"
     at = data.find(_OPENING)
     if at > 0 and len(data) - at > _LAZY_BYTES and data.endswith(_CLOSING):
         with contextlib.suppress(ValueError, RecursionError, StoreError):  # said below
-            return _load_lazily(data, at, path, damaged)
+            return _load_lazily(data, at, path)
     try:
         body = json.loads(data)
     except (ValueError, RecursionError) as error:
-        raise StoreError(damaged % error) from None
-    return _validated(body, lambda: digest(body), path, damaged)
+        raise _damaged(path, error) from None
+    return _validated(body, lambda: digest(body), path)
 
 
-def _load_lazily(data: bytes, at: int, path: str, damaged: str) -> Manifest:
+def _load_lazily(data: bytes, at: int, path: str) -> Manifest:
     span = data, at + len(_OPENING), len(data) - len(_CLOSING)
     lines = LazyLines(*span, json.loads)
     if data.count(b'"rows":', at) != len(lines):
@@ -242,23 +260,22 @@ def _load_lazily(data: bytes, at: int, path: str, damaged: str) -> Manifest:
         shards = (text for _, text in lines.blocks())
         return digest_in_parts(chain([before[:-2], b',"shards":['], shards, [b"],", after[2:]]))
 
-    head = _validated(body, checksum, path, damaged)
-    parse = partial(_shard, _ShardRules.of(head), damaged)
-    return head.model_copy(update={"shards": LazyLines(*span, parse)})
+    head = _validated(body, checksum, path)
+    return head.model_copy(update={"shards": LazyLines(*span, partial(_shard, head, path))})
 
 
-def _shard(rules: "_ShardRules", damaged: str, line: bytes) -> Shard:
+def _shard(head: Manifest, path: str, line: bytes) -> Shard:
     try:
         shard = Shard.model_validate_json(line)
     except pydantic.ValidationError as error:
-        raise StoreError(damaged % explain(error)) from None
-    problem = next(rules.misfits(shard), None)
+        raise _damaged(path, explain(error)) from None
+    problem = next(head.misfits(shard), None)
     if problem:
-        raise StoreError(damaged % problem)
+        raise _damaged(path, problem)
     return shard
 
 
-def _validated(body: object, checksum: Callable[[], str], path: str, damaged: str) -> Manifest:
+def _validated(body: object, checksum: Callable[[], str], path: str) -> Manifest:
     if not isinstance(body, dict) or body.get("format") != "h5store":
         raise StoreError(f"{path} is not an h5store manifest.")
     version, newest = body.get("version"), max(VERSIONS.values())
@@ -268,14 +285,14 @@ def _validated(body: object, checksum: Callable[[], str], path: str, damaged: st
             f"version {newest}. Upgrade h5store."
         )
     if body.pop("checksum", None) != checksum():
-        raise StoreError(damaged % "its checksum is wrong")
+        raise _damaged(path, "its checksum is wrong")
     unit = next((unit for unit, number in VERSIONS.items() if number == version), None)
     if unit is None:
-        raise StoreError(damaged % f"there is no format version {version!r:.20}")
+        raise _damaged(path, f"there is no format version {version!r:.20}")
     del body["format"], body["version"]
     unknown = _NOT_WRITTEN[unit] & body.keys()
     if unknown:
-        raise StoreError(damaged % f"unknown key {min(unknown)}")
+        raise _damaged(path, f"unknown key {min(unknown)}")
     body["unit"] = unit
     if unit == "documents":
         body["compact"] = True
@@ -288,8 +305,12 @@ def _validated(body: object, checksum: Callable[[], str], path: str, damaged: st
     except (ValueError, IndexError, OverflowError) as error:
         problem = f"its fields make no record ({error})"
     if problem:
-        raise StoreError(damaged % problem)
+        raise _damaged(path, problem)
     return manifest
+
+
+def _damaged(path: str, problem: object) -> StoreError:
+    return StoreError(f"{path} is damaged: {problem}. {REPAIR}")
 
 
 def _contradictions(manifest: Manifest) -> Iterator[str]:
@@ -311,9 +332,8 @@ def _contradictions(manifest: Manifest) -> Iterator[str]:
     names = [field.name for field in manifest.fields]
     if manifest.images and manifest.unit == "rows" and ATTACHED not in names:
         yield "it has images, and no field for them"
-    rules = _ShardRules.of(manifest)
     for shard in manifest.shards:
-        yield from rules.misfits(shard)
+        yield from manifest.misfits(shard)
 
 
 def _contradictions_of_documents(manifest: Manifest) -> Iterator[str]:
@@ -327,33 +347,3 @@ def _contradictions_of_documents(manifest: Manifest) -> Iterator[str]:
     for column in manifest.columns:
         if not (column.dtype or column.only_nulls or column.kind == "string"):
             yield f"the column {column.name!r} has no type"
-
-
-class _ShardRules(NamedTuple):
-    """What the rest of a manifest demands of each shard's entry."""
-
-    record_size: int  # 0 for compressed blocks
-    block_tokens: int  # 0 for rows
-    has_inputs: bool
-
-    @staticmethod
-    def of(manifest: Manifest) -> "_ShardRules":
-        size = manifest.dtype.itemsize
-        if manifest.compression:
-            size = 0
-        elif manifest.block_tokens:
-            size = blocks.block_dtype(manifest, manifest.block_tokens).itemsize
-        return _ShardRules(size, manifest.block_tokens, bool(manifest.inputs))
-
-    def misfits(self, shard: Shard) -> Iterator[str]:
-        records = -(-shard.tokens // self.block_tokens) if self.block_tokens else shard.rows
-        ends = [span.offset + span.size for span in shard.side.values()]
-        if max(shard.offset + records * self.record_size, *ends, 0) > shard.size:
-            yield f"the data of {shard.name} would not fit in it"
-        if not shard.name.endswith(f"{shard.hash}.h5"):  # a cache knows shards by name alone
-            yield f"the name of {shard.name} does not end in its hash"
-        if self.block_tokens and DIRECTORY not in shard.side:
-            yield f"{shard.name} has no directory"
-        origins = shard.side.get("origins")
-        if origins and (origins.size % 4 or origins.size < 4 * shard.rows or not self.has_inputs):
-            yield f"the origins of {shard.name} do not match its rows and the inputs"

@@ -3,8 +3,8 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 
 import numpy as np
 import xxhash
@@ -71,7 +71,6 @@ class DocumentWriter(ShardWriter):
         super().discard()
         self._other_bytes = 0
         self._tables: dict[str, _TableWriter] = {}
-        self._ragged: set[str] = set()  # the tables that do not have a row for each document
         self._page_tokens: list[int] = []
         self._rest = Tokens.of([], [])  # the tokens of the unfinished block
         # Each kind of content has a hash of its own, so that the calls' sizes do not matter.
@@ -133,8 +132,7 @@ class DocumentWriter(ShardWriter):
             datasets["attachments"] = self._spools.dataset("attachments")
         tables, constants = {}, {}
         for name, table in sorted(self._tables.items()):
-            if name not in self._ragged:
-                table.fill_to(self._samples)
+            table.fill_to(self._samples)
             if name.startswith(("marks.", "valid.")) and table.constant is not None:
                 constants[name] = table.constant
             elif table.rows:
@@ -184,7 +182,7 @@ class DocumentWriter(ShardWriter):
         for chunk in sealed:
             frames = blocks.compress(chunk, self._block.itemsize)
             start = self._spools.append("compressed", b"".join(frames))
-            self._append_ragged(FRAMES, _spans(start, np.array([len(f) for f in frames])))
+            self._append(FRAMES, _spans(start, np.array([len(f) for f in frames])), ragged=True)
 
     def _add_column(self, name: str, column: Column) -> None:
         if column.valid.any() and column.values.dtype == object:
@@ -199,27 +197,20 @@ class DocumentWriter(ShardWriter):
         if column.counts is None:
             self._append(table_name("values", name), column.values)
         else:
-            start = self._append_ragged(table_name("values", name), column.values)
+            start = self._append(table_name("values", name), column.values, ragged=True)
             self._append(table_name("spans", name), _spans(start, column.counts))
 
-    def _append(self, name: str, values: Array) -> None:
-        """Add to a table with a row a document. The documents that it missed get zeros."""
-        table = self._table(name)
+    def _append(self, name: str, values: Array, ragged: bool = False) -> int:
+        """Add to a table, and return the number of the first new row.
+
+        Unless it is `ragged`, it has a row a document, and the documents that it missed get zeros.
+        """
+        if name not in self._tables:
+            self._tables[name] = _TableWriter(self._spools, name, values.shape[1:], ragged)
+        table = self._tables[name]
         table.fill_to(self._samples)
         table.append(values)
-
-    def _append_ragged(self, name: str, values: Array) -> int:
-        """Add to any other table, and return the number of the first new row."""
-        self._ragged.add(name)
-        table = self._table(name)
-        table.append(values)
         return table.rows - len(values)
-
-    def _table(self, name: str) -> "_TableWriter":
-        if name not in self._tables:
-            narrow = name == FRAMES or name not in self._ragged
-            self._tables[name] = _TableWriter(self._spools, name, narrow)
-        return self._tables[name]
 
     def _hash(self, name: str, values: Array) -> None:
         self._hashes[name].update(_bytes_of(values))
@@ -245,41 +236,36 @@ def _other_bytes(documents: Samples) -> Indices:
     return sizes
 
 
-@dataclass
-class _Part:
-    dtype: np.dtype[np.generic] | None  # None for rows of zeros, which are not spooled
-    rows: int
-
-
 class _TableWriter:
     """Collects one table, whose type is settled only when the shard ends."""
 
-    def __init__(self, spools: Spools, name: str, of_documents: bool) -> None:
+    def __init__(self, spools: Spools, name: str, row_shape: tuple[int, ...], ragged: bool) -> None:
         self.rows = 0
-        self._spools, self._name, self._of_documents = spools, name, of_documents
-        self._parts: list[_Part] = []
-        self._row_shape: tuple[int, ...] = ()
+        self._spools, self._name, self._row_shape, self._ragged = spools, name, row_shape, ragged
+        self._types: dict[int, np.dtype[np.generic]] = {}  # by where each begins in the spool
         self._least, self._most = math.inf, -math.inf  # of its whole numbers
 
     def append(self, values: Array) -> None:
         if not len(values):
             return
-        self._row_shape = values.shape[1:]
         if values.dtype.kind != "f":
-            self._note(int(values.min()), int(values.max()))
-        self._spools.append(self._name, _bytes_of(values))
-        self._add_part(values.dtype, len(values))
+            self._least = min(self._least, int(values.min()))
+            self._most = max(self._most, int(values.max()))
+        offset = self._spools.append(self._name, _bytes_of(values))
+        if not self.rows or values.dtype != next(reversed(self._types.values())):
+            self._types[offset] = values.dtype
+        self.rows += len(values)
 
     def fill_to(self, rows: int) -> None:
-        """Add rows of zeros until the table has that many."""
-        if rows > self.rows:
-            self._note(0, 0)
-            self._add_part(None, rows - self.rows)
+        """Add rows of zeros until the table has that many, unless it is ragged."""
+        while self.rows < rows and not self._ragged:
+            count = min(rows - self.rows, _ZERO_BYTES // math.prod(self._row_shape) or 1)
+            self.append(np.zeros((count, *self._row_shape), bool))  # which widens no type
 
     @property
     def dtype(self) -> np.dtype[np.generic]:
         """The type that holds every value. For whole numbers, it is the narrowest."""
-        common = np.result_type(bool, *{p.dtype for p in self._parts if p.dtype is not None})
+        common = np.result_type(*set(self._types.values()))
         if common.kind in "iu" and self._least >= 0:
             common = np.min_scalar_type(int(self._most))
         elif common.kind == "i":
@@ -295,23 +281,16 @@ class _TableWriter:
         return Dataset((self.rows, *self._row_shape), self.dtype, self._content())
 
     def _content(self) -> Iterator[memoryview]:
-        dtype, width, offset = self.dtype, math.prod(self._row_shape), 0
-        for part in self._parts:
-            if part.dtype is None:
-                size = part.rows * width * dtype.itemsize
-                for start in range(0, size, _ZERO_BYTES):
-                    yield memoryview(bytes(min(_ZERO_BYTES, size - start)))
-                continue
-            stop = offset + part.rows * width * part.dtype.itemsize
-            for chunk in self._spools.replay(self._name, part.dtype.itemsize, offset, stop):
-                yield np.frombuffer(chunk, part.dtype).astype(dtype).view(np.uint8).data
-            offset = stop
+        dtype, parts = self.dtype, pairwise([*self._types, self._spools.size(self._name)])
+        for (start, stop), spooled in zip(parts, self._types.values(), strict=True):
+            for chunk in self._spools.replay(self._name, spooled.itemsize, start, stop):
+                yield np.frombuffer(chunk, spooled).astype(dtype).view(np.uint8).data
 
     def entry(self, offset: int) -> Table:
         """Return what the shard's directory says of the table."""
         dtype = self.dtype
         row_bytes = math.prod(self._row_shape) * dtype.itemsize
-        in_a_page = page_rows(self.rows, row_bytes, self._of_documents)
+        in_a_page = page_rows(self.rows, row_bytes, self._name == FRAMES or not self._ragged)
         return Table(
             offset=offset,
             dtype=dtype.name,
@@ -329,14 +308,3 @@ class _TableWriter:
             rest = data[whole:]
         if rest:
             yield rest
-
-    def _note(self, least: int, most: int) -> None:
-        self._least, self._most = min(self._least, least), max(self._most, most)
-
-    def _add_part(self, dtype: np.dtype[np.generic] | None, rows: int) -> None:
-        self.rows += rows
-        # Compared as text, because numpy takes None for float64.
-        if self._parts and str(self._parts[-1].dtype) == str(dtype):
-            self._parts[-1].rows += rows
-        else:
-            self._parts.append(_Part(dtype, rows))

@@ -20,8 +20,8 @@ from h5store.core.runs import Array
 from h5store.errors import StoreError
 from h5store.hashing import canonical
 from h5store.storage import system
-from h5store.storage.cache import parse_size
-from h5store.storage.folder import replace_file
+from h5store.storage.cache import make_room, parse_size
+from h5store.storage.folder import Folder, replace_file
 
 WORTH_KEEPING = 1 << 18  # documents or tokens. An answer about fewer is quick, and gets no file.
 _ALIGNMENT, _HASH_BYTES = 64, 16
@@ -98,7 +98,7 @@ def _read(path: str) -> list[Array]:
 
 def _write(path: str, arrays: list[Array]) -> None:
     size = sum(array.nbytes + 4 * _ALIGNMENT for array in arrays)
-    if not _make_room(os.path.dirname(path), size):
+    if not _reserve(os.path.dirname(path), size):
         return
     hasher = xxhash.xxh3_128(os.path.basename(path).encode())
     with replace_file(path) as file:
@@ -111,7 +111,7 @@ def _write(path: str, arrays: list[Array]) -> None:
         file.write(hasher.digest())
 
 
-def _make_room(folder: str, size: int) -> bool:
+def _reserve(folder: str, size: int) -> bool:
     """Delete the files that were used longest ago, and return whether `size` now fits.
 
     A hundredth of the limit is freed as well, so that a scan seldom has to list the folder.
@@ -120,12 +120,7 @@ def _make_room(folder: str, size: int) -> bool:
     if size > limit:
         return False
     if size > _room.get(folder, 0):
-        entries = [entry for entry in os.scandir(folder) if _ANSWER_OR_DRAFT.fullmatch(entry.name)]
-        excess = sum(entry.stat().st_size for entry in entries) + size + limit // 100 - limit
-        for entry in sorted(entries, key=lambda entry: entry.stat().st_mtime_ns):
-            if excess > 0:
-                os.unlink(entry.path)
-                excess -= entry.stat().st_size
+        make_room(Folder(folder), _ANSWER_OR_DRAFT, limit - size - limit // 100)
         _room[folder] = min(size + limit // 100, limit)
     _room[folder] -= size
     return True

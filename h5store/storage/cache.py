@@ -99,7 +99,7 @@ class Cache:
         draft = self.folder.path(f"{shard.name}.{secrets.token_hex(4)}.tmp")
         with contextlib.ExitStack() as stack:
             with system.lock(self.folder.path(".lock")):
-                if not self._make_room(shard.size, keep):
+                if not make_room(self.folder, _COPY_OR_DRAFT, self.size - shard.size, keep):
                     return None
                 file = stack.enter_context(temporary(draft))
                 file.truncate(shard.size)  # others now count it in full
@@ -110,32 +110,34 @@ class Cache:
                 os.replace(draft, self.folder.path(shard.name))
             return os.dup(file.fileno())
 
-    def _make_room(self, size: int, keep: Keep | None) -> bool:
-        """Delete the copies that were opened longest ago, and return whether `size` now fits.
 
-        Without `keep` a read is waiting, so pinned copies go too if nothing else is left.
-        """
-        copies = []
-        for entry in list(os.scandir(self.folder.root)):
-            if _COPY_OR_DRAFT.fullmatch(entry.name):
-                with contextlib.suppress(FileNotFoundError):
-                    copies.append((entry.stat().st_mtime_ns, entry.stat().st_size, entry.path))
-        excess = size + sum(copy_size for _, copy_size, _ in copies) - self.size
-        in_use = []
-        for _, copy_size, path in sorted(copies):
-            if excess <= 0:
-                break
-            if (keep and keep(path)) or not _delete_unless_pinned(path):
-                in_use.append((copy_size, path))
-            else:
-                excess -= copy_size
-        if keep:
-            return excess <= 0
-        for copy_size, path in in_use:
-            if excess > 0:
-                self.folder.remove(os.path.basename(path))
-                excess -= copy_size
-        return True
+def make_room(folder: Folder, names: re.Pattern[str], most: int, keep: Keep | None = None) -> bool:
+    """Delete the files of these names that were used longest ago, until `most` bytes are left.
+
+    Return whether that could be done. Without `keep` a read is waiting, so pinned copies go too if
+    nothing else is left.
+    """
+    copies = []
+    for entry in list(os.scandir(folder.root)):
+        if names.fullmatch(entry.name):
+            with contextlib.suppress(FileNotFoundError):
+                copies.append((entry.stat().st_mtime_ns, entry.stat().st_size, entry.path))
+    excess = sum(size for _, size, _ in copies) - most
+    in_use = []
+    for _, size, path in sorted(copies):
+        if excess <= 0:
+            break
+        if (keep and keep(path)) or not _delete_unless_pinned(path):
+            in_use.append((size, path))
+        else:
+            excess -= size
+    if keep:
+        return excess <= 0
+    for size, path in in_use:
+        if excess > 0:
+            folder.remove(os.path.basename(path))
+            excess -= size
+    return True
 
 
 def _download(source: Folder, shard: Shard, file: IO[bytes]) -> None:

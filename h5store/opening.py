@@ -69,19 +69,13 @@ def _detect_model_zoo(folder: Folder) -> Folder | None:
 
 
 def _open_model_zoo(folders: list[Folder], options: OpenOptions) -> list[Source]:
-    seq_len, features, cache = options.seq_len, options.features, options.cache
-    return [open_folders(folders, seq_len=seq_len, features=features, cache=cache)]
+    return [open_folders(folders, options.seq_len, options.features, options.cache)]
 
 
 def _detect_megatron(folder: Folder) -> list[str] | None:
     if type(folder) is Folder:
         return megatron_indexes(folder.shown) or None
-    if folder.shown.endswith(megatron.INDEX):
-        raise UsageError(
-            f"Megatron's files are read only from a file system. Download {folder.shown} and its "
-            ".bin, and `h5store import` them to read them from anywhere."
-        )
-    return None
+    return [folder.shown] if folder.shown.endswith(megatron.INDEX) else None
 
 
 def _open_megatron(detected: list[list[str]], options: OpenOptions) -> list[Source]:
@@ -113,8 +107,14 @@ def detect(folder: Folder) -> tuple[FileFormat, Any]:
     """Return the first format that knows a path, and what its `open` needs."""
     for file_format in FORMATS:
         detected = file_format.detect(folder)
-        if detected is not None:
-            return file_format, detected
+        if detected is None:
+            continue
+        if file_format is not NATIVE and type(folder) is not Folder:
+            raise UsageError(
+                f"{folder.shown} holds {file_format.holds}, which are read only from a file "
+                "system. Download them all, and `h5store import` them to read them from anywhere."
+            )
+        return file_format, detected
     if os.path.isfile(folder.root):
         verb = "import" if folder.root.endswith((".bin", ".npy", ".ds")) else "prepare"
         raise StoreError(f"{folder.shown} is a file. A store is a folder: make one with {verb}.")

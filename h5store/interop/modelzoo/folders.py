@@ -196,19 +196,9 @@ def holds_shards(folder: Folder) -> bool:
 
 
 def open_folders(
-    folders: list[Folder],
-    *,
-    seq_len: int | None = None,
-    features: Sequence[str] | None = None,
-    cache: Cache | None = None,
+    folders: list[Folder], seq_len: int | None, features: Sequence[str] | None, cache: Cache | None
 ) -> Source:
     """Open folders as one store, with all their shards sorted by path, as Model Zoo does."""
-    for folder in folders:
-        if type(folder) is not Folder:
-            raise UsageError(
-                f"{folder.shown} holds Model Zoo shards, which are read only from a file system. "
-                "Download them, and `h5store import` them to read them from anywhere."
-            )
     if cache:
         raise NoCacheError(
             f"{folders[0].shown} holds Model Zoo shards, which cannot be cached. "

@@ -15,7 +15,7 @@ from h5store.hashing import Indices
 from h5store.interop.token_files import megatron
 from h5store.opening import open_store
 from h5store.source import Source, Stores
-from h5store.storage.folder import WORK, Folder, Location, StorageOptions, export_folder
+from h5store.storage.folder import Folder, Location, StorageOptions, export_folder, replace_file
 
 _IDS, _INDEX = f"tokens{megatron.IDS}", f"tokens{megatron.INDEX}"
 _BLOCK_TOKENS, _BLOCK_DOCUMENTS = 1 << 21, 1 << 16
@@ -41,14 +41,11 @@ def export_tokens(
     store = open_store(path, storage_options=storage_options)
     dtype = _dtype(store, to)
     with export_folder(out, overwrite, lambda _: (_IDS, _INDEX)) as draft:
-        with draft.draft(_IDS) as file:
+        with replace_file(draft.path(_IDS)) as file:
             lengths, ending_in_eos = _write_ids(file, store, dtype, drop_loss_mask)
-            draft.publish(file, _IDS)
         if to == "megatron":
-            with draft.draft(_INDEX) as file:
+            with replace_file(draft.path(_INDEX)) as file:
                 _write_index(file, lengths, dtype)
-                draft.publish(file, _INDEX)
-        draft.remove(WORK)
     if store.columns:
         warnings.warn(f"The export has no columns: {', '.join(store.columns)}.", stacklevel=2)
     if to == "bin" and store.schema.tokenizer and ending_in_eos < len(lengths):

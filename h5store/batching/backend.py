@@ -1,6 +1,9 @@
 """The few things that batching asks of an array library. `loaders/` has the torch backend."""
 
-from collections.abc import Mapping, Sequence
+import contextlib
+import random
+import sys
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -90,3 +93,18 @@ class NumpyBackend:
 
 
 NUMPY: Backend = NumpyBackend()
+
+
+@contextlib.contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Seed Python's, numpy's and torch's generators, and give the caller its states back."""
+    with contextlib.ExitStack() as restore:
+        restore.callback(random.setstate, random.getstate())
+        restore.callback(np.random.set_state, np.random.get_state())
+        random.seed(seed)
+        np.random.seed(seed)
+        torch = sys.modules.get("torch")  # a function that uses it has imported it
+        if torch:
+            restore.callback(torch.set_rng_state, torch.get_rng_state())
+            torch.default_generator.manual_seed(seed)
+        yield

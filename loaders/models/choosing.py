@@ -11,7 +11,7 @@ from h5store.batching.pipeline import Pipeline
 from h5store.errors import UsageError
 from h5store.loaders.models import probe, vision
 from h5store.loaders.models.adapter import BOUNDARY_KEYS, CHECKS, ModelAdapter, checked_by_user
-from h5store.loaders.models.inspection import ModelInfo, inspect_model, is_a
+from h5store.loaders.models.inspection import ModelInfo, is_a
 from h5store.loaders.models.vocabulary import check_embeddings, check_pretrained_vocabulary
 from h5store.loading.spec import Batched
 
@@ -34,12 +34,13 @@ def for_model(
     checked = frozenset([checked] if isinstance(checked, str) else checked)
     if not checked <= set(CHECKS):
         raise UsageError(f"checked may name {', '.join(CHECKS)}, not {sorted(checked)}.")
-    info = inspect_model(model)
+    info = ModelInfo(model)
     spec = dataset.spec.with_pipelines(
         lambda pipeline: vision.with_checked_images(pipeline, info, "images" in checked)
     )
     sources = spec.active
-    adapter = _adapter(info, sources, checked)
+    varlen = any(source.style.varlen for source in sources)
+    adapter = _adapter(info, sources, varlen, checked)
     if spec.isolated:
         problem = _isolation_problem(adapter, info, sources)
         if problem:
@@ -74,24 +75,10 @@ def change_dataset(loader: DataLoader[object], change: Callable[[Batched], Batch
         loader.__dict__["dataset"] = changed  # DataLoader refuses a plain assignment
 
 
-def _plain_adapter(model: ModelInfo, varlen: bool) -> ModelAdapter:
-    """Return what a model needs of batches of text, whatever their store."""
-    needs_boundaries = model.uses_flash_attention or "cu_seq_lens_q" in model.parameters
-    text = model.text_config
-    by_place = getattr(text, "attn_temperature_tuning", False)  # Llama 4
-    return ModelAdapter(
-        model.name,
-        adds_boundaries=needs_boundaries,
-        adds_positions=_counts_positions_from_zero(model),
-        unwanted_keys=_unwanted_keys(model, needs_boundaries or varlen),
-        image_keys=vision.image_keys(model, has_images=False),
-        longest_packed_row=getattr(text, "floor_scale", None) if by_place else None,
-    )
-
-
 def _adapter(
-    model: ModelInfo, sources: Sequence[Pipeline], checked: frozenset[str]
+    model: ModelInfo, sources: Sequence[Pipeline], varlen: bool, checked: frozenset[str]
 ) -> ModelAdapter:
+    """Without `sources`, it is what a model needs of batches of text, whatever their store."""
     has_images = any(source.images for source in sources)
     if has_images and model.splits_batches:
         raise UsageError(
@@ -102,9 +89,15 @@ def _adapter(
     if "vocabulary" not in checked:
         check_pretrained_vocabulary(model, stores)
     causal = any(one.view.store.layout.next_token and one.style.name != "mlm" for one in sources)
-    return replace(
-        _plain_adapter(model, varlen=any(source.style.varlen for source in sources)),
+    needs_boundaries = model.uses_flash_attention or "cu_seq_lens_q" in model.parameters
+    by_place = getattr(model.text_config, "attn_temperature_tuning", False)  # Llama 4
+    return ModelAdapter(
+        model.name,
+        adds_boundaries=needs_boundaries,
+        adds_positions=_counts_positions_from_zero(model),
+        unwanted_keys=_unwanted_keys(model, needs_boundaries or varlen),
         image_keys=vision.image_keys(model, has_images),
+        longest_packed_row=getattr(model.text_config, "floor_scale", None) if by_place else None,
         checked=checked,
         id_limit=id_limit,
         may_copy=model.is_encoder_decoder and causal and "labels" not in checked,
@@ -123,11 +116,9 @@ def _unwanted_keys(model: ModelInfo, keeps_boundaries: bool) -> frozenset[str]:
 
 def _counts_positions_from_zero(model: ModelInfo) -> bool:
     """Say whether the model takes position_ids, and cannot work them out under left padding."""
-    if "position_ids" not in model.parameters:
+    if "position_ids" not in model.parameters or model.has_mrope:
         return False
     for module in model.module.modules():
-        if hasattr(type(module), "get_rope_index"):  # positions along several axes, for images
-            return False
         table = getattr(module, "position_embeddings", None)
         if is_a(table, "Embedding") and getattr(table, "padding_idx", None) is not None:
             return False  # RoBERTa counts the tokens that are not padding
@@ -156,7 +147,7 @@ def check_isolation(model: Module, *, varlen: bool = False) -> None:
     The model gets batches as `dataset.for_model(model)` makes them with this `varlen`, and returns
     logits or hidden states. Its weights, its mode and all random states stay as they were.
     """
-    info = inspect_model(model)
-    problem = probe.isolation_problem(info, _plain_adapter(info, varlen), varlen)
+    info = ModelInfo(model)
+    problem = probe.isolation_problem(info, _adapter(info, [], varlen, frozenset()), varlen)
     if problem:
         raise UsageError(problem)

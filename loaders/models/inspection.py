@@ -1,7 +1,6 @@
 """Look through a model's wrappers, without running it or talking to another rank."""
 
 import inspect
-from dataclasses import dataclass
 from typing import Any
 
 from torch.nn import DataParallel, Embedding, Module
@@ -21,18 +20,26 @@ _WRAPPERS = {
 _SHARDED_MODULES = {"FullyShardedDataParallel", "FSDPModule"}
 
 
-@dataclass(frozen=True)
 class ModelInfo:
     """What decides a model's batches."""
 
-    module: Module  # what takes the batch: the model, with PEFT's wrapper and no other
-    pretrained: Module | None  # the transformers model in it, or None
-    parameters: frozenset[str]  # those that its forward names
-    takes_any_key: bool  # its forward has **kwargs
-    compiled: bool
-    scattered: bool  # nn.DataParallel cuts every tensor along its first axis
-    splits_batches: bool  # and there are several GPUs to cut them for
-    sharded: bool  # this process does not hold all the weights
+    def __init__(self, model: object) -> None:
+        if not isinstance(model, Module):
+            raise UsageError(f"Give the model itself, a torch.nn.Module, not {model!r:.60}.")
+        # What takes the batch: the model, with PEFT's wrapper and no other
+        self.module = called = _unwrapped(model)
+        # The transformers model in it, or None
+        self.pretrained = next((m for m in called.modules() if is_a(m, "PreTrainedModel")), None)
+        if self.pretrained is not None and is_a(called, "PeftModel", "PeftMixedModel"):
+            called = self.pretrained  # PEFT takes any key, and hands it on
+        # Those that its forward names, and whether that has **kwargs
+        self.parameters, self.takes_any_key = _signature(called)
+        self.compiled = any(map(_is_compiled, model.modules()))
+        scattering = [one for one in model.modules() if isinstance(one, DataParallel)]
+        self.scattered = bool(scattering)  # nn.DataParallel cuts every tensor along its first axis
+        # And there are several GPUs to cut them for
+        self.splits_batches = any(len(one.device_ids) > 1 for one in scattering)
+        self.sharded = _is_sharded(model)  # this process does not hold all the weights
 
     @property
     def name(self) -> str:
@@ -76,6 +83,11 @@ class ModelInfo:
         return "flash" in self.attention
 
     @property
+    def has_mrope(self) -> bool:
+        """Whether it has positions along several axes, for images."""
+        return any(hasattr(type(module), "get_rope_index") for module in self.module.modules())
+
+    @property
     def embedding(self) -> Embedding | None:
         """The token embedding, or None if the model has none that can be told."""
         for module in self.module.modules():
@@ -90,28 +102,9 @@ class ModelInfo:
     def takes(self, key: str) -> bool:
         return self.takes_any_key or key in self.parameters
 
-
-def inspect_model(model: object) -> ModelInfo:
-    if not isinstance(model, Module):
-        raise UsageError(f"Give the model itself, a torch.nn.Module, not {model!r:.60}.")
-    module = _unwrapped(model)
-    pretrained = next((m for m in module.modules() if is_a(m, "PreTrainedModel")), None)
-    called = module
-    if pretrained is not None and is_a(module, "PeftModel", "PeftMixedModel"):
-        called = pretrained  # PEFT takes any key, and hands it on
-    parameters, takes_any_key = _signature(called)
-    modules = list(model.modules())
-    scattering = [one for one in modules if isinstance(one, DataParallel)]
-    return ModelInfo(
-        module,
-        pretrained,
-        parameters,
-        takes_any_key,
-        compiled=any(map(_is_compiled, modules)),
-        scattered=bool(scattering),
-        splits_batches=any(len(one.device_ids) > 1 for one in scattering),
-        sharded=_is_sharded(model),
-    )
+    def names(self, key: str) -> bool:
+        """Say whether the transformers model has such a parameter. It ignores any other key."""
+        return self.pretrained is not None and key in _signature(self.pretrained)[0]
 
 
 def is_a(value: object, *class_names: str) -> bool:

@@ -4,24 +4,23 @@ A forward pass of a sharded model waits for every rank, and leaves weights gathe
 documents stay apart does not depend on the weights, so a narrow copy runs in its place.
 """
 
-import contextlib
 import copy
 import math
-import random
 from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
 
+from h5store.batching.backend import seeded
 from h5store.batching.collate import finish
 from h5store.batching.styles import Style
 from h5store.errors import UsageError, first_line
 from h5store.loaders.backend import TORCH
 from h5store.loaders.device import to_device
 from h5store.loaders.models.adapter import ModelAdapter, if_checked
-from h5store.loaders.models.inspection import ModelInfo, inspect_model, is_a
+from h5store.loaders.models.inspection import ModelInfo, is_a
 
 Row = list[torch.Tensor]  # the ids of its documents
 
@@ -61,10 +60,6 @@ _MAMBA_HEADS = {
 }
 
 
-class _CannotCheckError(Exception):
-    """Nothing is known against the model, and nothing for it."""
-
-
 def isolation_problem(model: ModelInfo, adapter: ModelAdapter, varlen: bool) -> str:
     """Say why packed documents may affect each other and what to do, or return "" if they don't."""
     problem = _problem(model, adapter, varlen)
@@ -81,12 +76,12 @@ def isolation_problem(model: ModelInfo, adapter: ModelAdapter, varlen: bool) -> 
 def _problem(model: ModelInfo, adapter: ModelAdapter, varlen: bool) -> str:
     try:
         if not _can_be_called(model):
-            raise _CannotCheckError(f"{type(model.module).__name__} takes no input_ids")
+            raise UsageError(f"{type(model.module).__name__} takes no input_ids")
         runnable = model
         if model.sharded or _waits_for_a_gpu(model):
-            runnable = inspect_model(_miniature_of(model))
+            runnable = ModelInfo(_miniature_of(model))
         probe = _Probe(runnable, adapter, varlen)
-        with _undisturbed(runnable.module), _precision_for(runnable):
+        with _undisturbed(runnable), _precision_for(runnable):
             problem = probe.problem()
         return problem and f"{problem} {ADVICE}"
     except Exception as error:  # each model and kernel raises its own kinds
@@ -104,7 +99,7 @@ class _Probe:
 
     def __init__(self, model: ModelInfo, adapter: ModelAdapter, varlen: bool) -> None:
         if model.embedding is None:
-            raise _CannotCheckError("it has no token embedding")
+            raise UsageError("it has no token embedding")
         self._model, self._embedding = model, model.embedding
         self._style = Style("hf", isolated=True, varlen=varlen)
         self._adapter = replace(adapter, id_limit=None, may_copy=False, longest_packed_row=None)
@@ -129,7 +124,7 @@ class _Probe:
                 raise
             return f"{name} cannot take a packed batch: {first_line(error)}."
         if not packed.isfinite().all():
-            raise _CannotCheckError("it gives values that are not finite")
+            raise UsageError("it gives values that are not finite")
         scale = float(packed.abs().max())
         rounding = 4 * torch.finfo(self._dtype()).eps
         moved = _distance(packed, self._last(changed_row, changed_row))
@@ -188,7 +183,7 @@ class _Probe:
         width = ids.shape[1]
         per_token = isinstance(output, torch.Tensor) and output.ndim == 3
         if not per_token or len(output) != height or output.shape[1] < width:
-            raise _CannotCheckError("it must return logits or hidden states for each token")
+            raise UsageError("it must return logits or hidden states for each token")
         # Prompt tuning puts tokens of its own in front.
         outputs: torch.Tensor = output[:, -width:].reshape(len(rows), _FIRST + _SECOND, -1)
         return outputs.float()
@@ -218,31 +213,28 @@ def _waits_for_a_gpu(model: ModelInfo) -> bool:
     return model.needs_gpu_kernels and on_cpu and torch.cuda.is_available()
 
 
-def _precision_for(model: ModelInfo) -> contextlib.AbstractContextManager[object]:
+def _precision_for(model: ModelInfo) -> AbstractContextManager[object]:
     """GPU kernels take only 16 bits, and a trainer's autocast is not on yet."""
     assert model.embedding is not None
     weight = model.embedding.weight
     if model.needs_gpu_kernels and weight.is_cuda and weight.dtype == torch.float32:
         return torch.autocast("cuda", torch.bfloat16)
-    return contextlib.nullcontext()
+    return nullcontext()
 
 
-@contextlib.contextmanager
-def _undisturbed(model: torch.nn.Module) -> Iterator[None]:
-    modes = {module: module.training for module in model.modules()}
-    gpus = {weight.device for weight in model.parameters() if weight.is_cuda}
-    python, numpy = random.getstate(), np.random.get_state()
+@contextmanager
+def _undisturbed(model: ModelInfo) -> Iterator[None]:
+    modes = {module: module.training for module in model.module.modules()}
+    gpus = {weight.device for weight in model.module.parameters() if weight.is_cuda}
     try:
-        with torch.random.fork_rng(gpus), torch.no_grad(), contextlib.ExitStack() as stack:
-            if inspect_model(model).compiled:  # else it would compile for each of these shapes
+        with seeded(0), torch.random.fork_rng(gpus), torch.no_grad(), ExitStack() as stack:
+            if model.compiled:  # else it would compile for each of these shapes
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
-            model.eval()
+            model.module.eval()
             yield
     finally:
         for module, training in modes.items():
             module.training = training
-        random.setstate(python)
-        np.random.set_state(numpy)
 
 
 def _miniature_of(model: ModelInfo) -> torch.nn.Module:
@@ -258,8 +250,7 @@ def _miniature_of(model: ModelInfo) -> torch.nn.Module:
         weights = sum(weight.numel() for weight in model_class(config).parameters())
     if weights > _MOST_WEIGHTS:
         raise UsageError("its weights are sharded, and no small copy of it can be made")
-    with torch.device("cpu"), torch.random.fork_rng([]):
-        torch.default_generator.manual_seed(0)  # so that all ranks reach one verdict
+    with torch.device("cpu"), seeded(0):  # so that all ranks reach one verdict
         miniature: torch.nn.Module = model_class(config)
     if model.needs_gpu_kernels and torch.cuda.is_available():
         return miniature.to("cuda", torch.bfloat16)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -123,7 +122,7 @@ def image_keys(model: ModelInfo, has_images: bool) -> ImageKeys | None:
         return None  # token types would rule out flash attention
     token_types = family.token_types
     # Older versions of transformers do without some, and so may a wrapper of the user's.
-    if not token_types or not _names(model, token_types) or not model.takes(token_types):
+    if not token_types or not model.names(token_types) or not model.takes(token_types):
         token_types = None
     merge_size = model.config.vision_config.spatial_merge_size if family.mrope else None
     return ImageKeys(token_id, token_types, merge_size) if token_types or merge_size else None
@@ -151,8 +150,7 @@ def packing_problem(model: ModelInfo) -> str:
 
 def _positions_problem(model: ModelInfo) -> str:
     """Say why a model cannot take h5store's positions for images. Each M-RoPE has its own rule."""
-    has_mrope = any(hasattr(type(module), "get_rope_index") for module in model.module.modules())
-    if not has_mrope or model.model_type in _FAMILIES:
+    if not model.has_mrope or model.model_type in _FAMILIES:
         return ""
     return f"h5store does not know which positions {model.name} gives to image slots."
 
@@ -170,7 +168,7 @@ def with_checked_images(pipeline: Pipeline, model: ModelInfo, checked: bool) -> 
     pipeline = replace(pipeline, images=loader)
     if pipeline.transforms and loader.processor is None:
         return pipeline  # the user's own code may make the model's pixels
-    if model.is_whole and not _names(model, "pixel_values") and not checked:
+    if model.is_whole and not model.names("pixel_values") and not checked:
         raise UsageError(
             f"{model.name} takes no images, and would ignore those of {pipeline.view.store.path}. "
             "For the text alone, pass image_processor=False. "
@@ -198,13 +196,6 @@ def _image_token(model: ModelInfo) -> int | None:
     return token_id if isinstance(token_id, int) else None
 
 
-def _names(model: ModelInfo, key: str) -> bool:
-    """Say whether the transformers model has such a parameter. It ignores any other key."""
-    if model.pretrained is None:
-        return False
-    return key in inspect.signature(type(model.pretrained).forward).parameters
-
-
 def _check_support(pipeline: Pipeline, model: ModelInfo, checked: bool) -> None:
     problem = _positions_problem(model)
     if problem and pipeline.style.name == "shifted":
@@ -214,7 +205,7 @@ def _check_support(pipeline: Pipeline, model: ModelInfo, checked: bool) -> None:
             f"The image slots of {model.name} attend in both directions, which flash attention "
             'cannot do. Load the model with attn_implementation="sdpa".'
         )
-    if model.model_type not in _FAMILIES and _names(model, "token_type_ids") and not checked:
+    if model.model_type not in _FAMILIES and model.names("token_type_ids") and not checked:
         raise UsageError(
             f"h5store does not know the token_type_ids of {model.name}, and batches lack them. "
             + if_checked("images", "it needs none, or you add them with with_transform")

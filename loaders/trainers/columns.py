@@ -8,7 +8,7 @@ from torch.nn import Module
 
 from h5store.batching.pipeline import Pipeline
 from h5store.loaders.models.choosing import OPTIONAL_KEYS
-from h5store.loaders.models.inspection import inspect_model
+from h5store.loaders.models.inspection import ModelInfo
 from h5store.loading.spec import Batched
 
 # A model does without these, and they do no harm to one that takes any keyword.
@@ -42,7 +42,7 @@ def hiding_columns(dataset: object, models: Iterable[object]) -> ExitStack:
     for model in models:
         if not isinstance(model, Module):
             continue
-        info = inspect_model(model)
+        info = ModelInfo(model)
         hidden = column_keys(dataset)
         if not info.takes_any_key and pipelines_of(dataset):
             hidden |= _DISPENSABLE

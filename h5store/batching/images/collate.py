@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,17 +24,6 @@ def per_tile(slots: int, pixels: Pixels) -> list[int]:
 
 def per_grid(merge_size: int, pixels: Pixels) -> list[int]:
     return [int(grid.prod()) // merge_size**2 for grid in pixels["image_grid_thw"]]
-
-
-def counter_of(processor: Any) -> SlotCounter | None:
-    """Return how slots are counted, where a processor or an image processor says so."""
-    image_processor = getattr(processor, "image_processor", processor)
-    kind = type(image_processor).__name__
-    if kind.startswith("Qwen2VL"):
-        return partial(per_grid, image_processor.merge_size)
-    if kind.startswith(("Idefics3", "SmolVLM")) and hasattr(processor, "image_seq_len"):
-        return partial(per_tile, processor.image_seq_len)
-    return None
 
 
 def mismatch(slots: Mask, pixels: Pixels, counter: SlotCounter | None) -> str | None:

@@ -4,6 +4,7 @@ import io
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import PurePath
 from typing import Any
 
@@ -19,9 +20,10 @@ from h5store.batching.images.collate import (
     Pixels,
     SlotCounter,
     add_blank_slots,
-    counter_of,
     join_pixels,
     mismatch,
+    per_grid,
+    per_tile,
     pixels_of,
     sequence_prefixes,
 )
@@ -234,11 +236,14 @@ def _loaded(processor: Any) -> Any:
 def _with_processor(loader: ImageLoader, processor: Any, token_id: int) -> ImageLoader:
     image_processor = getattr(processor, "image_processor", processor)
     kind = type(image_processor).__name__
-    needed = None
+    needed, counter = None, None  # slots can be counted only where the processor says how
     if kind.startswith("Qwen2VL"):
         needed = ImageKeys(token_id, "mm_token_type_ids", image_processor.merge_size)
+        counter = partial(per_grid, image_processor.merge_size)
     elif kind.startswith("Gemma3"):
         needed = ImageKeys(token_id, "token_type_ids")
+    elif kind.startswith(("Idefics3", "SmolVLM")) and hasattr(processor, "image_seq_len"):
+        counter = partial(per_tile, processor.image_seq_len)
     # M-RoPE is left to for_model, since models without it use this image processor too.
     default = replace(needed, merge_size=None) if needed else None
     return replace(
@@ -246,7 +251,7 @@ def _with_processor(loader: ImageLoader, processor: Any, token_id: int) -> Image
         processor=image_processor,
         options=dict(getattr(processor, "images_kwargs", None) or {}),  # a whole processor's own
         token_id=token_id,
-        slot_counter=counter_of(processor),
+        slot_counter=counter,
         needed_keys=needed if loader.backend.name == "pt" else None,  # as transformers' do
         default_keys=default,
     )

@@ -1,10 +1,7 @@
 """Image transforms given as plain data, with torchvision's meanings but without torchvision."""
 
-import contextlib
 import math
-import random
-import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Self
 
@@ -13,7 +10,7 @@ import pydantic
 from PIL import Image
 from pydantic import PositiveFloat, PositiveInt
 
-from h5store.batching.backend import Backend
+from h5store.batching.backend import Backend, seeded
 from h5store.core.schema import Model
 from h5store.errors import UsageError
 from h5store.validation import explain, suggest
@@ -37,26 +34,11 @@ class UsersFunction:
     function: Callable[[Any], Any]
 
     def __call__(self, image: AnyImage, rng: Rng, backend: Backend) -> AnyImage:
-        with _seeded(int(rng.integers(2**32))):
+        with seeded(int(rng.integers(2**32))):
             result = self.function(image)
         if result is None:
             raise ValueError(f"{self.function!r:.60} returned None instead of the image")
         return result
-
-
-@contextlib.contextmanager
-def _seeded(seed: int) -> Iterator[None]:
-    """Seed Python's, numpy's and torch's generators, and give the caller its states back."""
-    with contextlib.ExitStack() as restore:
-        restore.callback(random.setstate, random.getstate())
-        restore.callback(np.random.set_state, np.random.get_state())
-        random.seed(seed)
-        np.random.seed(seed)
-        torch = sys.modules.get("torch")  # a function that uses it has imported it
-        if torch:
-            restore.callback(torch.set_rng_state, torch.get_rng_state())
-            torch.default_generator.manual_seed(seed)
-        yield
 
 
 class Step(Model, frozen=True):

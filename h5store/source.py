@@ -11,7 +11,7 @@ import numpy as np
 from h5store.core.runs import Partition, Runs, pad_runs
 from h5store.core.samples import FLAG_OF, LABEL, Fields, Samples, Tokens, Values
 from h5store.core.schema import ColumnInfo, Json, Layout, Schema
-from h5store.display.sample import ShownSample, show_sample
+from h5store.display.sample import ShownSample
 from h5store.errors import StoreError, UsageError
 from h5store.format.manifest import REPAIR, InputFile, Manifest
 from h5store.hashing import Indices, digest
@@ -261,7 +261,7 @@ class Source(Store):
         return list(images)
 
     def show(self, index: int) -> ShownSample:
-        return show_sample(self, index)
+        return ShownSample(self, index)
 
     def rejected(self) -> Iterator[Json]:
         for child in self.children:

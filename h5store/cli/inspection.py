@@ -11,7 +11,7 @@ import typer
 
 from h5store import kernel
 from h5store.cli import AsJson
-from h5store.display.sample import Decode, show_sample
+from h5store.display.sample import Decode, ShownSample
 from h5store.display.text import harmless, places
 from h5store.inspection import tracing
 from h5store.inspection.description import describe, info_with_lengths
@@ -103,7 +103,7 @@ def show(
     store, decode = _opened(folders, seq_len, features, tokenizer)
     if color is None:
         color = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
-    print(show_sample(store, index, decode).text(color))
+    print(ShownSample(store, index, decode).text(color))
 
 
 def report(

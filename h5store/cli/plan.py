@@ -9,7 +9,7 @@ import typer
 from h5store.cli import AsJson
 from h5store.core.schema import Json
 from h5store.display.html import render
-from h5store.display.text import harmless
+from h5store.display.text import aligned, harmless
 from h5store.errors import UsageError
 from h5store.loading.config import RunConfig
 from h5store.loading.forecast import forecast
@@ -54,7 +54,8 @@ def command(
     if as_json:
         print(json.dumps(plan, indent=2))
     else:
-        print(harmless("\n\n".join([f"{file}: {total}", *map(_aligned, tables.values())])))
+        texts = ["\n".join(aligned(table, str.rjust)) for table in tables.values()]
+        print(harmless("\n\n".join([f"{file}: {total}", *texts])))
 
 
 def _stages(plan: Json) -> Table:
@@ -88,9 +89,3 @@ def _taken(source: Json, all_tokens: int) -> list[int | str]:
 
 def _cells(*values: int | str | None) -> list[str]:
     return [f"{value:,}" if isinstance(value, int) else value or "-" for value in values]
-
-
-def _aligned(table: Table) -> str:
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    lines = ("  ".join(map(str.rjust, row, widths)) for row in table)
-    return "\n".join(lines)

@@ -4,7 +4,6 @@ import json
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from itertools import pairwise
 from typing import Literal, NamedTuple, Protocol
 
@@ -103,21 +102,30 @@ class Showable(Protocol):
     def decode(self, ids: Sequence[int]) -> str: ...
 
 
-@dataclass(frozen=True, repr=False)
 class ShownSample:
     """Print it, or let a notebook display it."""
 
-    path: str
-    unit: str  # "row" or "document"
-    number: int
-    total: int
-    origins: list[tuple[str, int]]
-    sequences: dict[str, list[TokenRun]]
-    images: list[bytes] | list[str]
-    label: tuple[int, str] | None
-    values: list[tuple[str, str]]  # its kept columns, or its fields where it has no tokens
-    image_token: str
-    needs_tokenizer: str  # where the text is ids, the name of the tokenizer to pass
+    def __init__(self, store: Showable, index: int, decode: Decode | None = None) -> None:
+        """Read a sample. `decode` stands in for the store's own tokenizer."""
+        number, schema = checked_index(index, len(store)), store.schema
+        self.number, self.unit = number, schema.unit.removesuffix("s")  # "row" or "document"
+        self.title = f"{store.path}, {self.unit} {number} of {len(store):,}"
+        decode = decode or decoder_of(store)
+        sample = store.read(np.array([number]), Fields(marks=(LABEL,) * store.layout.labelled))
+        each = sample_tokens(sample, store.layout, store.width)
+        self.sequences = {tokens.name: runs_of(tokens, decode) for tokens in each}
+        self.origins, self.images = store.origin(number), store.images(number)
+        # Its kept columns, or its fields where it has no tokens
+        self.values = column_texts(store.kept_columns(number) if each else [store[number]])
+        self.label = None
+        if store.layout.labelled:
+            label_id = int(sample.marks[LABEL][0])
+            self.label = label_id, class_name(schema, label_id)
+        self.needs_tokenizer = ""  # where the text is ids, the name of the tokenizer to pass
+        if each and not decode:
+            self.needs_tokenizer = schema.tokenizer.name if schema.tokenizer else "NAME"
+        image_id = schema.details.get("image_token_id")
+        self.image_token = decode([image_id]) if decode and image_id is not None else ""
 
     def __repr__(self) -> str:
         return self.text()
@@ -157,40 +165,6 @@ class ShownSample:
                 name: _spans(runs, self.image_token) for name, runs in self.sequences.items()
             },
         )
-
-    @property
-    def title(self) -> str:
-        return f"{self.path}, {self.unit} {self.number} of {self.total:,}"
-
-
-def show_sample(store: Showable, index: int, decode: Decode | None = None) -> ShownSample:
-    """Read a sample. `decode` stands in for the store's own tokenizer."""
-    number, schema = checked_index(index, len(store)), store.schema
-    decode = decode or decoder_of(store)
-    sample = store.read(np.array([number]), Fields(marks=(LABEL,) * store.layout.labelled))
-    each = sample_tokens(sample, store.layout, store.width)
-    sequences = {tokens.name: runs_of(tokens, decode) for tokens in each}
-    label = None
-    if store.layout.labelled:
-        label_id = int(sample.marks[LABEL][0])
-        label = label_id, class_name(schema, label_id)
-    needs_tokenizer = ""
-    if sequences and not decode:
-        needs_tokenizer = schema.tokenizer.name if schema.tokenizer else "NAME"
-    image_token_id = schema.details.get("image_token_id")
-    return ShownSample(
-        path=store.path,
-        unit=schema.unit.removesuffix("s"),
-        number=number,
-        total=len(store),
-        origins=store.origin(number),
-        sequences=sequences,
-        images=store.images(number),
-        label=label,
-        values=column_texts(store.kept_columns(number) if sequences else [store[number]]),
-        image_token=decode([image_token_id]) if decode and image_token_id is not None else "",
-        needs_tokenizer=needs_tokenizer,
-    )
 
 
 def decoder_of(store: Showable) -> Decode | None:

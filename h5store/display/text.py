@@ -1,7 +1,7 @@
 """Plain text that is safe to print."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 # Control characters but newline and tab, lone surrogates, and marks that reorder text
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -14,6 +14,11 @@ def harmless(text: str) -> str:
 
 def counted(count: int, unit: str) -> str:
     return f"{count:,} {unit}" if count == 1 else f"{count:,} {unit}s"
+
+
+def aligned(table: Sequence[Sequence[str]], justify: Callable[[str, int], str]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    return ["  ".join(map(justify, row, widths)).rstrip() for row in table]
 
 
 def places(origins: Sequence[tuple[str, int]]) -> list[str]:

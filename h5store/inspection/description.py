@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from h5store.core.schema import Json, Schema, layout_of
-from h5store.display.text import counted, harmless
+from h5store.display.text import aligned, counted, harmless
 from h5store.hashing import Indices
 from h5store.interop.modelzoo.rows import KINDS, is_model_zoo, kind_of
 from h5store.packing.fit import rules_of
@@ -159,11 +159,8 @@ def _lengths(info: Json, schema: Schema, summary: Json) -> Lines:
     if not report or not report["percentiles"]:
         return
     yield "lengths", percentiles_text(report, info.get("documents", 0))
-    table = packing_table(report)
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    for number, line in enumerate(table):
-        cells = [cell.ljust(width) for cell, width in zip(line, widths, strict=True)]
-        yield "" if number else "if packed", "  ".join(cells).rstrip()
+    for number, line in enumerate(aligned(packing_table(report), str.ljust)):
+        yield "" if number else "if packed", line
 
 
 def _size(size: float) -> str:

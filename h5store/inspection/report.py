@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike
 from h5store.core.samples import LABEL, Fields, Samples
 from h5store.core.schema import Json
 from h5store.display.html import render
-from h5store.display.sample import Decode, class_name, sample_tokens, show_sample
+from h5store.display.sample import Decode, ShownSample, class_name, sample_tokens
 from h5store.display.text import counted
 from h5store.errors import UsageError
 from h5store.hashing import Indices
@@ -108,7 +108,7 @@ def _page(store: Source, rows: int, image_dir: Location | None, decode: Decode |
         packings=has_lengths and packing_table(lengths),
         dropped=dropped,
         rejected=dropped and _rejected(store),
-        samples=[show_sample(store, survey.samples[slot], decode) for slot in slots],
+        samples=[ShownSample(store, survey.samples[slot], decode) for slot in slots],
         image_dir=image_dir,
         making=map(_making, parts),
     )

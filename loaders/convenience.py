@@ -3,23 +3,19 @@
 A calibration loader has no cursor, since quantizers peek at it and then read it several times.
 """
 
-import copy
 import os
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
 from itertools import islice
 from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
-from xxhash import xxh3_64_hexdigest
 
 from h5store.batching.backend import Batch
 from h5store.batching.collate import Collator
-from h5store.core.runs import Partition
-from h5store.core.samples import Fields, Samples, Tokens
-from h5store.core.schema import Schema, layout_of
+from h5store.core.samples import Fields
 from h5store.errors import Error, UsageError
 from h5store.format import manifest
 from h5store.hashing import Indices, key
@@ -31,7 +27,7 @@ from h5store.loaders.evaluation import OnceLoader, OnceSampler
 from h5store.loaders.loader import RestartableDataLoader
 from h5store.loaders.models.vocabulary import check_tokenizer
 from h5store.loading.mixture import slots_by_source
-from h5store.loading.spec import Batched, check_backend, size_of
+from h5store.loading.spec import Batched, check_backend, size_of, sources_of
 from h5store.opening import open_store
 from h5store.order.shuffle import shuffled
 from h5store.packing.fit import rules_of
@@ -75,37 +71,28 @@ class _Choice(NamedTuple):
     full_rows: bool
 
 
-class _InMemory(Source):
-    """Token sequences that were never stored."""
-
-    def __init__(self, tokens: Tokens, schema: Schema) -> None:
-        self._samples = Samples((tokens,), {}, [], {})
-        self.path, self.fingerprint = "<calibration rows>", xxh3_64_hexdigest(tokens.ids.data)
-        self.schema, self.layout, self.width = schema, layout_of(schema), None
-        self.shards, self.tokens = Partition.of([len(tokens.lengths)]), len(tokens.ids)
-
-    def read(self, indices: Indices, fields: Fields) -> Samples:
-        return copy.deepcopy(self._samples.take(indices))
-
-
 class CalibrationLoader(OnceLoader):
     """Gives every rank all of its rows, on every pass."""
 
     def __init__(
         self,
         dataset: Batched | list[Batch],
-        texts: Callable[[], list[str | None]],
         batch_size: int,
         order: Indices | None = None,
         **options: Any,
     ) -> None:
+        self._views, self._order = list(sources_of(dataset).views.values()), order
+        options.setdefault("trim_padding", bool(self._views) and all(map(_has_tokens, self._views)))
         super().__init__(dataset, OnceSampler(dataset, batch_size, None, 0, 1, order), **options)
-        self._texts = texts
 
     @cached_property
     def texts(self) -> list[str | None]:
         """The chosen texts, or None for each that is not known."""
-        return self._texts()
+        texts = []
+        for view in self._views:
+            rows = view.rows(np.arange(view.size)).tolist()
+            texts += [tracing.text(view.store, row) for row in rows]
+        return texts if self._order is None else [texts[index] for index in self._order]
 
 
 def text_loader(
@@ -242,9 +229,7 @@ def _from_prepared(
     if isinstance(dataset, Mixture):
         return _of_mixture(dataset, choice, options)
     assert isinstance(dataset, HDF5Dataset)
-    chosen = _choose(dataset, choice, _is_whole_concat(dataset))
-    options = {"trim_padding": _has_tokens(chosen)} | options
-    return CalibrationLoader(chosen, partial(_texts, [chosen]), **options)
+    return CalibrationLoader(_choose(dataset, choice, _is_whole_concat(dataset)), **options)
 
 
 def _from_records(
@@ -257,10 +242,11 @@ def _from_records(
     is_empty = isinstance(records, list) and not records
     inputs = [] if is_empty else find_inputs(records, settings)
     if not inputs or not choice.num_samples:
-        return CalibrationLoader([], list, **options)
+        return CalibrationLoader([], **options)
     chosen = choose(inputs, settings, loaded, choice.num_samples, choice.seed, choice.full_rows)
-    dataset = HDF5Dataset(_InMemory(chosen.rows, chosen.schema))
-    return CalibrationLoader(dataset, chosen.texts.copy, **options)
+    loader = CalibrationLoader(HDF5Dataset(chosen), **options)
+    loader.texts = chosen.texts
+    return loader
 
 
 def _settings(tokenizer: object, values: Mapping[str, object]) -> tuple[Settings, Loaded]:
@@ -308,6 +294,7 @@ def _is_store(path: object) -> bool:
 
 
 def _stores_in(folder: Location) -> list[str]:
+    folder = os.path.expanduser(folder)
     names = sorted(os.listdir(folder)) if os.path.isdir(folder) else []
     return [name for name in names if _is_store(os.path.join(folder, name))]
 
@@ -365,12 +352,9 @@ def _of_mixture(mixture: Mixture, choice: _Choice, options: Options) -> Calibrat
         if len(part):
             parts[name] = part
     if not parts:
-        return CalibrationLoader([], list, **options)
-    chosen = Mixture(parts)
+        return CalibrationLoader([], **options)
     order = np.argsort(np.concatenate([slots[name][: len(part)] for name, part in parts.items()]))
-    options = {"trim_padding": all(map(_has_tokens, parts.values()))} | options
-    texts = partial(_texts, list(parts.values()), order)
-    return CalibrationLoader(chosen, texts, order=order, **options)
+    return CalibrationLoader(Mixture(parts), order=order, **options)
 
 
 def _choose(dataset: HDF5Dataset, choice: _Choice, may_recut: bool) -> HDF5Dataset:
@@ -401,7 +385,7 @@ def _from_documents(dataset: HDF5Dataset, choice: _Choice) -> tuple[HDF5Dataset,
     schema = dataset.pipeline.schema
     if schema.images and choice.full_rows:
         raise UsageError("Documents with images cannot be cut into full rows. Leave full_rows out.")
-    if choice.seq_len is None and (schema.images or not _has_tokens(dataset)):
+    if choice.seq_len is None and (schema.images or not _has_tokens(dataset.pipeline.view)):
         return dataset, None
     seq_len = choice.seq_len or _DEFAULT_SEQ_LEN
     if choice.full_rows and dataset.pipeline.view.store.layout.packable and len(dataset):
@@ -443,8 +427,8 @@ def _is_whole_concat(dataset: HDF5Dataset) -> bool:
     return is_whole and view.store.schema.packing == "concat"
 
 
-def _has_tokens(dataset: HDF5Dataset) -> bool:
-    return bool(dataset.pipeline.view.store.layout.sequences)
+def _has_tokens(view: View) -> bool:
+    return bool(view.store.layout.sequences)
 
 
 def _candidates(dataset: HDF5Dataset, choice: _Choice, width: int | None) -> Iterator[int]:
@@ -468,10 +452,3 @@ def _cut(sample: Batch, width: int, collator: Collator) -> Batch:
         if follows_tokens and isinstance(values, torch.Tensor) and values.ndim:
             cut[name] = values[:width]
     return cut
-
-
-def _texts(parts: list[HDF5Dataset], order: Indices | None = None) -> list[str | None]:
-    texts = []
-    for view in (part.pipeline.view for part in parts):
-        texts += [tracing.text(view.store, row) for row in view.rows(np.arange(view.size)).tolist()]
-    return texts if order is None else [texts[index] for index in order]

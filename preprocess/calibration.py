@@ -1,18 +1,19 @@
 """A few rows of tokens, straight from raw inputs, with no store between."""
 
+import copy
 import heapq
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import chain, count, islice, tee
-from typing import NamedTuple
 
 import numpy as np
+from xxhash import xxh3_64_hexdigest
 
-from h5store.core.runs import firsts_of, in_steps
-from h5store.core.samples import Samples, Tokens
-from h5store.core.schema import LAYOUTS, Schema
+from h5store.core.runs import Partition, firsts_of, in_steps
+from h5store.core.samples import Fields, Samples, Tokens
+from h5store.core.schema import LAYOUTS, Schema, layout_of
 from h5store.errors import DataError, RecordError, UsageError
-from h5store.hashing import derive, key
+from h5store.hashing import Indices, derive, key
 from h5store.order.shuffle import shuffled
 from h5store.packing.fit import Fit
 from h5store.preprocess.documents.from_records import (
@@ -33,6 +34,7 @@ from h5store.preprocess.settings import Settings
 from h5store.preprocess.tokenize import tokenizer as tokenizers
 from h5store.preprocess.tokenize.engines import FastMismatch
 from h5store.preprocess.tokenize.tokenizer import Loaded
+from h5store.source import Source
 from h5store.tokenizer import BYTES
 
 _PEEK = 16
@@ -42,10 +44,17 @@ _BUFFER = 4  # a stream is sampled from this many times the records that are wan
 SampledRecord = tuple[str, Record | RecordError]  # after its input and line, for messages
 
 
-class Chosen(NamedTuple):
-    rows: Tokens
-    texts: list[str | None]  # None for a record that held ids
-    schema: Schema
+class ChosenRows(Source):
+    """Token sequences that were never stored. A text is None for a record that held ids."""
+
+    def __init__(self, tokens: Tokens, texts: list[str | None], schema: Schema) -> None:
+        self._samples, self.texts = Samples((tokens,), {}, [], {}), texts
+        self.path, self.fingerprint = "<calibration rows>", xxh3_64_hexdigest(tokens.ids.data)
+        self.schema, self.layout, self.width = schema, layout_of(schema), None
+        self.shards, self.tokens = Partition.of([len(tokens.lengths)]), len(tokens.ids)
+
+    def read(self, indices: Indices, fields: Fields) -> Samples:
+        return copy.deepcopy(self._samples.take(indices))
 
 
 def choose(
@@ -55,7 +64,7 @@ def choose(
     count: int,
     seed: int | None,
     full_rows: bool,
-) -> Chosen:
+) -> ChosenRows:
     """Return up to `count` rows: a document each, or with `full_rows` documents end to end."""
     sampled = _in_order(inputs) if seed is None else _at_random(inputs, seed, count)
     first = _first(sampled, min(_PEEK, count))
@@ -81,7 +90,7 @@ def choose(
         sink = collect(attempts[1], fast=False)
     rows, texts = Tokens.join(sink.tokens or [Tokens.of([], [])]), sink.texts
     if not full_rows:
-        return Chosen(rows, texts, source.schema)
+        return ChosenRows(rows, texts, source.schema)
     rows = rows.head(most) if sink.is_full() else rows
     possible = len(rows.ids) // width
     numbers = np.arange(min(count, possible))
@@ -92,7 +101,7 @@ def choose(
     rows = rows.runs(numbers * width, np.full(len(numbers), width))
     if (has_spare or len(texts) < len(numbers)) and None not in texts and source.decode:
         texts = list(map(source.decode, rows.ids.reshape(-1, width).tolist()))
-    return Chosen(rows, texts, source.schema)
+    return ChosenRows(rows, texts, source.schema)
 
 
 class _InMemory:

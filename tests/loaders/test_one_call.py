@@ -143,7 +143,7 @@ def test_text_loader_refuses_long_answers_until_it_is_told_what_to_do(tmp_path):
         assert rows(loader) == [[*b"abbb"]]
 
 
-def test_calibration_is_the_first_choice_of_split_and_train_the_second(tmp_path):
+def test_calibration_is_the_first_choice_of_split_and_train_the_second(tmp_path, monkeypatch):
     parts = {
         name: datasets.Dataset.from_dict({"body": [name + n for n in "01"]})
         for name in ("test", "train", "calibration")
@@ -167,6 +167,8 @@ def test_calibration_is_the_first_choice_of_split_and_train_the_second(tmp_path)
     wanted = rows(calibration_loader(stores["calibration"], num_samples=3))
     assert rows(calibration_loader(tmp_path / "s", num_samples=3)) == wanted
     assert rows(calibration_loader(stores, num_samples=3)) == wanted
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert rows(calibration_loader("~/s", num_samples=3)) == wanted
 
 
 def test_collate_fn_and_device_are_honoured(corpus):

@@ -19,7 +19,7 @@ def to_device(batch: Any, device: Device, non_blocking: bool | None = None) -> A
     By default, pinned tensors are copied without blocking. `use_cache` stays where it is, since a
     model reads it as a Python flag.
     """
-    device = _parsed(device)
+    device = parsed(device)
 
     def move(value: Any) -> Any:
         if isinstance(value, torch.Tensor):
@@ -42,12 +42,8 @@ def pinned(batch: Any) -> Any:
     return _each(batch, lambda v: v.pin_memory() if hasattr(v, "pin_memory") else v)
 
 
-def checked(device: Device | None) -> torch.device | None:
+def parsed(device: Device) -> torch.device:
     """Parse a device without touching it: "cuda" must mean the one that is current later."""
-    return None if device is None else _parsed(device)
-
-
-def _parsed(device: Device) -> torch.device:
     try:
         return torch.device(device)
     except (RuntimeError, TypeError) as error:

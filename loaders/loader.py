@@ -57,7 +57,8 @@ class TorchLoader(BaseLoader, DataLoader[Any]):
         except (TypeError, ValueError) as error:
             raise UsageError(str(error).removeprefix("DataLoader.__init__() ")) from None
         self.__dict__["sampler"] = batch_sampler  # DataLoader refuses a plain assignment
-        self.device, self.trim_padding = devices.checked(device), trim_padding
+        self.device = None if device is None else devices.parsed(device)
+        self.trim_padding = trim_padding
         self.pad_to_multiple_of, self.padding_side = pad_to_multiple_of, padding_side
         self._kept_pool: WorkerPool | None = None
         self._reader()  # refuses bad arguments now, not at the first batch

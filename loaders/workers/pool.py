@@ -34,7 +34,7 @@ class WorkerPool:
         """Each worker keeps `depth` batches coming, of about `batch_size` samples."""
         self._reader, self._made_for = reader, _purpose(loader, reader, batch_size, depth)
         self._prefetched = loader.num_workers * depth
-        self._watch = _DeathWatch()
+        self.saw_death = False  # of any worker of this process: torch's report does not say whose
         self._ring = None
         if reader.samples_suffice:
             self._ring = Ring(reader, batch_size, self._prefetched)
@@ -56,7 +56,7 @@ class WorkerPool:
     @property
     def healthy(self) -> bool:
         """After any worker of this process has died, these may not be whole."""
-        return self._workers is not None and not self._watch.saw_death
+        return self._workers is not None and not self.saw_death
 
     def serves(self, loader: DataLoader[Item], reader: BatchReader, *sizes: int) -> bool:
         return self.healthy and self._made_for == _purpose(loader, reader, *sizes)
@@ -88,11 +88,15 @@ class WorkerPool:
             raise _from_worker(error) from error
         finally:
             if self._workers is None or not self._workers.persistent_workers:
-                self._watch.stop()
+                _watched.discard(self)
+                _restore_if_unwatched()
 
     def _started(self, workers: DataLoader[Item]) -> Iterator[Item]:
-        replies = iter(workers)
-        self._watch.start()
+        replies = iter(workers)  # torch sets its handler as it starts them
+        _watched.add(self)
+        current = _handler()
+        if getattr(current, "__module__", "").startswith("torch."):
+            signal.signal(signal.SIGCHLD, _Handler(current))
         return replies
 
 
@@ -146,43 +150,28 @@ class WorkerError(Error, RuntimeError):
     """A worker died, timed out or raised. It stands in for torch's RuntimeError too."""
 
 
-class _DeathWatch:
-    """While its workers live, makes torch's report of a worker's death an h5store error.
-
-    torch raises that from its SIGCHLD handler, so most often in the middle of a training step,
-    where no `except` of ours could reach it. Its handler is put back when no watch is left.
-    """
-
-    saw_death = False  # of any worker of this process: torch's report does not say whose
-
-    def start(self) -> None:
-        """Call this once the workers run, since torch sets its handler as it starts them."""
-        _watches.add(self)
-        current = _handler()
-        if getattr(current, "__module__", "").startswith("torch."):
-            signal.signal(signal.SIGCHLD, _Handler(current))
-
-    def stop(self) -> None:
-        _watches.discard(self)
-        _restore_if_unwatched()
-
-
-_watches: WeakSet[_DeathWatch] = WeakSet()
+_watched: WeakSet[WorkerPool] = WeakSet()  # those whose workers live
 
 
 class _Handler:
+    """While a pool's workers live, makes torch's report of a worker's death an h5store error.
+
+    torch raises that from its SIGCHLD handler, so most often in the middle of a training step,
+    where no `except` of ours could reach it. Its handler is put back when no pool is left.
+    """
+
     def __init__(self, torch_handler: Any) -> None:
         self.torch_handler = torch_handler
 
     def __call__(self, number: int, frame: Any) -> None:
-        _restore_if_unwatched()  # persistent workers end with their loader, and call no stop()
+        _restore_if_unwatched()  # persistent workers end with their loader, and do not say so
         try:
             self.torch_handler(number, frame)
         except RuntimeError as error:
-            if not _watches:
+            if not _watched:
                 raise
-            for watch in _watches:
-                watch.saw_death = True
+            for pool in _watched:
+                pool.saw_death = True
             raise _from_worker(error) from None
 
 
@@ -195,7 +184,7 @@ def _handler() -> Any:
 
 def _restore_if_unwatched() -> None:
     current = _handler()
-    if isinstance(current, _Handler) and not _watches:
+    if isinstance(current, _Handler) and not _watched:
         signal.signal(signal.SIGCHLD, current.torch_handler)
 
 

@@ -56,6 +56,13 @@ def evaluation_loader(
     return OnceLoader(dataset, sampler, trim_padding=trim_padding, device=device, **options)
 
 
+def all_indices(dataset: object) -> range:
+    """Return the index that samplers use for each sample. A mixture's do not start at 0."""
+    sources = sources_of(dataset)
+    first = min(sources.firsts.values())
+    return range(first, first + sum(sources.sizes.values()))
+
+
 class OnceSampler(RankSampler):
     """Gives each sample once over all ranks, in stored order or in `order`.
 
@@ -75,8 +82,8 @@ class OnceSampler(RankSampler):
     ) -> None:
         super().__init__(batch_size, global_batch_size, rank, world_size)
         self.dataset, self._order, self._fills = dataset, order, fills
-        sources = sources_of(dataset)
-        self._total, self._first = sum(sources.sizes.values()), min(sources.firsts.values())
+        indices = all_indices(dataset)
+        self._total, self._first = len(indices), indices.start
 
     def __len__(self) -> int:
         return self._total // (self.batch_size * self.world_size) + len(self._last_blocks())
@@ -139,17 +146,16 @@ class _Fillable(Dataset[object]):
     """Another library's dataset, able to give filler."""
 
     def __init__(self, dataset: Any) -> None:
-        self.dataset, sources = dataset, sources_of(dataset)
-        self._size, self._first = sum(sources.sizes.values()), min(sources.firsts.values())
+        self.dataset, self._indices = dataset, all_indices(dataset)
 
     def __len__(self) -> int:
-        return self._size
+        return len(self._indices)
 
     def __getitem__(self, index: int) -> object:
-        return self.dataset[self._first + index]
+        return self.dataset[self._indices[index]]
 
     def __getitems__(self, indices: list[int]) -> list[object]:
-        samples = samples_at(self.dataset, [self._first + index for index in indices])
+        samples = samples_at(self.dataset, [self._indices[index] for index in indices])
         for slot in range(len(indices) - getattr(indices, "filler", 0), len(indices)):
             samples[slot] = _filler(samples[slot])
         return samples

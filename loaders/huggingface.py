@@ -13,9 +13,9 @@ from transformers import Trainer, TrainingArguments
 from h5store.loaders.evaluation import OnceLoader
 from h5store.loaders.loader import RestartableDataLoader
 from h5store.loaders.trainers import arguments
-from h5store.loaders.trainers.arguments import check_version
+from h5store.loaders.trainers.arguments import DPO, KTO, REWARD, SFT, check_version, trl_base
 from h5store.loaders.trainers.resuming import EpochFromCursor, ResumingMixin
-from h5store.loaders.trainers.with_trl import DPO, KTO, REWARD, SFT, TRLMixin, trl_base
+from h5store.loaders.trainers.with_trl import TRLMixin
 
 __all__ = ["RestartableTrainer", "RestartableTrainerMixin"]
 
@@ -49,18 +49,10 @@ class RestartableTrainerMixin(ResumingMixin, TRLMixin):
         options |= {"model": model, "args": args, "train_dataset": train_loader.dataset}
         options["eval_dataset"] = eval_loader or options.get("eval_dataset")
         if self._trl_base:
-            check_version("trl")
             self._start_trl(options)
         else:
             super().__init__(**options)
         self.callback_handler.callbacks.insert(0, EpochFromCursor(train_loader))
-
-    def _start_trl(self, options: dict[str, Any]) -> None:
-        with self._trl_arguments(options) as for_trl:
-            super().__init__(**for_trl)
-        self.train_dataset = self.train_loader.dataset
-        if self.eval_dataset is self._placeholder:
-            self.eval_dataset = self._eval_data
 
 
 class RestartableTrainer(RestartableTrainerMixin, Trainer):

@@ -16,6 +16,7 @@ from h5store.loading.spec import sources_of
 
 F = TypeVar("F", bound=Callable[..., None])
 
+SFT, DPO, REWARD, KTO = "SFTTrainer", "DPOTrainer", "RewardTrainer", "KTOTrainer"
 # Some private methods that the trainers override differ before these.
 _OLDEST = {"transformers": "5.21", "trl": "1.14.2"}  # pyproject.toml's trainer extra has the first
 _OWN_ORDER_ADVICE = (
@@ -28,7 +29,7 @@ def check_class(trainer_class: type, mixin: type) -> None:
     """Refuse a trainer that chooses its own samples, as GRPO does to repeat each prompt."""
     classes = trainer_class.__mro__
     for position, owner in enumerate(classes[: classes.index(Trainer)]):
-        if owner.__module__.startswith("h5store.") or _is_trl_class(owner, "KTOTrainer"):
+        if owner.__module__.startswith("h5store.") or _trl_name(owner) == KTO:
             continue  # KTO's sampler only keeps samples beside their KL partners
         methods = ["_get_train_sampler"]
         if position > classes.index(mixin):  # an earlier class still runs, and may call the mixin
@@ -39,15 +40,28 @@ def check_class(trainer_class: type, mixin: type) -> None:
                     f"{owner.__name__} needs its own sampler: it overrides {method}, and "
                     f"train_loader would take its place. {_OWN_ORDER_ADVICE}"
                 )
+    base = trl_base(trainer_class)
+    if base not in (None, SFT, DPO, REWARD, KTO):
+        raise UsageError(
+            f"h5store does not know the batches that {base} needs. Of TRL, it serves {SFT}, "
+            f"{DPO}, {REWARD} and {KTO}. Use this one without the mixin."
+        )
 
 
-def builds_on(trainer_class: type, *trl_names: str) -> bool:
-    """Tell by name, so that TRL need not be installed."""
-    return any(_is_trl_class(owner, name) for owner in trainer_class.__mro__ for name in trl_names)
+def trl_base(trainer_class: type) -> str | None:
+    """Return which of TRL's trainers a class builds on, or None if it is not from TRL.
+
+    It tells by name, so that TRL need not be installed.
+    """
+    names = list(filter(None, map(_trl_name, trainer_class.__mro__)))
+    for name in names:
+        if name in (SFT, DPO, REWARD, KTO):
+            return name
+    return next(iter(names), None)
 
 
-def _is_trl_class(owner: type, name: str) -> bool:
-    return owner.__name__ == name and owner.__module__.startswith("trl.")
+def _trl_name(owner: type) -> str | None:
+    return owner.__name__ if owner.__module__.startswith("trl.") else None
 
 
 def reference_by_position(constructor: F) -> F:
@@ -56,7 +70,7 @@ def reference_by_position(constructor: F) -> F:
     @functools.wraps(constructor)
     def construct(trainer: Trainer, *positional: object, **options: object) -> None:
         has_second = len(positional) > 1 and not isinstance(positional[1], TrainingArguments)
-        if has_second and builds_on(type(trainer), "DPOTrainer", "KTOTrainer"):
+        if has_second and trl_base(type(trainer)) in (DPO, KTO):
             model, reference, *rest = positional
             constructor(trainer, model, *rest, ref_model=reference, **options)
         else:

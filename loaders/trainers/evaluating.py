@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -108,11 +109,8 @@ class EvaluatingMixin(FittingMixin):
         if not all(isinstance(data, Batched | OnceLoader) for data in given):
             return super().evaluate(eval_dataset, *args, **options)
         # TRL tokenizes what it is given here, and leaves the trainer's own data alone.
-        own, self.eval_dataset = self.eval_dataset, eval_dataset
-        try:
+        with patch.object(self, "eval_dataset", eval_dataset):
             return super().evaluate(None, *args, **options)
-        finally:
-            self.eval_dataset = own
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         data: Any = self.eval_dataset if eval_dataset is None else eval_dataset
@@ -144,26 +142,18 @@ class EvaluatingMixin(FittingMixin):
         with self._hiding_columns(dataloader.loader):
             if self.get_cp_size() > 1:  # only the Trainer knows which tokens each rank has
                 return super().evaluation_loop(dataloader, *args, **options)
-            output = self._weighted_loop(dataloader, *args, **options)
+            if processes_per_batch(self) > 1:  # the Trainer puts its own function back at the end
+                self.gather_function = partial(self._gather_once, dataloader)
+            # Each rank gives its own batch's mean.
+            own_means = patch.object(self.args, "average_tokens_across_devices", False)
+            with own_means, patch.object(self, "_evaluation", dataloader):
+                output = super().evaluation_loop(dataloader, *args, **options)
         if dataloader.weighted_losses and output.metrics is not None:
             of_all_ranks = self.accelerator.gather(torch.stack(dataloader.weighted_losses))
             total, weight = of_all_ranks.cpu().double().sum(0)
             prefix = options.get("metric_key_prefix", "eval")
             output.metrics[f"{prefix}_loss"] = float(total / weight)
         return output
-
-    def _weighted_loop(
-        self, evaluation: EvaluationPass, *args: Any, **options: Any
-    ) -> EvalLoopOutput:
-        averaged = self.args.average_tokens_across_devices
-        self.args.average_tokens_across_devices = False  # each rank gives its own batch's mean
-        self._evaluation = evaluation
-        if processes_per_batch(self) > 1:  # the Trainer puts its own function back at the end
-            self.gather_function = partial(self._gather_once, evaluation)
-        try:
-            return super().evaluation_loop(evaluation, *args, **options)
-        finally:
-            self.args.average_tokens_across_devices, self._evaluation = averaged, None
 
     def _gather_once(self, evaluation: EvaluationPass, values: object) -> object:
         """Gather for `compute_metrics` from one of the processes that share each batch."""

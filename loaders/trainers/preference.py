@@ -1,6 +1,6 @@
 """Batches and reference log-probs for TRL's DPOTrainer, RewardTrainer and KTOTrainer."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,7 @@ from h5store.batching.pipeline import Pipeline
 from h5store.core.schema import IGNORE
 from h5store.errors import DataError, UsageError
 from h5store.hashing import Indices, digest
+from h5store.loaders.evaluation import all_indices
 from h5store.loaders.trainers.columns import column_keys, pipelines_of
 from h5store.loading.spec import Batched, MapDataset, samples_at, sources_of
 from h5store.storage.folder import replace_file
@@ -77,16 +78,12 @@ def reward_batch(batch: Batch, dataset: object, pad_id: int) -> Batch:
 def with_kept_margin(dataset: Batched) -> Batched:
     """Stock TRL subtracts a column `margin` in the reward loss, so a kept one reaches the batch."""
 
-    def has_margin(pipeline: Pipeline) -> bool:
-        return "margin" in pipeline.view.store.columns
-
     def with_margin(pipeline: Pipeline) -> Pipeline:
         margin = chosen_columns(pipeline.view.store, ["margin"])
         return replace(pipeline, columns={**pipeline.columns, **margin})
 
-    if "margin" in column_keys(dataset) or not any(
-        map(has_margin, dataset.spec.pipelines.values())
-    ):
+    is_kept = any("margin" in pipeline.view.store.columns for pipeline in pipelines_of(dataset))
+    if not is_kept or "margin" in column_keys(dataset):
         return dataset
     return dataset.with_spec(dataset.spec.with_pipelines(with_margin))
 
@@ -116,8 +113,8 @@ class KLPartners:
     """
 
     def __init__(self, dataset: MapDataset, group_size: int, seed: int | None) -> None:
-        self._dataset, self._first = dataset, first_index(dataset)
-        size = sample_count(dataset)
+        indices = all_indices(dataset)
+        self._dataset, self._first, size = dataset, indices.start, len(indices)
         places = np.arange(size)
         order = places if seed is None else np.random.default_rng(seed).permutation(size)
         before = places - 1
@@ -156,16 +153,7 @@ def _reply_start(completion_mask: torch.Tensor) -> int:
     return max(1, int(completion_mask.argmax()))
 
 
-def first_index(dataset: object) -> int:
-    """Return the index that samplers use for sample number 0. A mixture's is not 0."""
-    return min(sources_of(dataset).firsts.values())
-
-
-def sample_count(dataset: object) -> int:
-    return sum(sources_of(dataset).sizes.values())
-
-
-def reference_log_probs(
+def _reference_log_probs(
     trainer: Any, dataset: object, batches: Iterable[tuple[Batch, Indices]]
 ) -> LogProbs:
     """Run the reference over this rank's batches, and gather the results of all ranks."""
@@ -181,13 +169,13 @@ def reference_log_probs(
     finally:
         model.train(was_training)
     all_numbers, all_values = trainer.accelerator.gather((torch.cat(numbers), torch.cat(values)))
-    table = np.empty((sample_count(dataset), all_values.shape[1]), np.float32)
+    table = np.empty((len(all_indices(dataset)), all_values.shape[1]), np.float32)
     table[all_numbers.cpu().numpy()] = all_values.cpu().numpy()
     return table
 
 
 def cached_log_probs(
-    trainer: Trainer, dataset: object, settings: object, compute: Callable[[], LogProbs]
+    trainer: Trainer, dataset: object, settings: object, batches: Iterable[tuple[Batch, Indices]]
 ) -> LogProbs:
     """Return the table from the output folder if the same data, model and settings made one."""
     pipelines, sources = pipelines_of(dataset), sources_of(dataset)
@@ -200,7 +188,8 @@ def cached_log_probs(
                 "off."
             )
     if not sources.all_ours or any(pipeline.calls_users_code for pipeline in pipelines):
-        return compute()  # no fingerprint tells what the user's code does
+        # No fingerprint tells what the user's code does.
+        return _reference_log_probs(trainer, dataset, batches)
     blanked = [removals(view.store) for view in sources.views.values()]
     name = digest(list(sources.fingerprints.values()), blanked, settings)
     path = Path(str(trainer.args.output_dir), f"reference-logps-{name}.npy")
@@ -211,7 +200,7 @@ def cached_log_probs(
         table = np.load(path)
     [table] = broadcast_object_list([table])
     if table is None:
-        table = compute()
+        table = _reference_log_probs(trainer, dataset, batches)
         if is_main:
             with replace_file(path) as file:
                 np.save(file, table)

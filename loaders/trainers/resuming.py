@@ -8,11 +8,11 @@ import json
 import math
 import sys
 import warnings
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 from torch.nn.modules.module import Module, _IncompatibleKeys
 from transformers import PreTrainedModel, TrainerCallback, TrainerState, TrainingArguments
@@ -159,7 +159,12 @@ class ResumingMixin(FittingMixin):
             super()._save_checkpoint(model, trial)
 
     def _issue_warnings_after_load(self, load_result: _IncompatibleKeys) -> None:
-        _check_loaded(load_result)
+        """The Trainer only logs a checkpoint with other names, and trains on from other weights."""
+        if load_result.missing_keys and load_result.unexpected_keys:
+            raise StateError(
+                f"The checkpoint has {load_result.unexpected_keys[0]} where the model has "
+                f"{load_result.missing_keys[0]}, so its weights were not loaded."
+            )
         super()._issue_warnings_after_load(load_result)
 
 
@@ -175,34 +180,18 @@ class EpochFromCursor(TrainerCallback):
         state.epoch = epochs_done(self.loader)
 
 
-@contextmanager
-def _current_weight_names(model: object) -> Iterator[None]:
+def _current_weight_names(model: object) -> AbstractContextManager[object]:
     """Within this, a model that would be saved under older names keeps its own.
 
     `save_pretrained` gives the weights of some models, such as LLaVA, their names from before
     transformers 5, and the Trainer's resume does not map them back.
     """
-    if not isinstance(model, PreTrainedModel) or not _saves_older_names(model):
-        yield
-        return
-    vars(model)["save_pretrained"] = partial(model.save_pretrained, save_original_format=False)
-    try:
-        yield
-    finally:
-        del model.save_pretrained
-
-
-def _check_loaded(result: _IncompatibleKeys) -> None:
-    """The Trainer only logs a checkpoint whose names differ, and trains on from other weights."""
-    if result.missing_keys and result.unexpected_keys:
-        raise StateError(
-            f"The checkpoint has {result.unexpected_keys[0]} where the model has "
-            f"{result.missing_keys[0]}, so its weights were not loaded."
-        )
-
-
-def _saves_older_names(model: PreTrainedModel) -> bool:
     from transformers.conversion_mapping import get_model_conversion_mapping  # new in version 5
 
+    if not isinstance(model, PreTrainedModel):
+        return nullcontext()
     loaded_with = getattr(model, "_weight_conversions", None)
-    return bool(loaded_with or get_model_conversion_mapping(model, add_legacy=False))
+    if not (loaded_with or get_model_conversion_mapping(model, add_legacy=False)):
+        return nullcontext()
+    save = partial(model.save_pretrained, save_original_format=False)
+    return patch.object(model, "save_pretrained", save)

@@ -1,26 +1,26 @@
 """What TRL's trainers need beyond the Trainer: their constructors, batches and metrics."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack
 from typing import Any
+from unittest.mock import patch
 from weakref import WeakKeyDictionary
 
 import torch
 
 from h5store.errors import DataError, UsageError
 from h5store.hashing import Indices
-from h5store.loaders.evaluation import OnceLoader, evaluation_loader
+from h5store.loaders.evaluation import OnceLoader, all_indices, evaluation_loader
 from h5store.loaders.loader import TorchLoader
 from h5store.loaders.models.choosing import change_dataset
 from h5store.loaders.trainers import preference
-from h5store.loaders.trainers.arguments import builds_on, each_of
+from h5store.loaders.trainers.arguments import DPO, KTO, REWARD, SFT, check_version, each_of
 from h5store.loaders.trainers.columns import column_keys, pipelines_of
 from h5store.loaders.trainers.evaluating import EvaluatingMixin, EvaluationPass, PreferencePass
 from h5store.loaders.trainers.fitting import use_trainer_ranks
 from h5store.loaders.trainers.preference import Batch, KLPartners
 from h5store.loading.spec import Batched, sources_of
 
-SFT, DPO, REWARD, KTO = "SFTTrainer", "DPOTrainer", "RewardTrainer", "KTOTrainer"
 _REFERENCE_KEYS = {
     DPO: ("ref_chosen_logps", "ref_rejected_logps"),
     KTO: ("ref_logps", "ref_KL_logps"),
@@ -29,34 +29,18 @@ _REFERENCE_KEYS = {
 _DONE_BY_THE_STORE = ("assistant_only_loss", "packing", "padding_free")
 
 
-def trl_base(trainer_class: type) -> str | None:
-    """Return which of TRL's trainers a class builds on, or None if it is not from TRL."""
-    for name in (SFT, DPO, REWARD, KTO):
-        if builds_on(trainer_class, name):
-            return name
-    for owner in trainer_class.__mro__:
-        if owner.__module__.startswith("trl."):
-            raise UsageError(
-                f"h5store does not know the batches that {owner.__name__} needs. Of TRL, it "
-                f"serves {SFT}, {DPO}, {REWARD} and {KTO}. Use this one without the mixin."
-            )
-    return None
-
-
 class TRLMixin(EvaluatingMixin):
     _trl_base: str | None
     _placeholder: object = None
-    _eval_data: object  # as it was given
-    _partners: "WeakKeyDictionary[TorchLoader, KLPartners]"
-    _log_probs: "WeakKeyDictionary[TorchLoader, preference.LogProbs]"
 
-    @contextmanager
-    def _trl_arguments(self, options: dict[str, Any]) -> Iterator[dict[str, Any]]:
-        """Yield the arguments that get TRL's constructor past its look at the data."""
+    def _start_trl(self, options: dict[str, Any]) -> None:
+        """Run TRL's constructor, with arguments that get it past its look at the data."""
+        check_version("trl")
         from datasets import Dataset
 
-        self._partners, self._log_probs = WeakKeyDictionary(), WeakKeyDictionary()
-        self._eval_data = options["eval_dataset"]
+        self._partners = WeakKeyDictionary[TorchLoader, KLPartners]()
+        self._log_probs = WeakKeyDictionary[TorchLoader, preference.LogProbs]()
+        self._eval_data: object = options["eval_dataset"]  # as it was given
         self._placeholder = Dataset.from_dict({"input_ids": [[0, 0]]})  # it is never read
         options = options | {"train_dataset": self._placeholder}
         evaluated = each_of(self._eval_data)
@@ -73,8 +57,14 @@ class TRLMixin(EvaluatingMixin):
             if options["args"] is None:
                 raise UsageError("With reference log-probs in columns, give the trainer its args.")
             settings["precompute_ref_log_probs"] = True  # so that TRL loads no second model
-        with _changed(options["args"], settings):
-            yield options
+        with ExitStack() as changes:
+            for name, value in settings.items():
+                if hasattr(options["args"], name):
+                    changes.enter_context(patch.object(options["args"], name, value))
+            super().__init__(**options)
+        self.train_dataset = self.train_loader.dataset
+        if self.eval_dataset is self._placeholder:
+            self.eval_dataset = self._eval_data
 
     def _fit_to_model(self, loader: TorchLoader) -> None:
         if self._trl_base == REWARD:
@@ -150,19 +140,15 @@ class TRLMixin(EvaluatingMixin):
             for batch, (numbers, _) in zip(unfilled, unfilled.batch_sampler.batches(), strict=True):
                 yield self._prepare_inputs(self._inputs_of(batch, loader, numbers)), numbers
 
-        def compute() -> preference.LogProbs:
-            with self._hiding_columns(loader):
-                return preference.reference_log_probs(self, loader.dataset, batches())
-
         settings = [
             self._precompute_model_hash,  # type: ignore[attr-defined]
             self.accelerator.mixed_precision,
             getattr(args, "ld_alpha", None),
             self._partner_settings(loader) if self._needs_partners() else None,
         ]
-        self._log_probs[loader] = preference.cached_log_probs(
-            self, loader.dataset, settings, compute
-        )
+        with self._hiding_columns(loader):
+            table = preference.cached_log_probs(self, loader.dataset, settings, batches())
+        self._log_probs[loader] = table
 
     def _partner_settings(self, loader: TorchLoader) -> tuple[int, int | None]:
         """TRL shuffles its training data before it chooses partners, and no other data."""
@@ -211,7 +197,7 @@ class TRLMixin(EvaluatingMixin):
 
     def _training_inputs(self, batches: Iterator[Batch]) -> Iterator[Batch]:
         loader = self.train_loader
-        first = preference.first_index(loader.dataset)
+        first = all_indices(loader.dataset).start
         while True:
             numbers = loader.batch_sampler.next_block().indices - first
             batch = next(batches, None)
@@ -226,11 +212,9 @@ class TRLMixin(EvaluatingMixin):
         return PreferencePass(loader, self._fit_to_model, self._loss_inputs)
 
     def prediction_step(self, model: Any, inputs: Any, *args: Any, **options: Any) -> Any:
-        evaluation = self._evaluation
-        if not isinstance(evaluation, PreferencePass):
-            return super().prediction_step(model, inputs, *args, **options)
         loss, *outputs = super().prediction_step(model, inputs, *args, **options)
-        evaluation.add_results(loss, self._metrics["eval"])  # type: ignore[attr-defined]
+        if isinstance(self._evaluation, PreferencePass):
+            self._evaluation.add_results(loss, self._metrics["eval"])  # type: ignore[attr-defined]
         return loss, *outputs
 
     def evaluation_loop(self, dataloader: Any, *args: Any, **options: Any) -> Any:
@@ -238,15 +222,3 @@ class TRLMixin(EvaluatingMixin):
         if isinstance(dataloader, PreferencePass):  # TRL logs the plain mean of each list
             self._metrics["eval"].update(dataloader.mean_metrics())  # type: ignore[attr-defined]
         return output
-
-
-@contextmanager
-def _changed(args: object, settings: dict[str, bool]) -> Iterator[None]:
-    before = {name: getattr(args, name) for name in settings if hasattr(args, name)}
-    for name in before:
-        setattr(args, name, settings[name])
-    try:
-        yield
-    finally:
-        for name, value in before.items():
-            setattr(args, name, value)

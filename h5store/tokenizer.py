@@ -5,6 +5,7 @@ import json
 import os
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -38,23 +39,19 @@ class NamedTokenizer:
         if not isinstance(name, str | os.PathLike):
             raise UsageError(f"tokenizer is a model's name or a folder, not {name!r:.60}.")
         self.name = os.fspath(name)
-        self._loaded: Any = None
-        loaded = self.load()
-        merges = "" if loaded is None else rules_as_json(loaded)[1]
-        self.info = tokenizer_info(loaded, self.name, merges)
+        merges = "" if self.loaded is None else rules_as_json(self.loaded)[1]
+        self.info = tokenizer_info(self.loaded, self.name, merges)
 
     def __getstate__(self) -> dict[str, object]:
-        return self.__dict__ | {"_loaded": None}
+        return {"name": self.name, "info": self.info}
 
-    def load(self) -> Any:
-        if self._loaded is None:
-            self._loaded = load(self.name, trust_remote_code=False)
-        return self._loaded
+    @cached_property
+    def loaded(self) -> Any:
+        return load(self.name, trust_remote_code=False)
 
     def decode(self, ids: Sequence[int]) -> str:
-        loaded = self.load()
         listed = [int(token) for token in ids]
-        return decode_bytes(listed) if loaded is None else str(loaded.decode(listed))
+        return decode_bytes(listed) if self.loaded is None else str(self.loaded.decode(listed))
 
 
 def saved_files(loaded: Any, chat_template: str | dict[str, str] | None) -> dict[str, bytes]:

@@ -66,7 +66,7 @@ def open_flat(
 
 def _llmc_delimiter(tokenizer: NamedTokenizer) -> int | None:
     """llm.c starts a document with GPT-2's only special token, or with Llama 3's BOS."""
-    bos_id: int | None = getattr(tokenizer.load(), "bos_token_id", None)
+    bos_id: int | None = getattr(tokenizer.loaded, "bos_token_id", None)
     return tokenizer.info.eos_id if bos_id is None else bos_id
 
 

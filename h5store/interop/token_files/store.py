@@ -248,7 +248,7 @@ class TokenFileStore(TokenSource):
         return self.tokenizer.decode(ids)
 
     def tokenizer_files(self) -> dict[str, bytes]:
-        return saved_files(self.tokenizer.load(), None) if self.tokenizer else {}
+        return saved_files(self.tokenizer.loaded, None) if self.tokenizer else {}
 
     def info(self) -> Json:
         return super().info() | {

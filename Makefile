@@ -3,7 +3,7 @@ VENV ?= .venv
 OLDEST ?= .venv-oldest
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
-QUICK := $(addprefix tests/,test_source.py test_imports.py format order packing views shards \
+QUICK := $(addprefix tests/,test_source.py test_imports.py core format order packing views shards \
 	kernel/test_equal.py batching/test_batcher.py preprocess/inputs)
 KERNEL := $(wildcard h5store/kernel/*.[ch])
 

@@ -13,6 +13,7 @@ Mask = NDArray[np.bool_]
 Scalar = TypeVar("Scalar", bound=np.generic)
 
 _LONG_RUN = 96  # from this mean length on, a slice for each run beats an index for each value
+_MANY = 1 << 15  # numbers, which is more than some batches look up
 _WIDE_ROW = 384  # from here on, a slice for each row beats a mask over all of them
 
 
@@ -110,7 +111,13 @@ class Partition:
 
     def parts(self, numbers: Indices) -> Indices:
         """Return the part of each number. One out of range gets the part at that end."""
-        return self.edges[1:-1].searchsorted(numbers, "right")
+        inner = self.edges[1:-1]
+        if len(numbers) < _MANY:
+            return inner.searchsorted(numbers, "right")
+        # A scan's numbers lie in a few parts, however many there are.
+        first, last = inner.searchsorted([numbers.min(), numbers.max()], "right").tolist()
+        parts: Indices = first + inner[first:last].searchsorted(numbers, "right")
+        return parts
 
     def locate(self, number: int) -> tuple[int, int]:
         """Return a number's part, and its offset there."""
@@ -148,7 +155,7 @@ def firsts_of(lengths: Indices) -> Indices:
 def is_scan(numbers: Indices) -> bool:
     """Tell a pass through a store from the scattered lookups of some batches."""
     ascend = len(numbers) > 256 and bool((numbers[1:] >= numbers[:-1]).all())
-    return ascend or len(numbers) > 1 << 15
+    return ascend or len(numbers) > _MANY
 
 
 def in_steps(start: int, stop: int, step: int) -> Iterator[Indices]:

@@ -14,7 +14,6 @@ from h5store.preprocess.records.cells import (
     from_json_text,
     is_conversational,
     string,
-    value_at,
     verdict_of,
 )
 from h5store.preprocess.records.examples import Context, Dropped, Example, with_images
@@ -180,45 +179,6 @@ def _side(values: Values, side: str, has_prompt: bool, context: Context) -> list
                 "no prompt",
             )
     return conversations.reply_turns(values, side, context)
-
-
-def scored_replies(value: object) -> list[object] | None:
-    """Return the chosen and the rejected reply from Gemini's `completions`, if it is that."""
-    replies = from_json_text(value)
-    if not isinstance(replies, list) or len(replies) != 2:
-        return None
-    by_score = {flag_of(value_at(one, "score")): value_at(one, "completion") for one in replies}
-    if not by_score.get(True) or not by_score.get(False):
-        return None
-    return [by_score[True], by_score[False]]
-
-
-def candidate_replies(value: object) -> list[object] | None:
-    """Return the chosen and the rejected reply from the last of Bedrock's turns, if it has them."""
-    candidates = value_at(value, "-1.candidates")
-    if not isinstance(candidates, list) or len(candidates) != 2:
-        return None
-    by_label = {str(value_at(one, "preferenceLabel")): one for one in candidates}
-    if by_label.keys() != {"preferred", "non-preferred"}:
-        return None
-    contents = [by_label[label].get("content") for label in ("preferred", "non-preferred")]
-    return [{"role": "assistant", "content": content} for content in contents]
-
-
-def from_scored_replies(values: Values) -> None:
-    replies = scored_replies(values.pop("replies"))
-    if replies is None:
-        raise RecordError("its completions must be two, with the scores 1 and 0", "not a pair")
-    values["chosen"], values["rejected"] = replies
-
-
-def from_candidates(values: Values) -> None:
-    turns = from_json_text(values.pop("replies"))
-    replies = candidate_replies(turns)
-    if replies is None:
-        message = "its last turn must have a preferred and a non-preferred candidate"
-        raise RecordError(message, "not a pair")
-    values["prompt"], (values["chosen"], values["rejected"]) = turns[:-1], replies
 
 
 class Builder(NamedTuple):

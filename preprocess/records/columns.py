@@ -255,8 +255,8 @@ class Columns:
         return values, read
 
     def _arrange(self, values: Values) -> None:
-        if self.preset.rearrange:
-            self.preset.rearrange(values)
+        if self.preset.unpack and "replies" in values:
+            values |= self.preset.unpack(values.pop("replies"))
         if self.builder.may_chat and "messages" not in values:
             cells.parse_turns(values)
         if self.as_chat or self.builder.always_chat:

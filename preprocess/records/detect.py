@@ -207,7 +207,6 @@ def _suited(
     preset: Preset, role: str, choices: tuple[str, ...], records: _Evidence, is_trusted: bool
 ) -> tuple[str, ...]:
     """Return the choices less those whose values do not suit the role."""
-    test = preset.tests.get(role)
     suited = []
     for name in choices:
         value = records.value(name)
@@ -215,11 +214,7 @@ def _suited(
             inner = [f"{name}.{key}" for key in MESSAGES if holds_turns(value_at(value, key))]
             if inner:
                 name, value = inner[0], records.value(inner[0])
-        if (
-            is_trusted
-            or value is None
-            or (test(value) if test else presets.suits(role, name, value))
-        ):
+        if is_trusted or value is None or preset.suits(role, name, value):
             suited.append(name)
         elif is_empty(value) and role in preset.takes and name == choices[0]:
             suited.append(name)  # later records may fill it

@@ -2,9 +2,11 @@
 
 import re
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import NamedTuple
 
-from h5store.preprocess.records import builders, cells
+from h5store.errors import RecordError
+from h5store.preprocess.records import cells
 from h5store.preprocess.records.cells import Values, flag_of, holds_turns, value_at
 
 Names = dict[str, tuple[str, ...]]  # by role, the columns that may hold it
@@ -21,8 +23,16 @@ class Preset(NamedTuple):
     also: tuple[str, ...] = ()  # the tasks that --task may make of it
     tests: Mapping[str, Test] = {}  # by role, in place of `suits`
     unless: Names = {}  # per-token columns, which show that the records are something else
-    rearrange: Callable[[Values], None] | None = None  # into the roles that its task reads
+    unpack: Callable[[object], Values] | None = None  # `replies`, into the roles of its task
     by_flag: bool = False  # it is chosen only by --task
+
+    def suits(self, role: str, name: str, value: object) -> bool:
+        if self.unpack and role == "replies":
+            try:
+                return bool(self.unpack(value))
+            except RecordError:
+                return False
+        return bool(self.tests[role](value)) if role in self.tests else suits(role, name, value)
 
 
 TESTED_ROLES = ("messages", "input", "history", "context", "system", "functions", "verdict")
@@ -64,6 +74,30 @@ def _awaits_a_reply(value: object) -> bool:
 
 def _is_reply(value: object) -> bool:
     return not isinstance(value, bool | int | float) and flag_of(value) is None and value != ""
+
+
+def _scored_pair(value: object) -> Values:
+    """Return the chosen and the rejected reply from Gemini's `completions`."""
+    replies = cells.from_json_text(value)
+    if isinstance(replies, list) and len(replies) == 2:
+        by_score = {flag_of(value_at(one, "score")): value_at(one, "completion") for one in replies}
+        if by_score.get(True) and by_score.get(False):
+            return {"chosen": by_score[True], "rejected": by_score[False]}
+    raise RecordError("its completions must be two, with the scores 1 and 0", "not a pair")
+
+
+def _candidate_pair(value: object) -> Values:
+    """Return the prompt, and the chosen and the rejected reply from the last of Bedrock's turns."""
+    turns, labels = cells.from_json_text(value), ("preferred", "non-preferred")
+    candidates = value_at(turns, "-1.candidates")
+    if isinstance(candidates, list) and len(candidates) == 2:
+        by_label = {str(value_at(one, "preferenceLabel")): one for one in candidates}
+        if by_label.keys() == set(labels):
+            contents = [by_label[label].get("content") for label in labels]
+            chosen, rejected = ({"role": "assistant", "content": content} for content in contents)
+            return {"prompt": turns[:-1], "chosen": chosen, "rejected": rejected}
+    message = "its last turn must have a preferred and a non-preferred candidate"
+    raise RecordError(message, "not a pair")
 
 
 # The roles that a flag such as --text-column can give to a column.
@@ -130,11 +164,16 @@ _BOUNDARIES: Names = {
     "cu_seqlens": ("cu_seqlens", "cu_seq_lens", "cu_seq_lens_q", "cu_seqlens_q"),
     "document_ids": ("document_ids", "doc_ids", "sequence_ids", "sequence_id", "seq_idx"),
 }
-_PAIRS, _CLASSES = "preference pairs", "texts with classes"
-_INSTRUCTED, _COMPLETED = "instructions and responses", "prompts and completions"
-_JUDGED = "replies with verdicts"
+_CLASSES = "texts with classes"
 _VERDICT: Names = {"verdict": VERDICTS}
-_AS_CHAT = ("chat",)  # still pairs, rendered by the template
+
+# The kinds of record. A row of the table adds the columns that it needs, and those that it takes.
+_pairs = partial(Preset, "preference", "preference pairs", also=("chat",))  # which stay pairs
+_chats = partial(Preset, "chat", "conversations")
+_completed = partial(Preset, "completion", "prompts and completions", also=_PAIRED)
+_instructed = partial(Preset, "completion", "instructions and responses", also=_PAIRED)
+_prompts = partial(Preset, "prompt", "prompts", by_flag=True)
+_judged = partial(Preset, "unpaired", "replies with verdicts", by_flag=True)
 
 # The first preset whose columns are all there wins.
 PRESETS = (
@@ -153,70 +192,28 @@ PRESETS = (
         _TOKEN_MASKS | _PADDING | _BOUNDARIES,
         tests=dict.fromkeys(("label", *_BOUNDARIES), is_per_token),
     ),
-    Preset(
-        "preference",
-        _PAIRS,
-        {"chosen": _CHOSEN, "rejected": _REJECTED},
-        {"prompt": _PROMPTS} | _ALPACA,
-        _AS_CHAT,
-    ),
-    Preset(  # ms-swift: the conversation is the chosen side
-        "preference",
-        _PAIRS,
+    _pairs({"chosen": _CHOSEN, "rejected": _REJECTED}, {"prompt": _PROMPTS} | _ALPACA),
+    _pairs(  # ms-swift: the conversation is the chosen side
         {"chosen": MESSAGES, "rejected": _REJECTED},
         _CHAT,
-        _AS_CHAT,
-        {"chosen": holds_turns, "rejected": _is_reply},
+        tests={"chosen": holds_turns, "rejected": _is_reply},
     ),
-    Preset(
-        "preference",
-        _PAIRS,
+    _pairs(
         {"prompt": _PROMPTS, "chosen": _ANSWERS, "rejected": _REJECTED},
         _ALPACA,
-        _AS_CHAT,
-        {"rejected": _is_reply},
+        tests={"rejected": _is_reply},
     ),
-    Preset(  # Gemini
-        "preference",
-        _PAIRS,
-        {"prompt": ("contents",), "replies": ("completions",)},
-        _CHAT,
-        _AS_CHAT,
-        {"replies": builders.scored_replies},
-        rearrange=builders.from_scored_replies,
-    ),
-    Preset(  # Bedrock
-        "preference",
-        _PAIRS,
-        {"replies": ("messages",)},
-        _CHAT,
-        _AS_CHAT,
-        {"replies": builders.candidate_replies},
-        rearrange=builders.from_candidates,
-    ),
-    Preset(
-        "completion",
-        _COMPLETED,
+    _pairs({"prompt": ("contents",), "replies": ("completions",)}, _CHAT, unpack=_scored_pair),
+    _pairs({"replies": ("messages",)}, _CHAT, unpack=_candidate_pair),
+    _completed(
         {"prompt": (*MESSAGES, *_OTHER_MESSAGES), "completion": _ANSWERS},
         _CHAT,
-        _AS_CHAT,
-        {"prompt": _awaits_a_reply},
+        also=("chat",),
+        tests={"prompt": _awaits_a_reply},
     ),
-    Preset("chat", "conversations", {"messages": MESSAGES}, _CHAT | _MASK),
-    Preset(
-        "completion",
-        _COMPLETED,
-        {"prompt": ("prompt",), "completion": ("completion",)},
-        _EARLIER | _PROMPTED,
-        _PAIRED,
-    ),
-    Preset(
-        "completion",
-        _INSTRUCTED,
-        {"instruction": (*INSTRUCTIONS, "prompt"), "completion": _ANSWERS},
-        _ALPACA,
-        _PAIRED,
-    ),
+    _chats({"messages": MESSAGES}, _CHAT | _MASK),
+    _completed({"prompt": ("prompt",), "completion": ("completion",)}, _EARLIER | _PROMPTED),
+    _instructed({"instruction": (*INSTRUCTIONS, "prompt"), "completion": _ANSWERS}, _ALPACA),
     Preset(
         "classification",
         "pairs of texts with classes",
@@ -229,43 +226,33 @@ PRESETS = (
     ),
     Preset("classification", _CLASSES, {"text": _TEXTS, "label": ("label", "labels")}, {}),
     Preset("caption", "images with captions", {"image": _IMAGES, "text": ("caption",)}, {}),
-    Preset(  # AutoTrain
-        "chat",
-        "conversations",
+    _chats(  # AutoTrain
         {"messages": ("text",)},
         _CHAT | _MASK,
         tests={"messages": lambda text: cells.spells_turns(text) and holds_turns(text)},
     ),
     Preset("text", "text", {"text": ("text",)}, {}),
     Preset("caption", "images with captions", {"image": _IMAGES, "text": ("text",)}, {}),
-    Preset(
-        "completion",
-        _INSTRUCTED,
+    _instructed(
         {"instruction": ("input", "inputs"), "completion": (*_ANSWERS, "outputs")},
         {"history": ("history", "chat_history", "context")} | _PROMPTED,
-        _PAIRED,
     ),
     Preset(
         "seq2seq", "sources and targets", {"prompt": _SOURCES, "completion": _TARGETS}, {}, _PAIRED
     ),
     Preset("text", "text", {"text": ("content", "sentence")}, {}),
     Preset("classification", _CLASSES, {"text": _TEXTS, "label": _LABELS}, {}),
-    Preset(
-        "chat",
-        "conversations",
+    _chats(
         {"messages": _OTHER_MESSAGES},
         _CHAT | _MASK | {"system": (*_SYSTEM, "instructions")},
         tests={"messages": holds_turns},
     ),
-    Preset(
-        "completion",
-        _COMPLETED,
+    _completed(
         {
             "prompt": ("prompt", "input_text", "text_input"),
             "completion": ("generation", "output_text", "output"),
         },
         _PROMPTED,
-        _PAIRED,
     ),
     Preset(
         "completion",
@@ -274,37 +261,23 @@ PRESETS = (
         {},
         tests={"segments": lambda segments: flag_of(value_at(segments, "0.label")) is not None},
     ),
-    Preset(
-        "prompt",
-        "prompts",
-        {"prompt": ("prompt", "raw_prompt")},
-        _EARLIER | _PROMPTED,
-        tests={"prompt": holds_turns},
-        by_flag=True,
+    _prompts(
+        {"prompt": ("prompt", "raw_prompt")}, _EARLIER | _PROMPTED, tests={"prompt": holds_turns}
     ),
-    Preset(
-        "prompt",
-        "prompts",
+    _prompts(
         {"messages": (*MESSAGES, *_OTHER_MESSAGES, "input.messages")},
         _CHAT,
         tests={"messages": holds_turns},
-        by_flag=True,
     ),
-    Preset("prompt", "prompts", {"prompt": ("prompt",)}, _EARLIER | _PROMPTED, by_flag=True),
-    Preset("prompt", "prompts", {"instruction": (*INSTRUCTIONS, "input")}, _ALPACA, by_flag=True),
-    Preset(
-        "unpaired",
-        _JUDGED,
+    _prompts({"prompt": ("prompt",)}, _EARLIER | _PROMPTED),
+    _prompts({"instruction": (*INSTRUCTIONS, "input")}, _ALPACA),
+    _judged(
         {"prompt": ("prompt", *MESSAGES), "completion": ("completion",)} | _VERDICT,
         _EARLIER | _PROMPTED,
-        by_flag=True,
     ),
-    Preset("unpaired", _JUDGED, {"messages": MESSAGES} | _VERDICT, _CHAT | _MASK, by_flag=True),
-    Preset(
-        "unpaired",
-        _JUDGED,
+    _judged({"messages": MESSAGES} | _VERDICT, _CHAT | _MASK),
+    _judged(
         {"instruction": (*INSTRUCTIONS, "prompt", "input"), "completion": _ANSWERS} | _VERDICT,
         _ALPACA,
-        by_flag=True,
     ),
 )

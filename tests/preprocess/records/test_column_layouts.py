@@ -100,6 +100,13 @@ def test_both_sides_of_a_pair_have_the_prompt(tmp_path, name):
         assert targets(store, 0, prefix) == [f" {said}<eos>"]
 
 
+@pytest.mark.parametrize(("name", "column"), [("Gemini", "completions"), ("Bedrock", "messages")])
+def test_a_pair_that_lacks_its_replies_is_a_bad_record(tmp_path, name, column):
+    records = [PAIRS[name], PAIRS[name] | {column: None}]
+    store = store_of(tmp_path / "s", records, seq_len=64, on_error="skip")
+    assert (len(store), summary(store)["dropped"]) == (1, {"null value": 1})
+
+
 def test_a_lone_rejected_reply_stands_in_for_the_last_one(tmp_path):
     record = {"messages": [user("1"), reply("a"), Q, YES], "rejected_response": "No"}
     store = store_of(tmp_path / "s", [record], seq_len=96)

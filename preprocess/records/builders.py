@@ -41,12 +41,10 @@ def _completion(values: Values, context: Context) -> list[Example]:
         return _segments(values)
     if is_conversational(values):
         return _chat(values, context)
-    values = conversations.with_image_tags(values, context, rendered=False)
     text = conversations.answered(conversations.prompt_text(values), string(values, "completion"))
     if context.trains_prompts:
         text = text._replace(spans=[(0, len(text.text))])
-    given = images.listed(values.get("image"), [])
-    return [with_images(Example((text,), text.text), given, context)]
+    return [with_images(Example((text,), text.text), images.listed(values), context)]
 
 
 def _segments(values: Values) -> list[Example]:
@@ -65,6 +63,8 @@ def _segments(values: Values) -> list[Example]:
 
 def _caption(values: Values, context: Context) -> list[Example]:
     pair = {"prompt": "", "completion": string(values, "text"), "image": values["image"]}
+    if context.images:
+        pair = conversations.with_image_tags(pair, context.images.token)
     return _completion(pair, context)
 
 
@@ -97,13 +97,11 @@ def _seq2seq(values: Values, context: Context) -> list[Example]:
 
 def _prompt(values: Values, context: Context) -> list[Example]:
     if is_conversational(values):
-        return [conversations.prompt_example(values, context)]
-    values = conversations.with_image_tags(values, context, rendered=False)
+        return conversations.prompt_examples(values, context)
     text = conversations.prompt_text(values)
     if not conversations.question(values).strip():
         raise Dropped("the prompt is empty", "empty prompt")
-    given = images.listed(values.get("image"), [])
-    return [with_images(Example((Text(text, []),), text), given, context)]
+    return [with_images(Example((Text(text, []),), text), images.listed(values), context)]
 
 
 def _unpaired(values: Values, context: Context) -> list[Example]:
@@ -122,8 +120,7 @@ def _unpaired(values: Values, context: Context) -> list[Example]:
 
 def _pair_examples(values: Values, context: Context) -> list[Example]:
     if is_conversational(values):
-        return [_chat_pair(conversations.with_image_tags(values, context, rendered=True), context)]
-    values = conversations.with_image_tags(values, context, rendered=False)
+        return [_chat_pair(values, context)]
     answers = [string(values, side) for side in _SIDES]
     prompt = conversations.prompt_text(values)
     if not prompt:  # each side holds the prompt, up to where they part
@@ -131,25 +128,20 @@ def _pair_examples(values: Values, context: Context) -> list[Example]:
         prompt = shared[: max(shared.rfind(" "), shared.rfind("\n"), 0)]
         answers = [answer[len(prompt) :] for answer in answers]
     texts = tuple(conversations.answered(prompt, answer) for answer in answers)
-    given = images.listed(values.get("image"), [])
-    return [with_images(Example(texts, [prompt, *answers]), given, context)]
+    return [with_images(Example(texts, [prompt, *answers]), images.listed(values), context)]
 
 
 def _chat_pair(values: Values, context: Context) -> Example:
-    chosen, rejected = _conversations(values, context)
-    shown = images.listed(values.get("image"), chosen)
-    if shown != images.listed(values.get("image"), rejected):
+    sides = _conversations(values, context)
+    if context.images and images.listed(values, sides[0]) != images.listed(values, sides[1]):
         raise RecordError("its two sides have different images", "tags and images differ")
-    earlier = [chat.without_annotations(turns[:-1]) for turns in (chosen, rejected)]
+    earlier = [chat.without_annotations(turns[:-1]) for turns in sides]
     same = [a == b for a, b in zip(*earlier, strict=False)]
     given = [*same, False].index(False)
-    texts: list[Text] = []
-    sides = [conversations.with_image_parts(turns, context) for turns in (chosen, rejected)]
-    for turns in sides:
-        template, marked, extras = conversations.template_inputs(turns, given, values, context)
-        texts.append(Text(*template.render(marked, extras), rendered=True))
-    content = list(map(chat.without_annotations, sides))
-    return with_images(Example(tuple(texts), content), shown, context)
+    [chosen] = conversations.chat_examples(sides[0], given, values, context, "side")
+    [rejected] = conversations.chat_examples(sides[1], given, values, context, "side")
+    texts, content = chosen.texts + rejected.texts, [chosen.content, rejected.content]
+    return Example(texts, content, images=chosen.images, slots=chosen.slots)
 
 
 def _conversations(values: Values, context: Context) -> list[list[Message]]:
@@ -194,6 +186,8 @@ class Builder(NamedTuple):
     class_names: tuple[str, ...] = ()  # where the task itself fixes them
 
     def examples(self, values: Values, context: Context) -> list[Example]:
+        if context.images:
+            values = conversations.with_image_tags(values, context.images.token)
         examples = self.build(values, context)
         texts, encoder = examples[0].texts, context.encoder
         may_spell_ends = context.single_bos_eos and not texts[0].rendered

@@ -4,13 +4,21 @@ import contextlib
 import re
 from collections.abc import Sequence
 from string import ascii_uppercase
+from typing import Literal
 
 from h5store.errors import RecordError
 from h5store.preprocess import chat
-from h5store.preprocess.chat.turns import Message, to_json
+from h5store.preprocess.chat.template import Rendered
+from h5store.preprocess.chat.turns import Message, text_part, to_json
 from h5store.preprocess.keys import KeyRules, is_empty, words
 from h5store.preprocess.records import images
-from h5store.preprocess.records.cells import Values, from_json_text, holds_turns, string
+from h5store.preprocess.records.cells import (
+    Values,
+    from_json_text,
+    holds_turns,
+    is_conversational,
+    string,
+)
 from h5store.preprocess.records.examples import (
     Context,
     Dropped,
@@ -21,6 +29,8 @@ from h5store.preprocess.records.examples import (
 )
 from h5store.preprocess.tokenize.encoding import Text, without_bos_eos
 
+Use = Literal["chat", "side", "prompt"]  # of a conversation. A side is one of a pair.
+
 _INSTRUCTION, _INPUT, _RESPONSE = "### Instruction:\n", "### Input:\n", "### Response:\n"
 _BESIDE_A_PROMPT = frozenset({"instruction", "input", "context", "options"})
 # How a prompt ends when someone has already laid it out for the reply.
@@ -28,10 +38,6 @@ _REPLY_HEADER = re.compile(
     r"(^|\n)\s*(#{2,} ?(Response|Assistant|Answer|Output):?|Assistant:)\s*$|(\sASSISTANT:|\[/INST\]"
     r"|<\|im_start\|>assistant|<[|｜][aA]ssistant[|｜]>|<start_of_turn>model"
     r"|assistant<\|end_header_id\|>)\s*(<think>\s*)?$"
-)
-NO_TEMPLATE = (
-    "The records are conversations, and the tokenizer has no chat template. "
-    "Pass --chat-template FILE, or --chat-template plain for `User:` and `Assistant:` lines."
 )
 # A speaker's name at the start of a paragraph, or else of a line, of a transcript.
 _NAME = r"(?:#{2,3} ?)?(Human|User|Assistant|System|HUMAN|USER|ASSISTANT|SYSTEM):[ ]?"
@@ -176,18 +182,16 @@ def answered(prompt: str, answer: str) -> Text:
     return Text(prompt + answer, [(len(prompt), len(prompt) + len(answer))])
 
 
-def with_image_tags(values: Values, context: Context, rendered: bool) -> Values:
+def with_image_tags(values: Values, token: str) -> Values:
     """Put a tag for each of a record's images before a plain prompt that has none."""
-    if not context.images:
-        return values
     role = "instruction" if "instruction" in values else "prompt"
     prompt = values.get(role)
     if not isinstance(prompt, str):
         return values
-    if images.TAG not in prompt and context.images.token not in prompt:
-        prompt = f"{images.TAG}\n" * len(images.listed(values.get("image"), [])) + prompt
-    if not rendered:
-        prompt = prompt.replace(images.TAG, context.images.token)
+    if images.TAG not in prompt and token not in prompt:
+        prompt = f"{images.TAG}\n" * len(images.listed(values)) + prompt
+    if not is_conversational(values):  # else the template may want parts in place of tags
+        prompt = prompt.replace(images.TAG, token)
     return values | {role: prompt}
 
 
@@ -331,13 +335,13 @@ def _with_context(turns: list[Message], values: Values) -> list[Message]:
 def _between(before: str, turn: Message, after: str) -> Message:
     if isinstance(turn["content"], str):
         return turn | {"content": paragraphs(before, turn["content"], after)}
-    first = [{"type": "text", "text": f"{before}\n\n"}] if before else []
-    last = [{"type": "text", "text": f"\n\n{after}"}] if after else []
+    first = [text_part(f"{before}\n\n")] if before else []
+    last = [text_part(f"\n\n{after}")] if after else []
     return turn | {"content": [*first, *turn["content"], *last]}
 
 
 def shows_images(values: Values, rules: KeyRules) -> bool:
-    if images.listed(values.get("image"), []):
+    if images.listed(values):
         return True
     for role in ("messages", "prompt", "chosen"):
         with contextlib.suppress(RecordError):  # it is no conversation, or is reported later
@@ -346,10 +350,9 @@ def shows_images(values: Values, rules: KeyRules) -> bool:
     return False
 
 
-def template_inputs(
-    turns: list[Message], given: int, values: Values, context: Context
-) -> tuple[chat.Template, list[Message], chat.Extras]:
-    """Return what it takes to render a conversation whose first `given` turns are no targets."""
+def _rendered(
+    turns: list[Message], given: int, values: Values, context: Context, use: Use
+) -> list[Rendered]:
     if context.template is None:
         raise UnclearKey(
             "it holds turns, and the first records are plain text. Pass --as-chat to put them all "
@@ -371,16 +374,11 @@ def template_inputs(
         extras = chat.Extras(guarded(extras[0]), guarded(extras[1]), guarded(extras[2]))
     if context.encoder.holds_control(turns):
         turns = guarded([_without_eos(turn, context) for turn in turns])
-    return context.template, turns, extras
-
-
-def with_image_parts(turns: list[Message], context: Context) -> list[Message]:
-    """Write the data's image tags as the template wants them."""
-    if context.images and context.template:
-        return context.images.tagged(turns, context.template.takes_image_parts)
-    if images.has_parts(turns):
-        raise unexpected_image()
-    return turns
+    if use == "prompt":
+        return [context.template.render_prompt(turns, extras)]
+    if use == "chat" and context.per_turn:
+        return context.template.render_turns(turns, extras)
+    return [context.template.render(turns, extras)]
 
 
 def record_turns(values: Values, context: Context) -> tuple[list[Message], int]:
@@ -389,23 +387,22 @@ def record_turns(values: Values, context: Context) -> tuple[list[Message], int]:
         return whole_turns(values, context), 0
     if values["completion"] == "":
         raise Dropped("the completion is empty", "empty completion")
-    values = with_image_tags(values, context, rendered=True)
     reply = reply_turns(values, "completion", context)
     return joined_turns(prompt_turns(values, context), reply, values, context)
 
 
 def chat_examples(
-    turns: list[Message], given: int, values: Values, context: Context
+    turns: list[Message], given: int, values: Values, context: Context, use: Use = "chat"
 ) -> list[Example]:
+    """Render a conversation whose first `given` turns are no targets."""
     all_images: list[object] = []
     if context.images or "image" in values or images.has_parts(turns):
-        all_images = images.listed(values.get("image"), turns)
-        turns = with_image_parts(turns, context)
-    template, marked, extras = template_inputs(turns, given, values, context)
-    if context.per_turn:
-        samples = template.render_turns(marked, extras)
-    else:
-        samples = [template.render(marked, extras)]
+        all_images = images.listed(values, turns)
+        if context.images and context.template:
+            turns = context.images.tagged(turns, context.template.takes_image_parts)
+        elif images.has_parts(turns):
+            raise unexpected_image()
+    samples = _rendered(turns, given, values, context, use)
     examples, content = [], chat.without_annotations(turns)
     for number, sample in enumerate(samples, 1):
         shown = all_images
@@ -416,19 +413,14 @@ def chat_examples(
     return examples
 
 
-def prompt_example(values: Values, context: Context) -> Example:
+def prompt_examples(values: Values, context: Context) -> list[Example]:
     """Render all that comes before a record's last reply, and then the generation prompt."""
     if "messages" in values:
         turns = whole_turns(values, context)
     else:
-        values = with_image_tags(values, context, rendered=True)
         turns = with_system(prompt_turns(values, context), values, context)
     while turns and turns[-1]["role"] == "assistant":
         turns = turns[:-1]
     if all(turn["role"] == "system" for turn in turns):
         raise Dropped("the prompt is empty", "empty prompt")
-    shown = images.listed(values.get("image"), turns)
-    turns = with_image_parts(turns, context)
-    template, guarded, extras = template_inputs(turns, 0, values, context)
-    text = Text(*template.render_prompt(guarded, extras), rendered=True)
-    return with_images(Example((text,), chat.without_annotations(turns)), shown, context)
+    return chat_examples(turns, 0, values, context, "prompt")

@@ -22,7 +22,7 @@ from h5store.preprocess.records import cells, presets
 from h5store.preprocess.records.builders import BUILDERS
 from h5store.preprocess.records.cells import Values, holds_turns, value_at
 from h5store.preprocess.records.columns import GATHERED, Columns
-from h5store.preprocess.records.conversations import NO_TEMPLATE, is_laid_out, transcript_turns
+from h5store.preprocess.records.conversations import is_laid_out, transcript_turns
 from h5store.preprocess.records.images import TAG, Images
 from h5store.preprocess.records.presets import INSTRUCTIONS, MESSAGES, Names, Preset
 from h5store.preprocess.records.unused import first_sides
@@ -376,7 +376,10 @@ def choose_template(
     replacement = _given_text(settings.chat_template, loaded) or processor_template
     source = replacement or getattr(loaded, "chat_template", None)
     if not source:
-        raise UsageError(NO_TEMPLATE)
+        raise UsageError(
+            "The records are conversations, and the tokenizer has no chat template. Pass "
+            "--chat-template FILE, or --chat-template plain for `User:` and `Assistant:` lines."
+        )
     for name in settings.template_variables or ():
         if name != "today" and not re.search(rf"\b{re.escape(name)}\b", str(source)):
             raise UsageError(f"The chat template has no variable {name!r}. Check its spelling.")

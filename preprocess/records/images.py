@@ -5,6 +5,7 @@ import io
 import os
 import warnings
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import PurePath
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ from typing import Any, NamedTuple
 from h5store.core.images import open_image, upright_8_bit
 from h5store.errors import RecordError, UsageError, first_line
 from h5store.preprocess.chat.turns import Message
+from h5store.preprocess.records.cells import Values
 from h5store.preprocess.settings import Settings
 from h5store.preprocess.tokenize.encoding import Text
 from h5store.preprocess.tokenize.tokenizer import Loaded, Pretrained, copy_of
@@ -221,8 +223,9 @@ class Images:
         return self._by_size[size]
 
 
-def listed(value: object, turns: list[Message]) -> list[object]:
+def listed(values: Values, turns: Sequence[Message] = ()) -> list[object]:
     """Return a record's images: those of its column, else those that its turns hold."""
+    value = values.get("image")
     if value is None and not has_parts(turns):
         return []
     cells = value if isinstance(value, list | tuple) else [value]
@@ -235,7 +238,7 @@ def listed(value: object, turns: list[Message]) -> list[object]:
     return in_column or in_turns
 
 
-def has_parts(turns: list[Message]) -> bool:
+def has_parts(turns: Sequence[Message]) -> bool:
     for turn in turns:  # noqa: SIM110, since a generator takes twice as long
         if isinstance(turn["content"], list):
             return True

@@ -24,16 +24,6 @@ MEANINGS = (
     "variables",  # an object of such variables
 )
 
-# A name with one of these words says which tokens or replies count, or how much.
-_MARK_WORD = re.compile(
-    "(un)?mask(s|ed)?|weight(s|ed)?|loss(es)?|train(able|ing|ed)?|learn(able)?|supervised?"
-    "|ignored?|skip|excluded?|spans?"
-).fullmatch
-# Before one of these, such a word only describes the record: `train_id`, `training_date`.
-_METADATA_WORD = re.compile(
-    "ids?|uuid|ur[li]|date|time(stamp)?|source|file|path|name|version|split|(data)?set|count|num"
-    "|hash|model|steps?|epoch|run"
-).fullmatch
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[^\W\d_A-Z]+|\d+")
 _SENTENCE = re.compile(r"(\s[a-z]\S*( \S+)?|(\s\S+){3})\.$|[?!。？！]$|\S\s*\n\s*\S")
 _LETTERED = re.compile(r"\(?A[.):] .+ \(?B[.):] ", re.IGNORECASE)  # options in one line
@@ -55,13 +45,6 @@ def words(name: str) -> tuple[str, ...]:
 @functools.lru_cache(maxsize=4096)
 def snake_case(name: object) -> str:
     return "_".join(words(str(name)))
-
-
-@functools.lru_cache(maxsize=4096)
-def names_a_mark(name: str) -> bool:
-    """Say whether a name sounds like a mask, a weight, a training flag or a span."""
-    parts = words(name)
-    return any(map(_MARK_WORD, parts)) and not _METADATA_WORD(parts[-1])
 
 
 def is_empty(value: object) -> bool:
@@ -108,11 +91,3 @@ class KeyRules:
         ignored = {name for name, meaning in meanings.items() if meaning == "ignore"}
         used = {name: meaning for name, meaning in meanings.items() if name not in ignored}
         return KeyRules(frozenset(map(folded, ignore_keys or ())) | ignored, used)
-
-
-def mark_advice(name: str) -> str:
-    """Return what to do about a key that may be a mask or a flag."""
-    return (
-        f"Pass --key-meanings {name}=train if true or 1 marks what to train on, "
-        f"--key-meanings {name}=skip if it marks what to leave out, or --ignore-keys {name}"
-    )

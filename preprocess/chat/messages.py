@@ -80,11 +80,13 @@ def is_turn(value: object) -> bool:
     return isinstance(value.get("parts"), list) or {"human", "assistant"} <= value.keys()
 
 
-def normalize(turns: object, *, mask: object = None, rules: KeyRules = _NO_RULES) -> list[Message]:
+def normalize(
+    turns: object, *, mask: list[bool] | None = None, rules: KeyRules = _NO_RULES
+) -> list[Message]:
     """Turn a conversation in any known format, or its JSON text, into transformers' form.
 
     Reasoning ends up under `reasoning_content`. An assistant turn that is no target has
-    `train: False`, and another turn that is one has `train: True`. `mask` has a 0 or 1 for each
+    `train: False`, and another turn that is one has `train: True`. `mask` has a flag for each
     turn, or for each assistant turn.
     """
     turns = parse_json(turns, "the conversation")
@@ -108,7 +110,7 @@ def _plain_messages(turns: Sequence[object]) -> list[Message] | None:
     return messages
 
 
-def _messages(items: Sequence[object], rules: KeyRules, mask: object) -> list[Message]:
+def _messages(items: Sequence[object], rules: KeyRules, mask: list[bool] | None) -> list[Message]:
     turns: list[Turn] = []
     for number, item in enumerate(items, 1):
         if simple := _plain_messages([item]):
@@ -229,19 +231,16 @@ def _read_other_keys(turn: Message, reader: "_Reader") -> None:
         reader.add_parts({"type": "tool_result", "name": name, "content": outputs})
 
 
-def _with_mask(turns: list[Turn], mask: object) -> list[Turn]:
-    flags = parse_json(mask, "the mask")
+def _with_mask(turns: list[Turn], mask: list[bool]) -> list[Turn]:
     replies = [number for number, turn in enumerate(turns) if turn.role == "assistant"]
-    if not isinstance(flags, list | tuple) or len(flags) not in (len(turns), len(replies)):
+    if len(mask) not in (len(turns), len(replies)):
         raise malformed(
             f"its mask must have one value for each of its {len(turns)} turns, or for each of "
             f"its {len(replies)} assistant turns, not {mask!r:.60}"
         )
-    covered = range(len(turns)) if len(flags) == len(turns) else replies
-    for number, flag in zip(covered, flags, strict=True):
-        if not isinstance(flag, int | float) or flag not in (0, 1):
-            raise malformed(f"its mask must hold only 0, 1, false or true, not {flag!r:.60}")
-        trained = bool(flag) and turns[number].trained is not False
+    covered = range(len(turns)) if len(mask) == len(turns) else replies
+    for number, flag in zip(covered, mask, strict=True):
+        trained = flag and turns[number].trained is not False
         turns[number] = turns[number]._replace(trained=trained)
     return turns
 

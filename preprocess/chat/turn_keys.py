@@ -6,16 +6,7 @@ from functools import lru_cache
 
 from h5store.errors import RecordError
 from h5store.preprocess.chat.turns import Message, as_list, as_text, malformed, parse_json
-from h5store.preprocess.keys import (
-    KeyRules,
-    folded,
-    is_empty,
-    is_prose,
-    mark_advice,
-    names_a_mark,
-    snake_case,
-    words,
-)
+from h5store.preprocess.keys import KeyRules, folded, is_empty, is_prose, snake_case, words
 
 # The tools that define these read them on assistant turns only.
 _WEIGHTS = ("weight", "loss", "loss_weight", "loss_scale")
@@ -24,6 +15,16 @@ _MASKED_FLAGS = ("masked", "is_masked")
 _MARKS = {*_WEIGHTS, *_TRAIN_FLAGS, "loss_mask", "step_loss_mask", *_MASKED_FLAGS}
 DETAIL_KEYS = ("train_detail", "train_details", "training_detail", "training_details")
 
+# A name with one of these words says which tokens or replies count, or how much.
+_MARK_WORD = re.compile(
+    "(un)?mask(s|ed)?|weight(s|ed)?|loss(es)?|train(able|ing|ed)?|learn(able)?|supervised?"
+    "|ignored?|skip|excluded?|spans?"
+).fullmatch
+# Before one of these, such a word only describes the record: `train_id`, `training_date`.
+_METADATA_WORD = re.compile(
+    "ids?|uuid|ur[li]|date|time(stamp)?|source|file|path|name|version|split|(data)?set|count|num"
+    "|hash|model|steps?|epoch|run"
+).fullmatch
 # With a value of yes or no, a name with one of these words may say whether to learn from a turn.
 _VERDICT_WORD = re.compile(
     "label|target|keep|drop|use|include|active|enabled|good|bad|(in)?correct|wrong|valid|chosen"
@@ -92,12 +93,16 @@ def check_unknown(keys: Message) -> None:
         for inner, flag in value.items() if isinstance(value, dict) else ():
             is_bad = flag is False and snake_case(inner).endswith(("label", *_GOOD))
             is_flag = isinstance(flag, int | float | list) and not is_empty(flag)
-            if is_bad or (is_flag and names_a_mark(str(inner))):
+            if is_bad or (is_flag and _names_a_mark(str(inner))):
                 doubts.append((f"{key}.{inner}", flag))
         if doubts:
             name, value = doubts[0]
-            problem = f"the key {name!r} ({value!r:.40}) may say what to train on"
-            raise RecordError(f"{problem}. {mark_advice(name)}", "unknown key")
+            raise RecordError(
+                f"the key {name!r} ({value!r:.40}) may say what to train on. Pass --key-meanings "
+                f"{name}=train if true or 1 marks what to train on, --key-meanings {name}=skip if "
+                f"it marks what to leave out, or --ignore-keys {name}",
+                "unknown key",
+            )
 
 
 @lru_cache(maxsize=4096)
@@ -161,11 +166,18 @@ def unsupported_media(name: str) -> RecordError:
     return RecordError(message, "unsupported media")
 
 
+@lru_cache(maxsize=4096)
+def _names_a_mark(name: str) -> bool:
+    """Say whether a name sounds like a mask, a weight, a training flag or a span."""
+    parts = words(name)
+    return any(map(_MARK_WORD, parts)) and not _METADATA_WORD(parts[-1])
+
+
 def _may_be_mark(key: str, value: object) -> bool:
     parts = words(str(key))
     is_yes_or_no = isinstance(value, str | int | float) and folded(value) in _YES + _NO
-    if names_a_mark(str(key)):  # but `training_stage: "warm-up"` only describes the turn
-        return is_yes_or_no or not isinstance(value, str) or names_a_mark(parts[-1])
+    if _names_a_mark(str(key)):  # but `training_stage: "warm-up"` only describes the turn
+        return is_yes_or_no or not isinstance(value, str) or _names_a_mark(parts[-1])
     if is_yes_or_no:
         return any(map(_VERDICT_WORD, parts)) and parts[-1] not in ("id", "index", "count")
     if isinstance(value, str):
@@ -175,7 +187,7 @@ def _may_be_mark(key: str, value: object) -> bool:
     if not isinstance(value[0], dict):
         return parts[-1:] in (("labels",), ("targets",), ("ranges",), ("offsets",))
     has_offsets = re.search("begin|start|end|offset", str(list(value[0])), re.I) is not None
-    return has_offsets and any(names_a_mark(str(name)) for name in value[0])
+    return has_offsets and any(_names_a_mark(str(name)) for name in value[0])
 
 
 def _is_yes(name: str, value: object) -> bool:

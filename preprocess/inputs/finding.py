@@ -6,11 +6,11 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
+from urllib.parse import urlsplit
 
 from h5store.errors import UsageError
 from h5store.preprocess.inputs import hugging_face, selection
-from h5store.preprocess.inputs.formats.arrow import described
 from h5store.preprocess.inputs.formats.registry import FORMATS
 from h5store.preprocess.inputs.input import (
     FileSystem,
@@ -21,13 +21,7 @@ from h5store.preprocess.inputs.input import (
     StorageOptions,
     is_conversation,
 )
-from h5store.preprocess.inputs.streams import (
-    COMPRESSED,
-    opened,
-    read_errors,
-    remote_sizes,
-    shown_name,
-)
+from h5store.preprocess.inputs.streams import COMPRESSED, opened, read_errors, requested
 from h5store.urls import is_url, redact
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
@@ -43,6 +37,7 @@ class Entry(NamedTuple):
 
 
 Listing = tuple[list[Entry], FileSystem]  # sorted by name
+_Infos = dict[str, dict[str, Any]]  # what fsspec says of each file, by its path
 
 
 def _is_inside(path: str, folder: str | None) -> bool:
@@ -95,13 +90,57 @@ def _list_remote(given: str, exclude: str | None, storage: StorageOptions) -> Li
         storage = storage | {"headers": headers}
     filesystem, path = fsspec.url_to_fs(given, **storage)
     filesystem.invalidate_cache()  # a listing from earlier in this process may be stale
-    sizes = remote_sizes(filesystem, path)
-    if sizes is None:
+
+    def shown(path: str) -> str:
+        return redact(filesystem.unstrip_protocol(path))
+
+    name = shown(path)
+    if "http" in filesystem.protocol:
+        files = _web_file(filesystem, path, name)
+    else:
+        files = requested(name, lambda: _objects(filesystem, path), has_answered=False)
+    if files is None:
         return None
+    if any(info["size"] is None for info in files.values()):
+        raise UsageError(f"{name}: the server gives no size. Download the file first.")
     if exclude and is_url(exclude):
-        exclude = shown_name(filesystem, filesystem._strip_protocol(exclude))
-    entries = [Entry(shown_name(filesystem, path), path, size) for path, size in sizes.items()]
+        exclude = shown(filesystem._strip_protocol(exclude))
+    sizes = {path: info["size"] for path, info in files.items() if not path.endswith("/")}
+    entries = [Entry(shown(path), path, size) for path, size in sizes.items()]
     return sorted(entry for entry in entries if not _is_inside(entry.name, exclude)), filesystem
+
+
+def _objects(filesystem: FileSystem, path: str) -> _Infos | None:
+    try:
+        matches = {path: filesystem.info(path)}
+    except FileNotFoundError:
+        matches = filesystem.glob(path, detail=True) if re.search(r"[*?\[]", path) else {}
+    files: _Infos = {}
+    for match, info in matches.items():
+        if info["type"] == "directory":
+            files.update(filesystem.find(match, detail=True))
+        else:
+            files[match] = info
+    return files if matches else None
+
+
+def _web_file(filesystem: FileSystem, url: str, name: str) -> _Infos | None:
+    # The links on an index page may be only some of a folder's files, so they are not followed.
+    cannot_list = UsageError(
+        f"{name} names a folder or a pattern, and a web server cannot list its files. "
+        "Give each file's URL, or download the folder first."
+    )
+    path = urlsplit(url).path
+    try:
+        info = requested(name, lambda: filesystem.info(url), has_answered=False)
+    except FileNotFoundError:
+        if re.search(r"[*\[]|/$", path):
+            raise cannot_list from None
+        return None
+    is_folder = urlsplit(info.get("url") or url).path[-1:] in ("/", "")
+    if is_folder and info.get("mimetype") == "text/html":
+        raise cannot_list
+    return {url: info}
 
 
 def _is_hub_name(given: str) -> bool:
@@ -250,10 +289,10 @@ class _Finder:
         if format is None:
             with opened(file) as raw:
                 file = replace(file, format=selection.format_by_content(file, raw))
-        read_schema = FORMATS[file.format].schema if file.format in FORMATS else None
-        if read_schema:
+        describe = FORMATS[file.format].describe if file.format in FORMATS else None
+        if describe:
             with opened(file) as raw:
-                return described(file, read_schema(file, raw))
+                return describe(file, raw)
         return file
 
 

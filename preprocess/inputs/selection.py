@@ -12,13 +12,7 @@ from h5store.file_names import HELD_OUT, TRAINING, words_of
 from h5store.preprocess.inputs.formats import text
 from h5store.preprocess.inputs.formats.registry import FORMATS, PLAIN_TEXT
 from h5store.preprocess.inputs.input import Input, ReadOptions
-from h5store.preprocess.inputs.streams import (
-    COMPRESSED,
-    decompressed,
-    digest_of,
-    is_binary,
-    start_of,
-)
+from h5store.preprocess.inputs.streams import COMPRESSED, decompressed, digest_of, is_binary
 
 ARCHIVE = "archive"  # in place of a format: each file inside has its own
 ARCHIVE_SUFFIXES = (".zip", ".tar", ".tgz", ".tbz2", ".txz", ".tzst")
@@ -96,8 +90,7 @@ def format_by_content(file: Input, raw: BinaryIO) -> str:
     # Spreadsheets, checkpoints and much else are zip files too, under suffixes of their own.
     if not has_suffix and (stored.startswith(b"PK\3\4") or stored[257:262] == b"ustar"):
         return ARCHIVE
-    head = start_of(file, raw)
-    text.refuse_stand_ins(file, head)
+    head = text.start_of(file, raw)
     if is_binary(head) or head.startswith(b"%PDF-"):
         raise UsageError(
             f"{file.name} is not JSON, CSV, text, Parquet, Arrow, zip or tar. "

@@ -13,12 +13,11 @@ from functools import partial
 from http.client import responses
 from itertools import chain
 from typing import Any, BinaryIO, NamedTuple, TypeVar
-from urllib.parse import urlsplit
 
 import xxhash
 
-from h5store.errors import DataError, Error, RecordError, UsageError
-from h5store.preprocess.inputs.input import MB, FileSystem, Input, Section
+from h5store.errors import DataError, Error, RecordError
+from h5store.preprocess.inputs.input import MB, Input, Section
 from h5store.storage import retries
 from h5store.urls import redact
 
@@ -29,7 +28,6 @@ COMPRESSED = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
 ENCODING_ADVICE = "name the file's encoding with --encoding, such as cp1252, gb18030 or utf-16-le"
 BINARY = f"the file holds binary data, not text. If it is text, {ENCODING_ADVICE}"
 
-_SAMPLE = 4096
 _BYTE_ORDER_MARKS = {
     codecs.BOM_UTF8: "utf-8",
     codecs.BOM_UTF32_LE: "utf-32-le",  # before UTF-16's, which it starts with
@@ -39,7 +37,6 @@ _BYTE_ORDER_MARKS = {
 }
 _BINARY_CONTROLS = bytes(byte for byte in range(32) if byte not in b"\a\b\t\n\v\f\r\x1a\x1b")
 T = TypeVar("T")
-_Infos = dict[str, dict[str, Any]]  # what fsspec says of each file, by its path
 
 
 class _Codec(NamedTuple):
@@ -230,12 +227,8 @@ def utf8(file: Input, raw: BinaryIO, is_table: bool = False) -> BinaryIO:
     return stream_of(chunks)
 
 
-def start_of(file: Input, raw: BinaryIO) -> bytes:
-    """Return the first bytes of a file's text, as UTF-8."""
-    return utf8(file, raw).read(_SAMPLE)
-
-
-def _retried(name: str, request: Callable[[], T], has_answered: bool) -> T:
+def requested(name: str, request: Callable[[], T], has_answered: bool) -> T:
+    """Make a request with retries, and put a server's refusal in our own words."""
     try:
         return retries.retried(request, has_answered)
     except Exception as error:  # each storage library has its own classes
@@ -272,7 +265,7 @@ class _RemoteFile(io.RawIOBase):
         end = min(start + len(buffer), self._file.size)
         if end <= start:
             return 0
-        data = _retried(self._file.name, lambda: self._fetch(start, end), has_answered=True)
+        data = requested(self._file.name, lambda: self._fetch(start, end), has_answered=True)
         buffer[: len(data)] = data
         self._position = end
         return len(data)
@@ -285,54 +278,3 @@ class _RemoteFile(io.RawIOBase):
         if len(data) != end - start:
             raise OSError(f"asked for {end - start} bytes and got {len(data)}")
         return data
-
-
-def shown_name(filesystem: FileSystem, path: str) -> str:
-    return redact(filesystem.unstrip_protocol(path))
-
-
-def remote_sizes(filesystem: FileSystem, path: str) -> dict[str, int] | None:
-    """Return the size of each file that a path, folder or glob names, or None for no match."""
-    name = shown_name(filesystem, path)
-    if "http" in filesystem.protocol:
-        files = _web_file(filesystem, path, name)
-    else:
-        files = _retried(name, lambda: _objects(filesystem, path), has_answered=False)
-    if files is None:
-        return None
-    if any(info["size"] is None for info in files.values()):
-        raise UsageError(f"{name}: the server gives no size. Download the file first.")
-    return {path: info["size"] for path, info in files.items() if not path.endswith("/")}
-
-
-def _objects(filesystem: FileSystem, path: str) -> _Infos | None:
-    try:
-        matches = {path: filesystem.info(path)}
-    except FileNotFoundError:
-        matches = filesystem.glob(path, detail=True) if re.search(r"[*?\[]", path) else {}
-    files: _Infos = {}
-    for match, info in matches.items():
-        if info["type"] == "directory":
-            files.update(filesystem.find(match, detail=True))
-        else:
-            files[match] = info
-    return files if matches else None
-
-
-def _web_file(filesystem: FileSystem, url: str, name: str) -> _Infos | None:
-    # The links on an index page may be only some of a folder's files, so they are not followed.
-    cannot_list = UsageError(
-        f"{name} names a folder or a pattern, and a web server cannot list its files. "
-        "Give each file's URL, or download the folder first."
-    )
-    path = urlsplit(url).path
-    try:
-        info = _retried(name, lambda: filesystem.info(url), has_answered=False)
-    except FileNotFoundError:
-        if re.search(r"[*\[]|/$", path):
-            raise cannot_list from None
-        return None
-    is_folder = urlsplit(info.get("url") or url).path[-1:] in ("/", "")
-    if is_folder and info.get("mimetype") == "text/html":
-        raise cannot_list
-    return {url: info}

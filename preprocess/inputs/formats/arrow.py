@@ -284,9 +284,9 @@ def split_arrow(file: Input, raw: BinaryIO, target: int) -> list[Section] | None
     return _sections(file, spans, schema, target)
 
 
-def parquet_schema(file: Input, raw: BinaryIO) -> "pa.Schema":
-    return _open_parquet(file, raw).schema_arrow
+def describe_parquet(file: Input, raw: BinaryIO) -> Input:
+    return described(file, _open_parquet(file, raw).schema_arrow)
 
 
-def arrow_schema(file: Input, raw: BinaryIO) -> "pa.Schema":
-    return _open_arrow(file, raw)[0]
+def describe_arrow(file: Input, raw: BinaryIO) -> Input:
+    return described(file, _open_arrow(file, raw)[0])

@@ -3,13 +3,10 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING, BinaryIO
+from typing import BinaryIO
 
 from h5store.preprocess.inputs.formats import arrow, csv, json, text
 from h5store.preprocess.inputs.input import Input, Reader, Section
-
-if TYPE_CHECKING:
-    import pyarrow as pa
 
 
 @dataclass(frozen=True)
@@ -26,7 +23,7 @@ class Format:
     split: Callable[[Input, BinaryIO, int], list[Section] | None] | None = None
     read_section: Callable[[Input, BinaryIO, Section], Reader] | None = None
 
-    schema: "Callable[[Input, BinaryIO], pa.Schema] | None" = None
+    describe: Callable[[Input, BinaryIO], Input] | None = None  # adds what its schema declares
 
 
 _JSON = Format(
@@ -43,7 +40,7 @@ FORMATS = {
         magic=b"PAR1",
         split=arrow.split_parquet,
         read_section=arrow.read_parquet,
-        schema=arrow.parquet_schema,
+        describe=arrow.describe_parquet,
     ),
     "arrow": Format(
         arrow.read_arrow,
@@ -51,7 +48,7 @@ FORMATS = {
         magic=rb"ARROW1|\xff\xff\xff\xff",
         split=arrow.split_arrow,
         read_section=arrow.read_arrow_section,
-        schema=arrow.arrow_schema,
+        describe=arrow.describe_arrow,
     ),
     "csv": Format(partial(csv.read, delimiters=",;\t|"), (".csv",), options=_TABLE_OPTIONS),
     "tsv": Format(partial(csv.read, delimiters="\t,;|"), (".tsv", ".tab"), options=_TABLE_OPTIONS),

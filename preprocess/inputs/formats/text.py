@@ -9,8 +9,9 @@ from typing import BinaryIO
 from h5store.errors import DataError, RecordError
 from h5store.preprocess.inputs import streams
 from h5store.preprocess.inputs.input import MB, Input, Reader, Record, Section
-from h5store.preprocess.inputs.streams import BINARY, is_binary, not_utf8, start_of, utf8
+from h5store.preprocess.inputs.streams import BINARY, is_binary, not_utf8, utf8
 
+_SAMPLE = 4096
 _NAMED_AS_TEXT = re.compile(r"\.(txt|text|raw)(\.\w+)?$", re.IGNORECASE)
 _JSON_OBJECT = re.compile(rb'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
 
@@ -26,18 +27,22 @@ def refuse_stand_ins(file: Input, head: bytes) -> None:
         )
 
 
+def start_of(file: Input, raw: BinaryIO) -> bytes:
+    """Return the first bytes of a file's text, as UTF-8. Refuse a stand-in."""
+    head = utf8(file, raw).read(_SAMPLE)
+    refuse_stand_ins(file, head)
+    return head
+
+
 def require_text(file: Input, raw: BinaryIO) -> None:
     """Refuse a file of records that is not text."""
-    head = start_of(file, raw)
-    refuse_stand_ins(file, head)
-    if is_binary(head):
+    if is_binary(start_of(file, raw)):
         raise DataError(f"{file.name}: {BINARY}.")
 
 
 def _is_text(file: Input, raw: BinaryIO) -> bool:
     """Tell a document from binary data, and refuse what only passes for a document."""
     head = start_of(file, raw)
-    refuse_stand_ins(file, head)
     if _JSON_OBJECT.match(head) and _NAMED_AS_TEXT.search(file.name) and not file.options.format:
         raise DataError(
             f"{file.name} is named as text, but holds JSON. Pass --format json to read its "

@@ -12,7 +12,7 @@ from h5store.core.schema import ColumnInfo
 from h5store.errors import DataError, StoreError
 from h5store.hashing import Indices
 
-Ids = NDArray[np.integer[Any]]  # uint32 while they are prepared, and read in their stored type
+Ids = NDArray[np.integer[Any]]  # uint32 from a tokenizer, and read in their stored type
 
 # The bits of a token's flags
 TARGET, START, SECOND = 1, 2, 4  # SECOND is token type 1

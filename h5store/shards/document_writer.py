@@ -154,7 +154,7 @@ class DocumentWriter(ShardWriter):
         if len(sequences) > 1:  # put each document's sequences side by side
             order = np.arange(lengths.size).reshape(len(sequences), -1).T.ravel()
             tokens = tokens.take(order)
-        ids = tokens.ids.astype(self._block["input_ids"].base)
+        ids = tokens.ids.astype(self._block["input_ids"].base, copy=False)
         flags: NDArray[np.uint8] = tokens.flags & np.uint8(blocks.kept_flags(self._block) - START)
         flags[tokens.starts[tokens.lengths > 0]] |= START
         self._hash("ids", ids)

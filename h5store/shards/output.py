@@ -225,9 +225,11 @@ class ShardWriter(ABC):
                 hasher = xxhash.xxh3_64()
                 for chunk in datasets[name].chunks:
                     emit(chunk)
-                    hasher.update(chunk)
-                size = file.tell() - offset
-                spans[name] = Span(offset=offset, size=size, hash=hasher.hexdigest())
+                    if name in side:
+                        hasher.update(chunk)
+                if name in side:
+                    size = file.tell() - offset
+                    spans[name] = Span(offset=offset, size=size, hash=hasher.hexdigest())
             emit(skeleton.between(file.tell(), skeleton.size))
             shard = Shard(
                 name=self._name(whole.hexdigest()),
@@ -237,7 +239,7 @@ class ShardWriter(ABC):
                 size=file.tell(),
                 offset=offsets.get(records, 0),
                 hash=whole.hexdigest(),
-                side={name: span for name, span in spans.items() if name in side},
+                side=spans,
             )
             self._folder.publish(file, shard.name)
         self.shards.append(shard)

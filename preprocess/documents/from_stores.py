@@ -212,7 +212,7 @@ class _StoreReader(TaskReader):
         splits = np.full(documents.size, "", object)
         if self._split_of and documents.size:
             tokens, lines = documents.sequences[0], documents.marks["line"].tolist()
-            for number, ids in enumerate(np.split(tokens.ids, tokens.starts[1:])):
+            for number, ids in enumerate(np.split(tokens.ids.astype(np.uint32), tokens.starts[1:])):
                 if lines[number] != self._line:
                     self._line, self._split = lines[number], self._split_of(ids)
                 splits[number] = self._split
@@ -239,9 +239,7 @@ def read_documents(
     while first < len(numbers):
         before = ends[first - 1] if first else 0
         stop = min(int(ends.searchsorted(before + _BLOCK_TOKENS)) + 1, first + most)
-        documents = store.read(numbers[first:stop], fields)
-        sequences = (one._replace(ids=one.ids.astype(np.uint32)) for one in documents.sequences)
-        yield numbers[first:stop], documents._replace(sequences=tuple(sequences))
+        yield numbers[first:stop], store.read(numbers[first:stop], fields)
         first = stop
 
 

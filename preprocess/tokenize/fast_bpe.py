@@ -75,7 +75,7 @@ class FastBpeEngine(FastEngine):
             return super().mark_targets(texts, spans, tokens)
         # Offsets are in bytes, from the start of the first text.
         offsets = np.zeros(len(tokens.ids) + 1, np.int64)
-        np.cumsum(self._sizes.by_id[tokens.ids], out=offsets[1:])
+        np.cumsum(self._sizes.by_id.take(tokens.ids), out=offsets[1:])
         text_offsets = offsets[np.append(0, np.cumsum(tokens.lengths))]
         edges: list[int] = []
         counts, others = [0] * len(texts), list[Spans]([()] * len(texts))

@@ -46,12 +46,7 @@ CONVERSATIONS = [
     ),
 ]
 # Text that only we (+) or only the twin (-) make a target, apart from white space.
-KNOWN = {
-    "-<eos>": "phi",
-    "-<think>": "nemotron",
-    "+</think>": ("deepseekv4", "glm"),
-    "+<think>\nOUT2\n</think>": ("laguna", "qwen3_5_nothink"),
-}
+KNOWN = {"-<eos>": "phi", "-<think>": "nemotron", "+</think>": ("deepseekv4", "glm")}
 
 
 class Pinned(datetime):
@@ -99,6 +94,11 @@ def only(text, spans, others):
     return {piece.strip() for piece in kept.split("\0")} - {""}
 
 
+def has_thinking_off(template):
+    """Say whether the generation prompt closes the block of reasoning."""
+    return template.render_prompt([turn("user", "IN1")]).text.rstrip().endswith("</think>")
+
+
 def compare(name, source, template, messages, tools, twin):
     """Check one conversation, and say what it could be compared with."""
     try:
@@ -125,6 +125,8 @@ def compare(name, source, template, messages, tools, twin):
     differences = {"+" + piece for piece in only(text, spans, marked)}
     differences |= {"-" + piece for piece in only(text, marked, spans)}
     for difference in differences:
+        if difference == "+<think>\nOUT2\n</think>" and has_thinking_off(template):
+            continue
         assert name.startswith(KNOWN.get(difference, ())), (name, difference)
     return "other mask" if differences else "same mask"
 

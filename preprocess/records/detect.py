@@ -487,8 +487,9 @@ def _check_train_on(settings: Settings, columns: Columns) -> None:
         raise UsageError("A prompt has no targets, so leave --train-on and --per-turn out.")
     if settings.train_on == "all" and layout.labelled:
         raise UsageError("A verdict is on the reply alone, so leave --train-on all out.")
-    if settings.train_on == "all" and layout.paired:
-        raise UsageError("A preference pair compares its replies, so leave --train-on all out.")
+    if layout.paired and (settings.train_on == "all" or settings.per_turn):
+        given = "--per-turn" if settings.per_turn else "--train-on all"
+        raise UsageError(f"A preference pair compares two whole replies, so leave {given} out.")
 
 
 def _refuse_chat_settings(settings: Settings, columns: Columns) -> None:

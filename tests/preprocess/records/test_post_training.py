@@ -57,6 +57,16 @@ def test_prompts_come_in_batches_with_their_answers(tmp_path):
         Dataset(store).pack(8, overlong="truncate")
 
 
+def test_per_turn_is_refused_for_pairs_and_honoured_for_verdicts(tmp_path):
+    pair = {"prompt": [ASKED], "chosen": [RIGHT], "rejected": [WRONG]}
+    with pytest.raises(h5store.UsageError, match="leave --per-turn out"):
+        documents_of(tmp_path / "pairs", [pair], per_turn=True)
+    turns = [ASKED, WRONG, {"role": "tool", "content": "No."}, RIGHT]
+    record = {"messages": turns, "label": True}
+    store = documents_of(tmp_path / "verdicts", [record], task="unpaired", per_turn=True)
+    assert (targets(store, 0), targets(store, 1)) == ([" Five.<eos>"], [" Four.<eos>"])
+
+
 def test_plain_replies_with_verdicts_are_batched_as_trl_does(tmp_path):
     pytest.importorskip("trl")
     from trl.trainer.kto_trainer import DataCollatorForUnpairedPreference

@@ -111,4 +111,5 @@ def on_several_ranks(out):
         data = dataset_of(out / f"{kind}-{rank}", kind)
         trainer = ours(kind, data, out / f"{kind}-run", eval_batch=2, **options)
         results[kind] = scores(trainer) | {"first": first_loss(trainer)}
+        ours(kind, data[:7], out / f"{kind}-short", max_steps=2, **options).train()  # 4, then 3
     return results

@@ -112,8 +112,7 @@ class ResumableLoader(Steering, BaseLoader):
 
     def peek(self) -> Item:
         """Return the next batch without moving the cursor."""
-        reader, block = self._reader().at(self.step), self.batch_sampler.next_block()
-        return self._moved(next(self._load(reader, [block], ahead=0)))
+        return batch_of(self, self.batch_sampler.next_block())
 
     def updates(
         self,
@@ -181,6 +180,12 @@ def _made_for(sampler: Sampler, dataset: MapDataset) -> bool:
     if not isinstance(dataset, Batched):
         return True
     return sources_of(dataset).firsts == sampler.sources.firsts
+
+
+def batch_of(loader: ResumableLoader, block: SampleBlock) -> Item:
+    """Make a batch as the loader would at its next step, in this thread."""
+    reader = loader._reader().at(loader.step)
+    return loader._moved(next(loader._load(reader, [block], ahead=0)))
 
 
 def batches_left(loader: ResumableLoader, epoch: int, first: int | None = None) -> int:

@@ -6,6 +6,7 @@ from typing import Any
 from unittest.mock import patch
 from weakref import WeakKeyDictionary
 
+import numpy as np
 import torch
 
 from h5store.errors import DataError, UsageError
@@ -19,7 +20,9 @@ from h5store.loaders.trainers.columns import column_keys, pipelines_of
 from h5store.loaders.trainers.evaluating import EvaluatingMixin, EvaluationPass, PreferencePass
 from h5store.loaders.trainers.fitting import use_trainer_ranks
 from h5store.loaders.trainers.preference import Batch, KLPartners
+from h5store.loading.loader import batch_of
 from h5store.loading.spec import Batched, sources_of
+from h5store.order.sharding import BatchShape, SampleBlock
 
 _REFERENCE_KEYS = {
     DPO: ("ref_chosen_logps", "ref_rejected_logps"),
@@ -196,14 +199,23 @@ class TRLMixin(EvaluatingMixin):
         return super().get_batch_samples(epoch_iterator, *args, **options)
 
     def _training_inputs(self, batches: Iterator[Batch]) -> Iterator[Batch]:
-        loader = self.train_loader
+        """TRL gathers a value for each sample, so in a short batch, a rank may repeat one."""
+        loader, sampler = self.train_loader, self.train_loader.batch_sampler
         first = all_indices(loader.dataset).start
         while True:
-            numbers = loader.batch_sampler.next_block().indices - first
+            block, step = sampler.next_block(), sampler.snapshot().timeline.at(loader.step)
+            size, topped_up = -(-(step.stop - step.start) // sampler.world_size), None
+            if len(block.indices) < size:
+                indices, positions = (
+                    np.resize(block.indices, size),
+                    np.resize(block.positions, size),
+                )
+                block = SampleBlock(indices, positions, [BatchShape(size)], block.seed)
+                topped_up = batch_of(loader, block)
             batch = next(batches, None)
             if batch is None:
                 return
-            yield self._loss_inputs(batch, loader, numbers)
+            yield self._loss_inputs(topped_up or batch, loader, block.indices - first)
 
     def _pass_over(self, loader: OnceLoader) -> EvaluationPass:
         if self._trl_base not in (DPO, REWARD, KTO):

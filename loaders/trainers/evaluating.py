@@ -178,6 +178,8 @@ class EvaluatingMixin(FittingMixin):
         return loss, *outputs
 
     def _get_num_items_in_batch(self, batch_samples: Any, device: torch.device) -> Any:
+        if batch_samples and "shift_labels" in batch_samples[0]:  # it counts none without `labels`
+            batch_samples = [{"labels": one["shift_labels"], **one} for one in batch_samples]
         count = super()._get_num_items_in_batch(batch_samples, device)
         if self._evaluation is None or count is None or self.args.n_gpu > 1:
             return count

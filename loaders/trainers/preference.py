@@ -96,6 +96,14 @@ def kto_batch(batch: Batch) -> Batch:
 
 def sft_batch(batch: Batch) -> Batch:
     _require(batch, "input_ids", "SFTTrainer", "texts or conversations")
+    labels = batch.get("shift_labels", batch.get("labels"))
+    if {"label", "completion_mask"} <= batch.keys():
+        raise UsageError(
+            "SFTTrainer would train on the replies whose verdict is false too. Use "
+            "RestartableKTOTrainer, or prepare only the good replies, with --task completion."
+        )
+    if labels is None or labels.shape != batch["input_ids"].shape:
+        raise UsageError("SFTTrainer needs texts or conversations, not prompts or classes.")
     return batch
 
 

@@ -319,3 +319,25 @@ def test_settings_for_raw_text_are_harmless(tmp_path):
     assert first_loss(trainer) == pytest.approx(by_the_model, rel=1e-5)
     assert trainer.args.assistant_only_loss
     assert trainer.evaluate(dataset)["eval_loss"] < by_the_model
+
+
+def sft_weights(dataset, out, accumulation=1):
+    model, size = training.llama(258, initializer_range=0.3), len(dataset) // accumulation
+    args = config_for("SFT", out, gradient_accumulation_steps=accumulation, optim="sgd")
+    loader = RestartableDataLoader(dataset, size)
+    tuner("SFT")(model, args, train_loader=loader, processing_class=byte_tokenizer()).train()
+    return training.weights(model)
+
+
+def test_shifted_batches_accumulate_to_the_update_of_one_pass(tmp_path):
+    store = store_of(tmp_path / "s", ["a", "b", "a longer text", "and another"], seq_len=None)
+    accumulated = sft_weights(HDF5Dataset(store, "shifted"), tmp_path, accumulation=2)
+    assert accumulated == pytest.approx(sft_weights(HDF5Dataset(store), tmp_path), abs=1e-7)
+
+
+def test_sft_is_refused_verdicts_and_prompts(data, tmp_path):
+    with pytest.raises(h5store.UsageError, match="whose verdict is false"):
+        sft_weights(data["KTO"], tmp_path)
+    prompts = store_of(tmp_path / "s", [{"prompt": "1+1="}], seq_len=None, task="prompt")
+    with pytest.raises(h5store.UsageError, match="not prompts or classes"):
+        sft_weights(HDF5Dataset(prompts), tmp_path)

@@ -10,7 +10,6 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from h5store.errors import UsageError
 from h5store.loaders.loader import RestartableDataLoader, TorchLoader
 from h5store.loaders.models.choosing import adapt_loader
-from h5store.loaders.models.vocabulary import check_tokenizer
 from h5store.loaders.trainers.columns import hiding_columns
 from h5store.loading.loader import batches_left, check_updates, updates_left
 from h5store.loading.spec import sources_of
@@ -60,11 +59,10 @@ class RestartableCallback(Callback):
             if sources_of(loader.dataset).plan and trainer.max_epochs != 0:
                 trainer.fit_loop.max_epochs = 1  # which is the whole run
             tokenizer = self.tokenizer or getattr(trainer.lightning_module, "tokenizer", None)
-            check_tokenizer(loader.dataset, tokenizer)
             model = trainer.model
             assert model is not None
             with trainer.precision_plugin.forward_context():
-                adapt_loader(loader, model)
+                adapt_loader(loader, model, tokenizer)
             self._until_teardown.enter_context(hiding_columns(loader.dataset, [model]))
         return process(loader)
 

@@ -1,18 +1,23 @@
 """Check a dataset against a model, and choose the last step of its batches."""
 
+import copy
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from torch.nn import Module
-from torch.utils.data import DataLoader
+from torch.utils.data import ConcatDataset, DataLoader
 
 from h5store.batching.pipeline import Pipeline
 from h5store.errors import UsageError
 from h5store.loaders.models import probe, vision
 from h5store.loaders.models.adapter import BOUNDARY_KEYS, CHECKS, ModelAdapter, checked_by_user
-from h5store.loaders.models.inspection import ModelInfo, is_a
-from h5store.loaders.models.vocabulary import check_embeddings, check_pretrained_vocabulary
+from h5store.loaders.models.inspection import ModelInfo
+from h5store.loaders.models.vocabulary import (
+    check_embeddings,
+    check_pretrained_vocabulary,
+    check_tokenizer,
+)
 from h5store.loading.spec import Batched
 
 B = TypeVar("B", bound=Batched)
@@ -54,9 +59,14 @@ def for_model(
     return dataset.with_spec(replace(spec, last_step=adapter))
 
 
-def adapt_loader(loader: DataLoader[object], model: Module) -> None:
+def adapt_loader(loader: DataLoader[object], model: Module, tokenizer: object = None) -> None:
     """Make a trainer's loader give a model's batches."""
-    change_dataset(loader, lambda old: for_model(old, model, checked_by_user(old), in_trainer=True))
+
+    def adapted(dataset: Batched) -> Batched:
+        check_tokenizer(dataset, tokenizer)
+        return for_model(dataset, model, checked_by_user(dataset), in_trainer=True)
+
+    change_dataset(loader, adapted)
 
 
 def change_dataset(loader: DataLoader[object], change: Callable[[Batched], Batched]) -> None:
@@ -64,15 +74,28 @@ def change_dataset(loader: DataLoader[object], change: Callable[[Batched], Batch
 
     A loader that has nothing of h5store's data is left alone.
     """
-    is_wrapped = not isinstance(loader.dataset, Batched)  # as by torch's Subset
-    dataset = getattr(loader.collate_fn, "__self__", None) if is_wrapped else loader.dataset
-    if not isinstance(dataset, Batched):
-        return
-    changed = change(dataset)
-    if loader.collate_fn == dataset.collate:
-        loader.collate_fn = changed.collate
-    if not is_wrapped:
-        loader.__dict__["dataset"] = changed  # DataLoader refuses a plain assignment
+    old: object = loader.dataset
+    owner = getattr(loader.collate_fn, "__self__", None)
+    changed = _changed(old, change)
+    if isinstance(owner, Batched) and loader.collate_fn == owner.collate:
+        loader.collate_fn = (changed if owner is old else change(owner)).collate
+    loader.__dict__["dataset"] = changed  # DataLoader refuses a plain assignment
+
+
+def _changed(dataset: Any, change: Callable[[Batched], Batched]) -> Any:
+    """Look through wrappers such as torch's Subset and ConcatDataset, and change copies of them."""
+    if isinstance(dataset, Batched):
+        return change(dataset)
+    if isinstance(dataset, ConcatDataset):
+        dataset = copy.copy(dataset)
+        dataset.datasets = [_changed(one, change) for one in dataset.datasets]
+        return dataset
+    inner = getattr(dataset, "__dict__", {}).get("dataset")
+    changed = inner if inner is None else _changed(inner, change)
+    if changed is not inner:
+        dataset = copy.copy(dataset)
+        vars(dataset)["dataset"] = changed
+    return dataset
 
 
 def _adapter(
@@ -91,10 +114,11 @@ def _adapter(
     causal = any(one.view.store.layout.next_token and one.style.name != "mlm" for one in sources)
     needs_boundaries = model.uses_flash_attention or "cu_seq_lens_q" in model.parameters
     by_place = getattr(model.text_config, "attn_temperature_tuning", False)  # Llama 4
+    knows_positions = model.has_mrope or model.counts_from_padding  # even under left padding
     return ModelAdapter(
         model.name,
         adds_boundaries=needs_boundaries,
-        adds_positions=_counts_positions_from_zero(model),
+        adds_positions="position_ids" in model.parameters and not knows_positions,
         unwanted_keys=_unwanted_keys(model, needs_boundaries or varlen),
         image_keys=vision.image_keys(model, has_images),
         longest_packed_row=getattr(model.text_config, "floor_scale", None) if by_place else None,
@@ -112,17 +136,6 @@ def _unwanted_keys(model: ModelInfo, keeps_boundaries: bool) -> frozenset[str]:
     if not keeps_boundaries and (model.compiled or model.scattered) and model.attention:
         unwanted.update(BOUNDARY_KEYS)
     return frozenset(unwanted)
-
-
-def _counts_positions_from_zero(model: ModelInfo) -> bool:
-    """Say whether the model takes position_ids, and cannot work them out under left padding."""
-    if "position_ids" not in model.parameters or model.has_mrope:
-        return False
-    for module in model.module.modules():
-        table = getattr(module, "position_embeddings", None)
-        if is_a(table, "Embedding") and getattr(table, "padding_idx", None) is not None:
-            return False  # RoBERTa counts the tokens that are not padding
-    return True
 
 
 def _isolation_problem(adapter: ModelAdapter, model: ModelInfo, sources: Sequence[Pipeline]) -> str:

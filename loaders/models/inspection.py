@@ -88,6 +88,12 @@ class ModelInfo:
         return any(hasattr(type(module), "get_rope_index") for module in self.module.modules())
 
     @property
+    def counts_from_padding(self) -> bool:
+        """Whether its first position is the one after its pad token's id, as RoBERTa's is."""
+        tables = (getattr(one, "position_embeddings", None) for one in self.module.modules())
+        return any(isinstance(one, Embedding) and one.padding_idx is not None for one in tables)
+
+    @property
     def embedding(self) -> Embedding | None:
         """The token embedding, or None if the model has none that can be told."""
         for module in self.module.modules():

@@ -140,6 +140,8 @@ class _Probe:
                 f"In {name}, a document's outputs differ by {gap:.2g} with its place in the row, "
                 "so the model does not follow position_ids."
             )
+        if self._model.is_whole and self._model.counts_from_padding:
+            return f"{name} counts positions from its pad token's id, and packed rows from 0."
         return ""
 
     def _harmless(self, row: Row, changed_row: Row, rounding: float) -> float:

@@ -9,7 +9,6 @@ from transformers import Trainer
 from h5store.errors import UsageError
 from h5store.loaders.loader import RestartableDataLoader, TorchLoader
 from h5store.loaders.models.choosing import adapt_loader
-from h5store.loaders.models.vocabulary import check_tokenizer
 from h5store.loaders.trainers.columns import hiding_columns
 from h5store.loading.spec import spec_of
 
@@ -30,11 +29,10 @@ class FittingMixin(_Base):
         model = self.model_wrapped
         if self._fitted.get(loader) is model:
             return
-        check_tokenizer(loader.dataset, self.processing_class)
         if self.args.n_gpu > 1:  # for evaluation, nn.DataParallel is put on anew each time
             model = self._wrap_model(model, training=False)
         with self.accelerator.autocast():
-            adapt_loader(loader, model)
+            adapt_loader(loader, model, self.processing_class)
         self._fitted[loader] = self.model_wrapped
 
     def _hiding_columns(self, loader: TorchLoader) -> ExitStack:

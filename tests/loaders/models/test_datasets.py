@@ -129,6 +129,22 @@ def test_a_loader_of_a_wrapped_dataset_is_adapted_through_its_collate(rows, mode
     assert is_adapted(loader.peek())
 
 
+@pytest.mark.parametrize("make", [RestartableDataLoader, evaluation_loader])
+def test_a_trainer_looks_inside_torchs_wrappers(rows, model, make):
+    part, _ = torch.utils.data.random_split(torch.utils.data.ConcatDataset([rows, rows]), [0.5] * 2)
+    loader = make(part, 2)
+    adapt_loader(loader, model)
+    assert is_adapted(next(iter(loader)))
+    assert not is_adapted(next(iter(make(part, 2))))
+    with pytest.raises(h5store.UsageError, match="see each other"):
+        adapt_loader(make(part, 2), tiny("bloom"))
+
+
+def test_packed_rows_are_refused_for_a_model_whose_positions_do_not_start_at_zero(rows):
+    with pytest.raises(h5store.UsageError, match="counts positions from its pad token"):
+        rows.for_model(tiny("roberta", is_decoder=True, pad_token_id=1))
+
+
 def test_a_second_call_replaces_the_first(rows, model):
     other = rows.for_model(model).for_model(tiny("llama"))
     assert not is_adapted(RestartableDataLoader(other, 2).peek())

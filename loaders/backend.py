@@ -7,6 +7,7 @@ from torch.utils.data import default_collate
 
 from h5store.batching.backend import Backend, Item
 from h5store.core.runs import Array
+from h5store.errors import UsageError
 
 
 class TorchBackend:
@@ -30,7 +31,10 @@ class TorchBackend:
         return torch.cat(list(arrays))
 
     def collate(self, samples: list[Item]) -> Item:
-        return default_collate(samples)
+        try:
+            return default_collate(samples)
+        except RuntimeError as error:
+            raise UsageError(f"These samples make no batch: {error}. Give a collate_fn.") from None
 
     def cast(self, array: torch.Tensor, dtype: str) -> torch.Tensor:
         return array.to(getattr(torch, dtype))

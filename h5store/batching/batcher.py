@@ -1,5 +1,6 @@
 """From samples to the arrays that a model takes. They are padded here, and nowhere before."""
 
+import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,7 +11,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from h5store import kernel
-from h5store.batching.backend import Backend, Batch
+from h5store.batching.backend import Backend, Batch, Item
 from h5store.batching.collate import Collator, KeyKind, isolation_keys, round_up
 from h5store.batching.request import BatchRequest, Padding
 from h5store.batching.styles import Style, masked
@@ -232,8 +233,23 @@ def make_filler(arrays: Batch, rows: Any) -> bool:
         for ending, value in _FILLER.items():
             named = name == ending or name.endswith(f"_{ending}")
             if named and (value >= 0 or _is_signed(array)):
-                array[rows], marked = value, True
+                arrays[name] = copy.deepcopy(array)  # a user's labels may be the very ids
+                arrays[name][rows], marked = value, True
     return marked
+
+
+def mark_filler_again(item: Item, rows: slice | None, backend: Backend) -> None:
+    """The user's code may have given new labels to a sample, or to some `rows` of a batch."""
+    arrays = arrays_of(item, backend)
+    if rows:
+        arrays = {name: one for name, one in arrays.items() if one.shape[:1] == (rows.stop,)}
+    if make_filler(arrays, rows or ...):
+        item.update(arrays)
+
+
+def arrays_of(item: Item, backend: Backend) -> Batch:
+    named = item.items() if isinstance(item, Mapping) else ()
+    return {name: one for name, one in named if isinstance(name, str) and backend.is_array(one)}
 
 
 def _is_signed(array: Any) -> bool:

@@ -1,5 +1,6 @@
 """From samples that the user's code has seen, as dicts, to the batch that the `Batcher` makes."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -30,6 +31,10 @@ class Collator:
 
     def __call__(self, samples: list[Item], padding: Padding, backend: Backend) -> Item:
         """Stack rows, pad documents to one width, or under `varlen` join them into one row."""
+        keys = [set(sample) for sample in samples if isinstance(sample, Mapping)]
+        if any(one != keys[0] for one in keys):
+            odd = sorted(map(str, set.union(*keys) - set.intersection(*keys)))
+            raise UsageError(f"Only some samples of a batch have {odd}. Give all the same keys.")
         as_they_are = not (
             self.style.varlen or self.of_documents or "listed" in self.kinds.values()
         )
@@ -53,6 +58,11 @@ class Collator:
                 batch |= self.ragged(name, values, padding, backend)
             else:
                 batch[name] = values if kind == "listed" else backend.collate(values)
+        if self.style.varlen and set(_SEQUENCES) <= set(per_token):
+            # A transform's labels may be all the ids, and no document follows from the one before.
+            ids, positions, labels = (batch[name] for name in _SEQUENCES)
+            if ids.shape == positions.shape == labels.shape:
+                labels[(positions == 0) & (labels == ids)] = IGNORE
         return batch
 
     def pads_left(self, padding: Padding) -> bool:
@@ -142,12 +152,9 @@ def finish(batch: Item, style: Style, backend: Backend) -> Item:
     """Add what keeps documents apart inside a model, beside a batch's `position_ids`."""
     if not style.isolated or style.name == "llava" or not isinstance(batch, dict):
         return batch
+    if "input_ids" in batch and not has_own_mask(batch):
+        refuse_joined_documents([], batch)
     if "position_ids" not in batch:
-        if "input_ids" in batch and not has_own_mask(batch):
-            raise UsageError(
-                "These rows are packed, and a transform or collate_fn has removed the position_ids "
-                "that keep their documents apart. Keep them, or pass isolate_documents=False."
-            )
         return batch | isolation_keys(None, style, backend)
     positions = backend.numpy(batch["position_ids"])
     if positions.ndim == 3:  # M-RoPE's, whose first axis is that of the text
@@ -160,9 +167,28 @@ def finish(batch: Item, style: Style, backend: Backend) -> Item:
     return batch | isolation_keys(rows, style, backend)
 
 
-def has_own_mask(batch: Batch) -> bool:
+def has_own_mask(batch: Mapping[str, Any]) -> bool:
     """Say whether the user's code has said for each pair of tokens which attends to which."""
     return bool(getattr(batch.get("attention_mask"), "ndim", 0) > 2)
+
+
+def refuse_joined_documents(given: list[Tensor], made: Mapping[str, Any]) -> None:
+    """Hold a batch of isolated rows against the positions that the user's code was given.
+
+    With an attention mask, a transformers model ignores where documents start.
+    """
+    positions = made.get("position_ids")
+    if positions is not None and "attention_mask" not in made:
+        is_cut = math.prod(positions.shape) < sum(map(len, given))
+        if is_cut or int((positions == 0).sum()) >= sum(int((row == 0).sum()) for row in given):
+            return
+    raise UsageError(
+        "These rows are packed, and after a transform or collate function their documents would "
+        "attend to each other: it changes or drops position_ids, or adds an attention_mask. Leave "
+        "those keys as they are. In place of a library's collator, pass dataset.collate as "
+        "collate_fn or data_collator. To let documents see each other, pass "
+        "isolate_documents=False."
+    )
 
 
 def isolation_keys(rows: Rows | None, style: Style, backend: Backend) -> Batch:

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from h5store.batching.backend import Backend, Item
-from h5store.batching.batcher import Batcher
+from h5store.batching.batcher import Batcher, mark_filler_again
 from h5store.batching.collate import Collator, KeyKind, finish, round_up
 from h5store.batching.columns import batch_types, unified
 from h5store.batching.images.loading import ImageLoader
@@ -212,10 +212,11 @@ class Pipeline:
         if not self.transforms:
             return dicts
         seed = int(key("transform", request.seed))
-        return [
-            self._transformed(sample, row, [seed, position])
-            for sample, (row, position) in zip(dicts, places, strict=True)
-        ]
+        for slot, (row, position) in enumerate(places):
+            dicts[slot] = self._transformed(dicts[slot], row, [seed, position])
+            if slot >= len(dicts) - request.filler:
+                mark_filler_again(dicts[slot], None, self.backend)
+        return dicts
 
     def collate(self, dicts: list[Item], padding: Padding) -> Item:
         collator = self.batcher.collator

@@ -4,8 +4,9 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing
 
-from h5store.batching.backend import Backend, Batch, Item
-from h5store.batching.collate import finish, has_own_mask
+from h5store.batching.backend import Backend, Item
+from h5store.batching.batcher import mark_filler_again
+from h5store.batching.collate import finish, has_own_mask, refuse_joined_documents
 from h5store.batching.request import DEFAULT_PADDING, BatchRequest, Padding, requests_of
 from h5store.errors import UsageError
 from h5store.loading.prefetch import read_ahead, reads_from_network
@@ -61,10 +62,15 @@ class BatchReader:
         if self._direct:
             return self._direct.batch(self._direct.read(request) if read is None else read, request)
         if self.spec and read is not None:
-            return collated(self.spec, self._collate_fn, self.spec.dicts_at(request, read))
-        dicts = samples_at(self.dataset, request)  # another library's may wrap one of h5store's
+            dicts = self.spec.dicts_at(request, read)
+        else:
+            dicts = samples_at(self.dataset, request)
         spec = self.spec or next((one.spec for one in dicts if isinstance(one, Sample)), None)
-        return collated(spec, self._collate_fn, dicts) if spec else self._collate_fn(dicts)
+        batch = collated(spec, self._collate_fn, dicts) if spec else self._collate_fn(dicts)
+        if request.filler:
+            rows = slice(len(request) - request.filler, len(request))
+            mark_filler_again(batch, rows, self.backend)
+        return batch
 
     def batches(self, requests: Iterator[BatchRequest], ahead: int) -> Iterator[Item]:
         """Load the requests without workers. Unless `ahead` is 0, threads read their samples."""
@@ -87,31 +93,19 @@ def collated(
     ]
     batch = collate_fn(dicts)
     of_model_input = isinstance(batch, Mapping) and spec.backend.is_array(batch.get("input_ids"))
-    unfinished = of_model_input and "use_cache" not in batch and not has_own_mask(batch)
-    adapted = spec.last_step and of_model_input and "cu_seq_lens_q" in batch
-    if spec.lead and spec.isolated and unfinished and not adapted:
-        _refuse_lost_positions(batch, packed)
-        batch = finish(dict(batch), spec.lead.style, spec.backend)
+    if spec.lead and spec.isolated and of_model_input and not has_own_mask(batch):
+        # The function may call the dataset's own, which drops what the model does not take.
+        if spec.last_step and "position_ids" in spec.last_step.unwanted_keys - batch.keys():
+            return spec.finished(batch)
+        refuse_joined_documents(packed, batch)
+        is_cut = math.prod(batch["input_ids"].shape) != sum(map(len, packed))
+        if is_cut or "use_cache" not in batch:
+            batch = finish(dict(batch), spec.lead.style, spec.backend)
     return spec.finished(batch)
 
 
 def _is_ours(collate_fn: object) -> bool:
     return getattr(collate_fn, "__func__", None) is Batched.collate
-
-
-def _refuse_lost_positions(batch: Batch, given: list[Item]) -> None:
-    """With an attention mask, a transformers model ignores where documents start."""
-    positions = batch.get("position_ids")
-    if positions is not None and "attention_mask" not in batch:
-        is_cut = math.prod(positions.shape) < sum(map(len, given))
-        if is_cut or int((positions == 0).sum()) >= sum(int((row == 0).sum()) for row in given):
-            return
-    raise UsageError(
-        "These rows are packed, and after this collate function their documents would attend to "
-        "each other: it changes or drops position_ids, or adds an attention_mask. Pass "
-        "dataset.collate as collate_fn or data_collator, or use RestartableTrainer. To let "
-        "documents see each other, pass isolate_documents=False."
-    )
 
 
 def checked_padding(dataset: object, trim: bool, multiple: int | None, side: str | None) -> Padding:

@@ -1,6 +1,7 @@
 """What a dataset or a mixture is, as plain data, and its route from indices to batches."""
 
 import copy
+import threading
 import warnings
 from abc import ABC, abstractmethod
 from bisect import bisect_right
@@ -28,8 +29,16 @@ from h5store.views.view import View
 # `mixture[i]` is position i of the unshuffled stream. A sampler does its own counting, and names
 # a source's sample directly by an index from here on.
 DIRECT = 1 << 62
-# What `for_model` does to a finished batch. It is told whether the documents are isolated.
-LastStep = Callable[[Any, bool], Any]
+_last_read = threading.local()  # `spec` is the last dataset whose batches need more than stacking
+
+
+class LastStep(Protocol):
+    """What `for_model` does to a finished batch."""
+
+    @property
+    def unwanted_keys(self) -> frozenset[str]: ...
+
+    def __call__(self, batch: Item, isolated: bool, /) -> Item: ...
 
 
 class MapDataset(Protocol):
@@ -117,9 +126,17 @@ def fingerprint_of(dataset: object) -> str:
 
 
 def samples_at(dataset: MapDataset, indices: list[int]) -> list[Item]:
-    """Read from any map-style dataset, as torch's DataLoader does."""
-    read_many = getattr(dataset, "__getitems__", None)
-    return list(read_many(indices)) if read_many else [dataset[index] for index in indices]
+    """Read from any map-style dataset, as torch's DataLoader does.
+
+    It may wrap one of h5store's, and make new dicts of its samples. Those get their dataset back.
+    """
+    read_many, _last_read.spec = getattr(dataset, "__getitems__", None), None
+    samples = list(read_many(indices)) if read_many else [dataset[index] for index in indices]
+    spec = _last_read.spec
+    return [
+        Sample(one, spec) if spec and type(one) is dict and "input_ids" in one else one
+        for one in samples
+    ]
 
 
 class Part(NamedTuple):
@@ -300,7 +317,7 @@ class DatasetSpec:
         dicts: list[Item] = [None] * len(request)
         for name, slots, rows, samples in parts:
             if samples is None:
-                given = [self.foreign[name][row] for row in rows.tolist()]
+                given = samples_at(self.foreign[name], rows.tolist())
             else:
                 given = self.pipelines[name].dicts(samples, request.part(slots, rows), widths)
             for slot, sample in zip(slots, given, strict=True):
@@ -370,6 +387,8 @@ class Batched(ABC):
 
     def __getitems__(self, indices: Sequence[int]) -> list[Item]:
         samples = self.spec.dicts_at(indices)
+        if self.spec.isolated or self.spec.last_step:
+            _last_read.spec = self.spec
         return [Sample(one, self.spec) if type(one) is dict else one for one in samples]
 
     def collate(self, samples: list[Item]) -> Item:

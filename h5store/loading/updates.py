@@ -1,13 +1,13 @@
 """One optimizer step's micro-batches, and the count of targets that its loss is divided by."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from h5store.batching.backend import Backend, Item
-from h5store.batching.batcher import make_filler
+from h5store.batching.batcher import arrays_of, make_filler
 from h5store.batching.pipeline import Pipeline
 from h5store.batching.request import Padding
 from h5store.core.schema import IGNORE
@@ -121,7 +121,7 @@ def by_step(
 
 def _count_targets(batch: Item, size: int, pipeline: Pipeline | None, backend: Backend) -> int:
     """Count in the finished batch, since transforms and collate functions may change labels."""
-    arrays = _arrays(batch, backend)
+    arrays = arrays_of(batch, backend)
     names = ["chosen_shift_labels", "chosen_labels", "shift_labels", "labels"]
     if pipeline and pipeline.style.name == "llava" and "loss_mask" in arrays:
         return int(arrays["loss_mask"].sum())
@@ -134,17 +134,19 @@ def _count_targets(batch: Item, size: int, pipeline: Pipeline | None, backend: B
     has_verdicts = layout.labelled if layout else {"label", "completion_mask"} <= arrays.keys()
     if name.startswith("chosen_") or has_verdicts:
         return int(targets.reshape(len(targets), -1).any(axis=1).sum())
+    may_shift = name == "labels" and "input_ids" in arrays
     if pipeline and layout and layout.sequences:
-        shifts = layout.next_token and pipeline.style.name == "hf"
-    else:  # labels that repeat the ids are those of a causal model
-        ids = backend.numpy(arrays["input_ids"]) if "input_ids" in arrays else np.zeros(0)
-        shifts = ids.shape == labels.shape and bool((ids == labels)[targets].all())
-    return int((targets[..., 1:] if shifts and name == "labels" else targets).sum())
+        may_shift &= layout.next_token and pipeline.style.name == "hf"
+    if may_shift and labels.shape == tuple(arrays["input_ids"].shape):
+        # A row whose labels mostly repeat its ids is for a causal model, which skips the first.
+        repeats = (backend.numpy(arrays["input_ids"]) == labels).sum(axis=-1)
+        targets[..., 0] &= 2 * repeats <= targets.sum(axis=-1)
+    return int(targets.sum())
 
 
 def _as_filler(batch: Item, backend: Backend) -> Item:
     """Take all targets from a finished batch. A pair gets equal sides, whose gradients cancel."""
-    arrays = _arrays(batch, backend)
+    arrays = arrays_of(batch, backend)
     harmless = "labels" not in arrays or _holds_classes(arrays["labels"])
     if not (harmless and make_filler(arrays, ...)):
         raise UsageError(
@@ -152,13 +154,9 @@ def _as_filler(batch: Item, backend: Backend) -> Item:
             "`labels` to mark filler by. Pass drop_last=True, or raise the micro-batches' limit."
         )
     for name in [name for name in arrays if name.startswith("chosen_")]:
-        batch[name.replace("chosen_", "rejected_", 1)] = arrays[name]
+        arrays[name.replace("chosen_", "rejected_", 1)] = arrays[name]
+    batch.update(arrays)
     return batch
-
-
-def _arrays(batch: Item, backend: Backend) -> dict[str, Any]:
-    named = batch.items() if isinstance(batch, Mapping) else ()
-    return {str(name): values for name, values in named if backend.is_array(values)}
 
 
 def _holds_classes(labels: Any) -> bool:

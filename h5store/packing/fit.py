@@ -85,7 +85,9 @@ class Fit:
 
     def advice_on_long(self, flags: bool = False) -> str:
         """Say what to pass where `refuses_long` meets a long document."""
-        advice = f"Raise {'--seq-len' if flags else 'seq_len'}, or pass "
+        names = ["--seq-len", "--target-seq-len"] if flags else ["seq_len", "target_seq_len"]
+        has_target = LAYOUTS[self.layout].has_target_sequence
+        advice = f"Raise {' or '.join(names) if has_target else names[0]}, or pass "
         advice += f"{spelled('overlong', 'drop', flags=flags)} to leave such documents out"
         if not LAYOUTS[self.layout].open_ended:
             advice += f", or {spelled('overlong', 'truncate', flags=flags)} to keep their starts"

@@ -9,7 +9,13 @@ from torch.utils.data import ConcatDataset, DataLoader, Subset, default_collate
 from transformers import LlamaConfig, LlamaForCausalLM, data
 
 import h5store
-from h5store.loaders import HDF5Dataset, Mixture, RestartableDataLoader, ResumableSampler
+from h5store.loaders import (
+    HDF5Dataset,
+    Mixture,
+    RestartableDataLoader,
+    ResumableSampler,
+    evaluation_loader,
+)
 
 TEXTS = ["one", "three", "eleven", "six", "sixteen", "two"]
 
@@ -33,7 +39,24 @@ def by_hand(samples):
     return {name: torch.stack([sample[name] for sample in samples]) for name in samples[0]}
 
 
+class Copying:
+    """A user's wrapper, which makes new dicts."""
+
+    def __init__(self, rows):
+        self.rows = rows
+
+    def __len__(self):
+        return len(self.rows)
+
+    def __getitem__(self, index):
+        return {**self.rows[index]}
+
+
 BATCHES = {
+    "wrapped": lambda rows: next(iter(DataLoader(Copying(rows), 9))),
+    "wrapped, in ours": lambda rows: next(iter(RestartableDataLoader(Copying(rows), 9))),
+    "wrapped, evaluated": lambda rows: next(iter(evaluation_loader(Copying(rows), 9))),
+    "wrapped, mixed": lambda rows: RestartableDataLoader(Mixture({"a": Copying(rows)}), 9).peek(),
     "default": lambda rows: next(iter(DataLoader(rows, 9))),
     "workers": lambda rows: next(iter(DataLoader(rows, 9, num_workers=1))),
     "subset": lambda rows: next(iter(DataLoader(Subset(rows, range(len(rows))), 9))),
@@ -64,9 +87,41 @@ def test_a_collator_that_loses_the_boundaries_is_refused_however_it_is_wrapped(r
         lambda samples: flatten([{"input_ids": one["input_ids"].tolist()} for one in samples]),
         lambda samples: by_hand(samples) | {"attention_mask": torch.ones(len(samples), 16)},
         lambda samples: {"input_ids": by_hand(samples)["input_ids"]},
+        lambda samples: rows.collate(samples) | {"attention_mask": torch.ones(len(samples), 16)},
+        lambda samples: {k: v for k, v in rows.collate(samples).items() if k != "position_ids"},
     ]:
         with pytest.raises(h5store.UsageError, match="would attend to each other"):
             next(iter(loader(wrap(rows), 2, collate_fn=collate)))
+
+
+def test_a_transform_that_adds_a_mask_is_refused(rows):
+    masked = rows.with_transform(lambda row: row | {"attention_mask": row["input_ids"] != 256})
+    with pytest.raises(h5store.UsageError, match="would attend to each other"):
+        RestartableDataLoader(masked, 2).peek()
+
+
+def test_the_boundaries_follow_a_collator_that_cuts_a_finished_batch(rows):
+    def cut(samples):
+        batch = rows.collate(samples)
+        return batch | {name: batch[name][:, :10] for name in samples[0]}
+
+    batch = RestartableDataLoader(rows, 2, collate_fn=cut).peek()
+    starts = (batch["position_ids"].flatten() == 0).nonzero()[:, 0].tolist()
+    assert batch["cu_seq_lens_q"].tolist() == [*starts, 20]
+
+
+@pytest.mark.parametrize(
+    ("added", "message"),
+    [
+        (lambda ids: {"long": 1} if len(ids) > 4 else {}, r"Only some samples .* \['long'\]"),
+        (lambda ids: {"rest": ids[1:]}, "make no batch"),
+    ],
+)
+def test_samples_that_make_no_batch_are_refused(tmp_path, added, message):
+    documents = HDF5Dataset(store_of(tmp_path / "docs", TEXTS, seq_len=None))
+    changed = documents.with_transform(lambda one: one | added(one["input_ids"]))
+    with pytest.raises(h5store.UsageError, match=message):
+        RestartableDataLoader(changed, 6).peek()
 
 
 def test_a_sample_is_saved_as_a_plain_dict(rows):

@@ -26,7 +26,7 @@ from torch.nn.functional import cross_entropy, logsigmoid
 from training import llama
 
 from h5store import UsageError
-from h5store.loaders import HDF5Dataset, Mixture, RestartableDataLoader
+from h5store.loaders import HDF5Dataset, Mixture, RestartableDataLoader, evaluation_loader
 
 TEXTS = [f"text {number} " + "la" * (number * 7 % 23) for number in range(29)]
 SIZE = 7  # so the last batch has one sample
@@ -242,6 +242,46 @@ def test_a_mixture_of_packed_rows_with_a_transform_that_changes_labels(folder, w
             micro_batch_tokens=64,
             num_workers=workers,
         )
+
+
+@pytest.mark.parametrize(
+    ("change", "uncounted"),
+    [
+        (lambda ids: {"labels": ids}, 1),
+        (lambda ids: {"input_ids": ids.masked_fill(ids == 32, 0), "labels": ids}, 1),
+        (lambda ids: {"labels": ids.roll(-1)}, 0),  # shifted by the user
+        (lambda ids: {"labels": ids % 3}, 0),  # a class for each token
+        (lambda ids: {"labels": ids[0] % 3}, 0),  # and for the text
+    ],
+)
+def test_the_first_label_counts_unless_a_causal_model_skips_it(folder, change, uncounted):
+    documents = HDF5Dataset(folder / "text")[:5]
+    changed = documents.with_transform(lambda one: one | change(one["input_ids"]))
+    [update] = RestartableDataLoader(changed, 5).updates(micro_batch_size=2)
+    assert update.targets == sum(changed[n]["labels"].numel() - uncounted for n in range(5))
+
+
+@pytest.mark.parametrize("way", ["transform", "varlen", "collate_fn"])
+def test_filler_has_no_targets_where_the_users_labels_are_the_ids(folder, way):
+    def collate(samples):
+        ids = torch.stack([one["input_ids"][:7] for one in samples])
+        return {"input_ids": ids, "labels": ids}
+
+    dataset = HDF5Dataset(folder / "text", varlen=way == "varlen")[:3]
+    options, expected = {"collate_fn": collate}, 3 * 6
+    if way != "collate_fn":
+        options, expected = {}, dataset.lengths.sum() - 3
+        dataset = dataset.with_transform(lambda one: one | {"labels": one["input_ids"]})
+    options |= {"global_batch_size": 4, "world_size": 2}
+    evaluated, trained = [], []
+    for rank in range(2):
+        evaluated += evaluation_loader(dataset, rank=rank, **options)
+        trained += next(
+            RestartableDataLoader(dataset, rank=rank, **options).updates(micro_batch_size=1)
+        )
+    for batches in evaluated, trained:
+        assert sum((batch["labels"][:, 1:] >= 0).sum() for batch in batches) == expected
+        assert all(batch["input_ids"].min() >= 0 for batch in batches)
 
 
 def test_a_filler_pair_moves_no_reward_model(tmp_path):

@@ -60,6 +60,8 @@ class Spelling(NamedTuple):
     thoughts: Literal["keys", "blocks", "thinking", "reasoning", "text"] = (
         "keys"  # or a part's type
     )
+    moves_thoughts: bool = False  # out of a reply's text, which would give a second block
+    empty_thoughts: bool = False  # a reply must have reasoning, if only ""
     last_thought: Literal["as given", "moved", "hidden"] = "as given"  # see `_write_thought`
     lost_thoughts: frozenset[int] = frozenset()  # the replies, counted from 0, that go without
 
@@ -78,9 +80,14 @@ class Spelling(NamedTuple):
             self._write_ids(turns)
         replies = [turn for turn in turns if turn["role"] == "assistant"]
         for number, reply in enumerate(replies):
+            is_last = reply is turns[-1]
+            if (is_last and self.last_thought == "moved") or (
+                self.moves_thoughts and _opens_with_thought(reply["content"])
+            ):
+                _move_thought(reply)
             if number in self.lost_thoughts:
                 reply.pop("reasoning_content", None)
-            self._write_reply(reply, is_last=reply is turns[-1])
+            self._write_reply(reply, is_last)
         if not (self.system_turns and self.tool_turns):
             turns = self._with_user_turns(turns)
         for turn in turns:
@@ -116,20 +123,16 @@ class Spelling(NamedTuple):
                     call["function"] = call["function"] | {"arguments": arguments}
 
     def _write_thought(self, reply: Message, is_last: bool) -> None:
-        """Reasoning in the text stays there, unless it is "moved" out, or its tags are "hidden"."""
-        way = self.last_thought if is_last else "as given"
-        content, thought = reply["content"], reply.get("reasoning_content")
-        has_tags = way != "as given" and not thought and "</think>" in content
-        if has_tags and way == "hidden":
-            opened = content if "<think>" in content else f"<think>\n{content}"
-            reply["content"] = opened.replace("think>", HIDDEN)
-        elif has_tags and content.count("</think>") == 1 and HAS_MASKS not in reply:
-            thought, _, text = content.partition("</think>")
-            thought, reply["content"] = thought.replace("<think>", "", 1).strip(), text.lstrip()
+        """Write reasoning in the template's form, or else in the text with its tags "hidden"."""
+        is_hidden = is_last and self.last_thought == "hidden"
+        content, thought = reply["content"], reply.pop("reasoning_content", None)
         if not thought:
-            return
-        reply.pop("reasoning_content", None)
-        if way == "hidden" or self.thoughts == "text":
+            if is_hidden and "</think>" in content:
+                opened = content if "<think>" in content else f"<think>\n{content}"
+                reply["content"] = opened.replace("think>", HIDDEN)
+            if self.empty_thoughts:
+                reply.update(dict.fromkeys(THOUGHT_KEYS, ""))
+        elif is_hidden or self.thoughts == "text":
             block = f"<think>\n{thought}\n</think>"
             block = block.replace("think>", HIDDEN) if is_last else block
             reply["content"] = _joined(block, "\n\n", reply["content"])
@@ -177,6 +180,23 @@ class Spelling(NamedTuple):
         nulls = ("as given", "always") if turn.pop(NULL_TEXT, False) else ("always",)
         is_null = self.null_text in nulls and not content and "tool_calls" in turn
         turn["content"] = None if is_null else content if self.strings else _parts(content)
+
+
+def _opens_with_thought(content: Content) -> bool:
+    """Tell a block from a mention of its tags. The prompt may have opened the block."""
+    if not isinstance(content, str) or "</think>" not in content:
+        return False
+    before, opened, _ = content.partition("</think>")[0].partition("<think>")
+    return not before.strip() if opened else before.endswith("\n")
+
+
+def _move_thought(reply: Message) -> None:
+    """Take the reasoning out of a reply's text, if that holds its only block."""
+    content = reply["content"]
+    if content.count("</think>") == 1 and reply.keys().isdisjoint(("reasoning_content", HAS_MASKS)):
+        thought, _, text = content.partition("</think>")
+        reply["reasoning_content"] = thought.replace("<think>", "", 1).strip()
+        reply["content"] = text.lstrip()
 
 
 def _in_blocks(reply: Message) -> Message:
@@ -233,6 +253,8 @@ class Dialect:
         tools, self._tools = Extras([wrapped(_SCHEMA | {"name": "look"})]), NO_EXTRAS
         if needs_tools or (not self.probe([USER, REPLY]) and self.probe([USER, REPLY], tools)):
             self._tools = tools
+        if not self.probe([USER, REPLY]) and self.probe([USER, THINKER]):
+            self._choose(empty_thoughts=True)
         self._choose(strings="zqreply" in self.probe([USER, REPLY]))
         self._choose(image_text=None if self._shows_images() else image_text)
         shown = self.probe([SYSTEM, USER, REPLY]) + self.probe([SYSTEM, USER])
@@ -244,6 +266,7 @@ class Dialect:
         self._choose_roles()
         self.thinks_in_text = False  # it has no form of its own for reasoning, and allows <think>
         self._choose_thoughts()
+        self._choose(moves_thoughts=self._doubles_thoughts())
 
     def render(self, turns: list[Message], extras: Extras, /, **variables: object) -> str:
         """Run the template on turns that are spelled for it."""
@@ -324,6 +347,13 @@ class Dialect:
         shown = [USER | {"content": [{"type": "image"}, *words]}, REPLY]
         without = self.probe([USER | {"content": words}, REPLY])
         return self._shows("zquser", shown) and self.probe(shown) != without
+
+    def _doubles_thoughts(self) -> bool:
+        """Say whether it writes a block of its own before a reply that opens with one."""
+        before = self.probe([USER, REPLY]).partition("zquser")[2].partition("zqreply")[0]
+        inline = "<think>\nzqthought\n</think>\n\nzqreply"
+        text = self.probe([USER, REPLY | {"content": inline}])
+        return "think" in before.lower() and f"zquser{before}{inline}" in text
 
     def _choose_tools(self) -> None:
         conversations = [USER, REPLY], [SYSTEM, USER, REPLY], [USER]

@@ -285,7 +285,7 @@ class Edges:
         start = next((at for at in headers if at > low), None)
         if start is None:  # some templates go on with no header, as after a tool's result
             is_prompted = prompt and gap.startswith(prompt.rstrip())
-            is_bare = after == "system" and prompt.startswith(gap)  # such as a greeting
+            is_bare = after in ("system", "") and prompt.startswith(gap)  # such as a greeting
             if after not in ("tool", "assistant") and not is_prompted and not is_bare:
                 raise _uncertain(f"the header {self.header!r} is not before a reply")
             return max(low, len(self._common(prompt, gap)))

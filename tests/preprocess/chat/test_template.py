@@ -420,6 +420,41 @@ def test_a_reply_beside_a_system_turn_needs_no_header_or_end_where_the_template_
     assert [text.split()[-1] for text in targets(reminded)] == ["A", "B<|user|>"]
 
 
+def test_a_greeting_may_come_first_with_no_header():
+    controls = ["<\uff5cAssistant\uff5c>", "<\uff5cend▁of▁sentence\uff5c>"]
+    source = (trl_templates() / "deepseekv3_v4.jinja").read_text("utf-8")
+    rendered = Template(source, {"bos_token": "<s>"}, controls).render(
+        [reply("Hi"), user("Q"), reply("A")]
+    )
+    assert targets(rendered) == ["Hi" + controls[1], "A" + controls[1]]
+
+
+@pytest.mark.parametrize(
+    "said",
+    [
+        reply("<think>\nHm\n</think>\n\nA"),
+        reply("Hm\n</think>\n\nA"),
+        reply("A", reasoning_content="<think>\nHm\n</think>"),
+    ],
+)
+def test_a_reply_has_one_block_of_reasoning_however_it_is_spelled(said):
+    always = made_of("<think>{{ m.reasoning_content }}</think>{{ m.content }}")
+    rendered = always.render(normalize([user("Q"), said, user("Q"), said]))
+    assert targets(rendered) == ["<think>Hm</think>A<|end|>"] * 2
+
+
+@pytest.mark.parametrize("text", ["End with </think> then.", "Like so:\n<think>\nx\n</think>"])
+def test_a_mention_of_the_tags_is_not_moved_into_the_reasoning(text):
+    always = made_of("<think>{{ m.reasoning_content }}</think>{{ m.content }}")
+    assert targets(always.render([user("Q"), reply(text)])) == [f"<think></think>{text}<|end|>"]
+
+
+def test_a_template_may_insist_on_a_key_for_reasoning():
+    strict = made_of("<idea>{{ m.reasoning_content + '</idea>' }}{{ m.content }}")
+    turns = [user("Q"), reply("A"), user("Q"), reply("B", reasoning_content="Hm")]
+    assert targets(strict.render(turns)) == ["<idea></idea>A<|end|>", "<idea>Hm</idea>B<|end|>"]
+
+
 def test_a_template_that_fails_without_tools_takes_records_that_have_them():
     source = "{% for tool in tools %}{{ tool | tojson }}{% endfor %}" + PLAIN_TEMPLATE
     rendered = Template(source, EOS, []).render([user("Q"), reply("A")], Extras([TOOL]))

@@ -192,16 +192,18 @@ def refuse_held_out_files(files: list[Input]) -> None:
         return
     start = os.path.commonprefix([file.name for file in files]).rfind("/") + 1
     words = [words_of(file.name[start:]) for file in files]
-    # The names of the training files, with None in place of that word.
-    training = {_without(name, TRAINING) for name in words if TRAINING.intersection(name)}
-    held_out = {}
-    for file, name in zip(files, words, strict=True):
+    folders = [words_of(os.path.dirname(file.name[start:])) for file in files]
+    # The names of the training files and folders, with None in place of that word.
+    training = {_without(one, TRAINING) for one in words + folders if TRAINING.intersection(one)}
+    held_out, names = {}, set(map(tuple, words))
+    for file, name, folder in zip(files, words, folders, strict=True):
         split = next((word for word in name if word in HELD_OUT), None)
         if not split or TRAINING.intersection(name):
             continue
         # In the title of a text, the word may mean something else.
-        is_a_table_of_it = _has_columns(file) and (training or name[0] == split)
-        if is_a_table_of_it or _without(name, HELD_OUT) in training:
+        has_a_twin = tuple(word for word in name if word != split) in names
+        is_a_table_of_it = _has_columns(file) and (training or name[0] == split or has_a_twin)
+        if is_a_table_of_it or training & {_without(name, HELD_OUT), _without(folder, HELD_OUT)}:
             held_out[file.name] = split
     named = words_of(" ".join(files[0].options.include or ()))
     unasked = [name for name, split in held_out.items() if split not in named]

@@ -43,7 +43,7 @@ _CONTENT_KEYS = re.compile(
     "text|content|sentence|caption|messages|conversations?|chat|dialog(ue)?|turns|contents|history"
     "|prompt|completion|instructions?|input|output|response|question|answer|query|problem|solution"
     "|chosen|rejected|input_ids|article|document|src|tgt|target|system.*|tools"
-    "|context|persona|definition|.*_(prompt|prefix)",
+    "|context|persona|definition|.*_(prompt|prefix)|preamble|functions|(.*_)?template(_kwargs)?",
     re.IGNORECASE,
 )
 _SHARED_KEYS = re.compile("text|system.*", re.IGNORECASE)  # as likely in a wrapper as in a record
@@ -220,6 +220,14 @@ def _holds_records(value: object) -> bool:
     return isinstance(value[0], dict) and not is_turn(value[0])
 
 
+def _outweighs_the_text(records: list[object], whole: Record) -> bool:
+    """Say whether an object's own text is only a note beside these records."""
+    text = whole.get("text", whole.get("content"))
+    cells = (cell for record in records if isinstance(record, dict) for cell in record.items())
+    size = sum(len(str(value)) for key, value in cells if _CONTENT_KEYS.fullmatch(key))
+    return isinstance(text, str) and size > 2 * len(text)
+
+
 def _wrapper_key(file: Input, whole: object) -> str | None:
     """Return the key of the records in a file's only value, or None if that is the record."""
     if not isinstance(whole, dict):
@@ -229,6 +237,11 @@ def _wrapper_key(file: Input, whole: object) -> str | None:
             raise DataError(f"{file.name}: {value.message}. Give each list a key of its own.")
     lists = [key for key, value in whole.items() if _holds_records(value)]
     keys: list[str] = [key for key in lists if _WRAPPER_KEYS.fullmatch(key) or len(whole) == 1]
+    if keys:  # and any other list of the same records
+        columns = whole[keys[0]][0].keys()
+        keys += [key for key in lists if key not in keys and whole[key][0].keys() == columns]
+    elif ".jsonl" not in file.name.lower():
+        keys = [key for key in lists if _outweighs_the_text(whole[key], whole)]
     if not keys or any(map(is_conversation, whole.values())):
         return None
     own_columns = {key.strip().lower() for key in whole.keys() - whole[keys[0]][0].keys()}

@@ -457,6 +457,8 @@ def test_json_under_a_text_suffix_is_refused():
         ("traindata.jsonl", "devset.jsonl"),
         ("Training.jsonl", "Evaluation.jsonl"),
         ("data.jsonl", "TEST.json"),
+        ("data.jsonl", "data_validation.jsonl"),
+        ("train/cats.md", "valid/dogs.md"),
     ],
 )
 def test_test_data_beside_training_data_is_refused(training, held_out):
@@ -488,7 +490,15 @@ def test_an_archive_beside_what_was_unpacked_from_it_is_refused(name, archive):
     assert read("twice", include=both) == ROWS * 2
 
 
-@pytest.mark.parametrize("key", ["Definition", "task_prefix"])
+def test_records_under_any_key_are_not_lost_to_a_wrapper():
+    with pytest.raises(DataError, match="has text, pages"):
+        build(write("a.json", {"text": "A set.", "pages": ROWS * 9}))
+    with pytest.raises(DataError, match="has data, more"):
+        build(write("b.json", {"data": ROWS, "more": ROWS}))
+    assert texts(build(write("c.json", {"text": "one two", "words": ROWS}))) == ["one two"]
+
+
+@pytest.mark.parametrize("key", ["Definition", "task_prefix", "preamble", "template"])
 def test_a_task_beside_its_examples_is_not_lost(key):
     write("task.json", {key: "Translate.", "examples": ROWS})
     with pytest.raises(DataError, match=f"has {key}, examples"):

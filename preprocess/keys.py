@@ -25,7 +25,7 @@ MEANINGS = (
 )
 
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[^\W\d_A-Z]+|\d+")
-_SENTENCE = re.compile(r"(\s[a-z]\S*( \S+)?|(\s\S+){3})\.$|[?!。？！]$|\S\s*\n\s*\S")
+_SENTENCE = re.compile(r"(\s[a-z]\S*( \S+)?|(\s\S+){3})\.$|(\s\S*!|[?。？！؟।])$|\S\s*\n\s*\S")
 _LETTERED = re.compile(r"\(?A[.):] .+ \(?B[.):] ", re.IGNORECASE)  # options in one line
 _UNSPACED = re.compile(r"[\u0e00-\u0eff\u3040-\u9fff]")  # scripts that put no spaces between words
 _WORDS_OF_PROSE, _CHARACTERS_OF_PROSE = 8, 16

@@ -266,7 +266,7 @@ def reply_turns(values: Values, role: str, context: Context) -> list[Message]:
 def _without_eos(turn: Message, context: Context) -> Message:
     """The template ends a reply, so one that spells its own EOS would end twice."""
     is_plain = turn["role"] == "assistant" and isinstance(turn["content"], str)
-    if not (context.single_bos_eos and is_plain and chat.without_annotations([turn]) == [turn]):
+    if not (context.single_bos_eos and is_plain):
         return turn
     bare = without_bos_eos(Text(turn["content"]), context.encoder.tokenizer, adds_eos=True)
     return turn | {"content": bare.text}

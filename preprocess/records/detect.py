@@ -400,9 +400,9 @@ def with_chat_by_default(
     settings: Settings, columns: Columns, first: list[Record], tokenizer: Tokenizer
 ) -> Columns:
     """Put plain prompts through the template, unless they were written to be joined as text."""
-    said_plain = settings.as_chat is False or (settings.task and not columns.preset.by_flag)
+    is_continued = settings.task == "completion" and "instruction" not in columns.needed
     may_chat = columns.builder.may_chat and "segments" not in columns.needed
-    if said_plain or not may_chat or columns.are_chats(first):
+    if settings.as_chat is False or is_continued or not may_chat or columns.are_chats(first):
         return columns
     records = list(map(columns.present, first))
     as_chat = 2 * sum(map(_is_question, records)) > len(records)

@@ -35,9 +35,11 @@ _SAYS_SKIP = r"skip|ignored?|excluded?|masked"
 _SAYS_TRAIN = r"train(ing|able)?|keep|sft"
 _SAYS_BAD = r"bad|wrong|incorrect|rejected|flagged|drop"
 _SAYS_GOOD = r"label|kto_tag|verdict|feedback|good|correct|valid|approved|accepted|passed"
+_SAYS_REASONING = r"(reasoning|think(ing)?|thoughts?|rationale|cot)(_(content|trace|process))?$"
 _NAMES_A_SPLIT = re.compile(r"((.*_)?(split|partition)|(sub|data_?)?set|fold)(_name|_type)?")
 _NAMES_A_REPLY = re.compile(
-    "answer|solution|response|output|completion|chosen|rejected|truth|reward|explanation|cot$"
+    "answer|solution|response|output|completion|chosen|rejected|truth|reward|explanation"
+    f"|generations?$|{_SAYS_REASONING}"
 ).search
 
 
@@ -72,6 +74,11 @@ class Column(NamedTuple):
     @property
     def has_reply(self) -> bool:
         return not self.is_plain and self.task not in ("prompt", "classification")
+
+    @property
+    def takes_reasoning(self) -> bool:
+        is_text = isinstance(self.value, str) and isinstance(self.used.get("completion"), str)
+        return is_text and self.task != "seq2seq" and "reasoning" not in self.used
 
     def unless_repeated(self, doubt: Doubt) -> Doubt | None:
         """Return None if the used columns hold this one's text anyway, whatever its spaces."""
@@ -170,6 +177,8 @@ def _content(column: Column) -> Doubt | None:
         meaning = "system"
     elif re.search("doc(ument)?s$", column.words) and cells.is_conversational(used):
         meaning = "documents"
+    elif re.search(_SAYS_REASONING, name.lower()) and column.takes_reasoning:
+        meaning = "reasoning"
     elif _NAMES_A_REPLY(name.lower()):  # in the prompt, it would give the reply away
         meaning = "ignore"
     return column.unless_repeated(Doubt(name, "text that the prompt lacks", meaning, advice))
@@ -248,13 +257,14 @@ def _options(column: Column) -> Doubt | None:
 
 
 def _input(column: Column) -> Doubt | None:
-    if column.is_plain or "ids" in column.used or isinstance(column.value, dict):
+    if column.is_plain or "ids" in column.used:
         return None
     return column.unless_repeated(Doubt(column.name, "text that the prompt lacks", "context"))
 
 
 def _reply_to_a_text(column: Column) -> Doubt | None:
-    if column.task != "text" or not any(texts_in(column.value)):
+    may_be_a_number = re.search("answer|solution", column.words)
+    if column.task != "text" or not (may_be_a_number or any(texts_in(column.value))):
         return None
     if cells.holds_turns(column.value):
         advice = "to train on conversations, prepare them by themselves"
@@ -312,9 +322,10 @@ _NAMES: dict[str, Judge] = {
     r"(.*_)?(options|choices)|endings|choice_list|(op)?[a-e]": _options,
     r"(opt|option|choice|ending)_[a-e\d]|answer_[a-e]": _options,
     r"inputs?": _input,
-    r"completion|response|reply|answers?|solution|output|target": _reply_to_a_text,
+    r"completion|response|reply|solution|output|target": _reply_to_a_text,
+    r"((final|gold|correct)_)?answers?": _reply_to_a_text,
     "|".join(MESSAGES): _reply_to_a_text,
-    r"role|from|speaker": _speaker,
+    r"role|from|speaker|sender": _speaker,
     r"(.*_)?template_(kwargs|args|variables)": _variables,
     r"(.*_)?(image|img)s?(_(\d+|url|bytes))?": _image,
     r"pixel_values|input_features|(chosen|rejected)_images?": _other_input,

@@ -61,6 +61,11 @@ DOUBTFUL = [
     (QA, {"mc": "A) brick B) pear"}),
     (QA, {"answerA": "brick"}),
     (QA, {"table": {"rows": [["Cork", "high"]]}}),
+    (QA, {"input": {"town": "Cork"}}),
+    (QA, {"report": "आज बारिश हुई।"}),
+    (TEXT, {"answer": 4}),
+    (TEXT, {"final_answer": "Yes"}),
+    (TEXT, {"sender": "human"}),
     (CHAT, {"sys": "Answer in French."}),
     (TEXT, {"reply": "Yes"}),
     (TEXT, {"target": "Yes"}),
@@ -188,6 +193,15 @@ def test_the_number_of_an_option_is_not_guessed(tmp_path):
     assert "from 0 or from 1" in refusal(tmp_path / "s", [record], key_meanings="choices=options")
 
 
+@pytest.mark.parametrize("name", ["reasoning", "thinking", "rationale", "Complex_CoT"])
+def test_the_ready_line_never_puts_reasoning_in_the_prompt(tmp_path, name):
+    records = [QA | {name: PASSAGE}]
+    settings = ready_line(refusal(tmp_path / "refused", records))
+    store = store_of(tmp_path / "s", records, seq_len=96, **settings)
+    assert targets(store, 0) == [f" <think>\n{PASSAGE}\n</think>\n\nYes<eos>"]
+    assert refusal(tmp_path / "chat", [CHAT | {name: PASSAGE}]).endswith(f"{name}=ignore")
+
+
 def test_a_reasoning_column_joins_its_reply(tmp_path):
     store = store_of(
         tmp_path / "s", [QA | {"cot": "Hm."}], seq_len=96, key_meanings="cot=reasoning"
@@ -206,6 +220,7 @@ def test_a_reasoning_column_joins_its_reply(tmp_path):
         (TEXT, {"title": "Why did it rain?", "is_english": True, "image": "a.png"}),
         ({"question": "Is it?", "answer": "no"}, {"label": "no", "a": 12, "b": 3}),
         (CHAT, {"split": "train", "training_set": "v2", "context": "support", "audios": []}),
+        (CHAT, {"site": "Yahoo!", "score": "#DIV/0!"}),
         (CHAT, {"question": "Q?", "video_id": "x"}),
         (CHAT, {"tools_used": ["sky"], "source": "talk.mp4", "label": "math"}),
         (QA, {"text": "Below is a task. Q? Yes", "molecular_weight": 180.2, "solution": "Long."}),

@@ -134,6 +134,11 @@ def test_a_reply_that_spells_its_end_has_one(prepared):
     )
 
 
+def test_a_reply_in_parts_that_spells_its_end_has_one(prepared):
+    parts = [{"type": "text", "text": text} for text in ("4", "." + END)]
+    assert targets(prepared([{"messages": chat("Sum?", parts)}]), 0) == ["4." + END]
+
+
 def test_one_late_rendered_page_is_text(prepared):
     store = prepared(["plain"] * 1100 + [f"<|im_start|>user\nQ{END} said the page."], seq_len=32)
     assert documents(store)[-1].count(pretrained(SMOLLM).eos_token_id) == 1
@@ -160,8 +165,14 @@ def test_a_question_goes_through_the_tokenizers_template(prepared, record):
     assert targets(store, 0) == ["4" + END]
 
 
-def test_a_pair_goes_through_the_template_too(prepared):
-    store = prepared([{"prompt": "Sum?", "chosen": "4", "rejected": "5"}])
+def test_an_instruction_goes_through_the_template_when_its_task_is_named(prepared):
+    store = prepared([{"instruction": "Sum?", "output": "4"}], task="completion")
+    assert documents(store) == [pretrained(SMOLLM).apply_chat_template(chat("Sum?", "4")).input_ids]
+
+
+@pytest.mark.parametrize("task", [None, "preference"])
+def test_a_pair_goes_through_the_template_too(prepared, task):
+    store = prepared([{"prompt": "Sum?", "chosen": "4", "rejected": "5"}], task=task)
     assert "<|im_start|>assistant\n5" in store.decode(store[0]["rejected_input_ids"])
 
 

@@ -1,5 +1,6 @@
 """What speaks against an order, or against the sources that join a saved run."""
 
+import os
 import warnings
 from bisect import bisect_left
 from collections.abc import Iterator, Mapping
@@ -13,13 +14,15 @@ from h5store.order.cursor import EpochPlan
 from h5store.order.resume import stores_in
 from h5store.order.state import Snapshot
 from h5store.order.stream import Stream
+from h5store.views.contents import have_copies
 from h5store.views.recipes import view_of
 from h5store.views.removed import comes_back, left_in, removed_from
 from h5store.views.seen import drawn_rows
-from h5store.views.sharing import file_hashes, held_lines
+from h5store.views.sharing import file_hashes, held_lines, held_views
 from h5store.views.view import View
 
 _MANY_PASSES = 100
+_ALWAYS_COMPARED = 1 << 24  # samples of a source's stores. More need a file in common.
 
 
 def check_order(sources: Sources, shuffle: bool, window: int, group_by_length: bool) -> None:
@@ -150,7 +153,8 @@ def _overlap(run: Snapshot, name: str, goes_on: bool, new: View, views: Mapping[
     old = view_of(run.stream, name, views)
     if old is None:
         return bool(stores_in(run.stream.sources[name].recipe) & stores_in(new.recipe))
-    if not _files(old) & _files(new):
+    is_large = any(sum(map(len, view.store.leaves)) > _ALWAYS_COMPARED for view in (old, new))
+    if is_large and not _files(old) & _files(new):
         return False
 
     def old_rows() -> Iterator[Indices]:
@@ -158,17 +162,22 @@ def _overlap(run: Snapshot, name: str, goes_on: bool, new: View, views: Mapping[
             return (rows for _, rows in old.steps())
         return drawn_rows(run, name, {**views, name: old})
 
-    new_rows = (rows for _, rows in new.steps())
+    def new_rows() -> Iterator[Indices]:
+        return (rows for _, rows in new.steps())
+
     if old.store.fingerprint == new.store.fingerprint:  # rows that differ share no token
         read = np.zeros(len(old.store), bool)
         for rows in old_rows():
             read[rows] = True
-        return any(read[rows].any() for rows in new_rows)
-    theirs, ours = held_lines(old.store, old_rows()), held_lines(new.store, new_rows)
-    return any((theirs[file] + ours[file] > 1).any() for file in theirs.keys() & ours.keys())
+        return any(read[rows].any() for rows in new_rows())
+    theirs, ours = held_lines(old.store, old_rows()), held_lines(new.store, new_rows())
+    if any((theirs[file] + ours[file] > 1).any() for file in theirs.keys() & ours.keys()):
+        return True
+    return have_copies(held_views(old.store, old_rows()), held_views(new.store, new_rows()))
 
 
 def _files(view: View) -> set[str]:
-    return {name for leaf in view.store.leaves for name in file_hashes(leaf)} | stores_in(
-        view.recipe
-    )
+    """Name a view's stores and their inputs, by content and, for those that were edited, name."""
+    hashes = {name for leaf in view.store.leaves for name in file_hashes(leaf)}
+    names = {os.path.basename(file.path) for leaf in view.store.leaves for file in leaf.inputs}
+    return hashes | names | stores_in(view.recipe)

@@ -17,6 +17,7 @@ from h5store.views.scan import Chosen, Question, key_of, require_tokens, scan
 from h5store.views.view import View
 
 CONTENT = "content"  # what a split may go by, beside a column
+_PROBED, _PROBED_AT_ONCE = 1024, 64  # documents
 
 
 def content_hashes(store: Source, documents: Indices, downloads: bool = True) -> Words:
@@ -106,6 +107,43 @@ def difference(view: View, other: Documents) -> Chosen:
     question = ["difference", key_of(view), other.recipe, [s.shard_keys for s in other.stores]]
     size = sum(store.tokens for store in [view.store, *other.stores])
     return Chosen(["difference", other.recipe], question, size, choose, other.stores)
+
+
+def have_copies(ours: Sequence[View], theirs: Sequence[View]) -> bool:
+    """Say whether two sets of documents overlap by more than one in a hundred, as by chance.
+
+    Copies are equally long, and few documents share a great length. So only the longest of each
+    side are read, of the lengths that both have.
+    """
+    sides = [
+        [(view, view.all_lengths()) for view in views if _has_documents(view)]
+        for views in (ours, theirs)
+    ]
+    if not all(sides):
+        return False
+    first, second = (np.concatenate([lengths for _, lengths in side]) for side in sides)
+    common = np.intersect1d(first, second)
+    one, other = (_longest_hashes(side, common) for side in sides)
+    return 100 * len(one & other) > min(len(one), len(other))
+
+
+def _has_documents(view: View) -> bool:
+    return bool(view.size and view.store.width is None and view.store.layout.sequences)
+
+
+def _longest_hashes(views: list[tuple[View, Indices]], among: Indices) -> set[tuple[int, ...]]:
+    """Hash the longest documents of some views, which come with their lengths."""
+    lengths = np.concatenate([lengths for _, lengths in views])
+    places = np.flatnonzero(np.isin(lengths, among))
+    places = places[np.argsort(-lengths[places], kind="stable")[:_PROBED]]
+    hashes: set[tuple[int, ...]] = set()
+    for view, _ in views:
+        rows = view.rows(np.sort(places[(places >= 0) & (places < view.size)]))
+        for first in range(0, len(rows), _PROBED_AT_ONCE):
+            some = rows[first : first + _PROBED_AT_ONCE]
+            hashes.update(map(tuple, content_hashes(view.store, some, downloads=False).tolist()))
+        places -= view.size
+    return hashes
 
 
 def parts(view: View, by: str, seed: int, bounds: Iterable[tuple[float, float]]) -> list[Chosen]:

@@ -6,6 +6,7 @@ import numpy as np
 
 from h5store.core.runs import Array, Mask
 from h5store.hashing import Indices, digest
+from h5store.order.selection import Listed
 from h5store.source import Source
 from h5store.views.view import View
 from h5store.views.without import all_origins
@@ -52,6 +53,13 @@ def held_samples(source: Source, each: Iterable[Indices]) -> dict[str, Mask]:
         for leaf, samples in source.stored(indices):
             held[leaf.fingerprint][samples] = True
     return held
+
+
+def held_views(source: Source, each: Iterable[Indices]) -> list[View]:
+    """Return a view of each store on disk, with what lies in some of a source's samples."""
+    masks, leaves = held_samples(source, each), {leaf.fingerprint: leaf for leaf in source.leaves}
+    picks = {name: Listed(np.flatnonzero(mask), len(mask)) for name, mask in masks.items()}
+    return [View(leaves[name]).picked(pick) for name, pick in picks.items()]
 
 
 def held_lines(source: Source, each: Iterable[Indices]) -> dict[str, Array]:

@@ -58,6 +58,33 @@ def test_a_source_that_repeats_what_was_read_is_refused_unless_that_is_asked_for
         assert resume(state_of(Mixture({"old": old})), {"new": new}).step == 1
 
 
+@pytest.mark.parametrize("are_large", [False, True])
+def test_the_documents_of_an_edited_file_do_not_repeat(docs, tmp_path, monkeypatch, are_large):
+    if are_large:
+        monkeypatch.setattr("h5store.loading.checks._ALWAYS_COMPARED", 0)
+    edited, sampler = prepared(tmp_path / "v2", ["one more", *TEXTS]), ResumableSampler(docs, 2)
+    sampler.seek(1)
+    state, weights = sampler.state_dict(), {"old": 0, "new": 1}
+    with pytest.raises(h5store.StateError, match="shares documents with 'old'"):
+        resume(state, {"old": docs, "new": edited.pack(16)}, weights)
+    rest = edited.difference(sampler.seen())
+    assert resume(state, {"old": docs, "new": rest.pack(16)}, weights).step == 1
+    with pytest.raises(h5store.StateError, match="shares documents with 'old'"):
+        resume(state, {"old": docs, "new": rest})
+
+
+def test_other_files_are_compared_by_their_documents_and_may_share_a_few(tmp_path):
+    def made(name, numbers):
+        texts = [f"text {number}" for number in numbers]
+        return HDF5Dataset(store_of(tmp_path / name, texts, seq_len=None))
+
+    old = made("old", range(100, 400))
+    state = state_of(Mixture({"old": old}))
+    assert resume(state, {"old": old, "new": made("few", range(398, 700))}).step == 1
+    with pytest.raises(h5store.StateError, match="shares documents with 'old'"):
+        resume(state, {"old": old, "new": made("many", range(380, 700))})
+
+
 def test_what_an_old_source_is_still_to_give_counts_too_also_in_a_copy(docs, tmp_path):
     state, later = state_of(Mixture({"old": docs})), copied(docs, tmp_path / "copy", shuffle=1)
     later = later.select([n for n in range(40) if later.origin(n)[0][1] > 2])

@@ -13,6 +13,7 @@ from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import cached_property
 from itertools import accumulate, pairwise
+from pathlib import Path
 from typing import NamedTuple, cast
 
 from h5store.core.schema import Json
@@ -21,12 +22,15 @@ from h5store.loading.config import RunConfig, SourceConfig, StageConfig
 from h5store.loading.dataset import BaseDataset
 from h5store.loading.mixture import BaseMixture
 from h5store.loading.spec import Batched, RunPlan, RunStage
+from h5store.opening import open_store
 from h5store.order.selection import Selection, Share
 from h5store.order.state import Snapshot
 from h5store.order.stream import Stream, staged
 from h5store.order.timeline import LAST, BatchConfig, Segment, Timeline
 from h5store.packing.fit import choose_fit, rules_of
+from h5store.urls import is_url
 from h5store.views import contents
+from h5store.views.contamination import decontaminate
 from h5store.views.packed import PackOptions, pack
 from h5store.views.recipes import rebuild
 from h5store.views.seen import Seen
@@ -144,9 +148,11 @@ class Run:
             path = arguments[key] and config.located(arguments[key])
             if path and (key.endswith("_dir") or os.path.exists(path)):  # else a name on the Hub
                 arguments[key] = path
+        arguments |= options
+        access = arguments["storage_options"]
         with config.at("sources", name, "path"):
             paths = list(map(config.located, source.path))
-            documents = self._kind.dataset_type(paths, **arguments | options)
+            documents = self._kind.dataset_type(paths, **arguments)
             if not documents.spec.has_lengths:
                 raise UsageError("A run counts tokens, and fields of your own have none.")
         with config.at("sources", name, "where"):
@@ -155,10 +161,16 @@ class Run:
             documents = documents.unique() if source.unique else documents
         with config.at("sources", name, "difference"):
             if source.difference:
-                documents = documents.difference(list(map(config.located, source.difference)))
+                paths = list(map(config.located, source.difference))
+                documents = documents.difference(open_store(paths, storage_options=access))
         with config.at("sources", name, "decontaminate"):
             if source.decontaminate:
-                documents = documents.decontaminate(list(map(config.located, source.decontaminate)))
+                from h5store.preprocess.inputs.benchmarks import read_items  # which is slow
+
+                # A string that names no file could be taken for an item.
+                paths = list(map(config.located, source.decontaminate))
+                items = read_items([one if is_url(one) else Path(one) for one in paths], access)
+                documents = documents.with_view(decontaminate(documents.pipeline.view, items)[0])
         with config.at("sources", name, "without"):
             documents = documents.without(source.without) if source.without else documents
         if config.held_out:

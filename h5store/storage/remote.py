@@ -47,7 +47,7 @@ class RemoteFolder(Folder):
         return RemoteFolder(self.path(name), self._options, self._answered) if name else self
 
     def path(self, name: str) -> str:
-        base, mark, query = self.root.partition("?")
+        base, mark, query = self.root.partition("?") if self._is_web else (self.root, "", "")
         return f"{base.rstrip('/')}/{name}{mark}{query}"
 
     def scratch(self) -> str:

@@ -478,3 +478,9 @@ def test_runs_of_documents_are_packed_as_their_list_would_be(tmp_path, options, 
         for row in range(len(planned)):
             np.testing.assert_equal(dict(ours[row]), dict(planned[row]))
             assert ours.origin(row) == planned.origin(row)
+
+
+def test_a_benchmark_that_is_missing_is_no_item(here):
+    run = edited(lambda run: run["sources"]["web"].update(decontaminate="hellaswag"))
+    with pytest.raises(UsageError, match=r"web\.decontaminate: hellaswag: no such file"):
+        Loader.from_config(run)

@@ -396,3 +396,23 @@ def test_documents_in_a_bucket_are_scanned_once(s3, tmp_path, monkeypatch, cache
     s3.reset()
     assert len((plain + compressed[:1]).unique()) == len(IDS)
     assert s3.requests == []
+
+
+def test_a_run_reaches_what_it_compares_with_its_storage_options(s3, tmp_path, monkeypatch):
+    texts = ["This is an old one.", "Is this a question?", "Only this is left."]
+    prepare([{"text": text} for text in texts], tmp_path, tokenizer="bytes", workers=1)
+    prepare([{"text": texts[0]}], "s3://bucket/before", tokenizer="bytes", workers=1)
+    s3.fs.pipe("bucket/questions.txt", texts[1].encode())
+    monkeypatch.delenv("AWS_ACCESS_KEY_ID")
+    monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
+    monkeypatch.setattr("h5store.storage.remote._filesystems", {})
+    source = {"path": tmp_path, "difference": "s3://bucket/before"}
+    source["decontaminate"] = "s3://bucket/questions.txt"
+    run = {"sources": {"new": source}, "stages": [{"epochs": 1, "global_batch_size": 4}]}
+    loader = RestartableDataLoader.from_config(run, storage_options={"key": KEY, "secret": SECRET})
+    assert loader.peek()["input_ids"].tolist() == [[*texts[2].encode(), 256]]
+
+
+def test_a_question_mark_in_a_bucket_is_part_of_the_name(s3):
+    assert len(prepare([{"text": "a"}], "s3://bucket/why?/web", tokenizer="bytes", workers=1)) == 1
+    assert not s3.fs.find("bucket/why")

@@ -4,6 +4,7 @@ import datetime
 import decimal
 import math
 import re
+import uuid
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import cached_property
@@ -12,7 +13,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from h5store.core.samples import Column, as_numpy, check_exact
+from h5store.core.samples import EXACT_IN_A_FLOAT, Column, as_numpy, check_exact
 from h5store.errors import DataError, RecordError
 from h5store.hashing import Indices
 from h5store.preprocess.inputs.input import Input, Record, used_value
@@ -30,10 +31,10 @@ _MOST_NULL_BYTES = 16 << 20  # in a task, unless the values take a tenth as much
 _NULLS = {"", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "-", "\\n"}
 _BOOLS = {"true": True, "false": False}
 _WHOLE = re.compile(r"-?(0|[1-9][0-9]{0,18})")
-# Programs write an exponent with its sign. Without one, `12e4567` is a commit.
+# An exponent has a sign or follows decimals, as in Java's 1.0E10. `12e45` is a commit.
 _FRACTION = re.compile(
-    r"[-+]?(inf|(?=\.?[0-9])(0|[1-9][0-9]*)?(\.(?P<decimals>[0-9]*))?"
-    r"(?P<exponent>e([-+]([0-2]?[0-9])?[0-9]|[0-9]))?)"
+    r"[-+]?(inf(inity)?|(?=\.?[0-9])(0|[1-9][0-9]*)?(\.(?P<decimals>[0-9]*))?"
+    r"(?P<exponent>e((?(decimals)[-+]?|[-+])([0-2]?[0-9])?[0-9]|[0-9]))?)"
 )
 _LIKE_A_NUMBER = re.compile(r"[-+]?[0-9]+(\.[0-9]+)?(e[-+]?[0-9]+)?")
 _WITH_A_COMMA = re.compile(r"-?[0-9][0-9.\s]*,[0-9]+(\.[0-9]+)?")  # 1,234 has two readings
@@ -253,6 +254,8 @@ def _plain(name: str, value: Value) -> Value:
         value = int(value) if is_whole else float(value)
     if value is None or value is _MISSING or (isinstance(value, float) and math.isnan(value)):
         return None
+    if isinstance(value, uuid.UUID):
+        return str(value)
     if isinstance(value, datetime.date | datetime.time):
         return value.isoformat() if value == value else None  # pandas' NaT differs from itself
     if isinstance(value, str | float) or (isinstance(value, int) and -(2**63) <= value < 2**64):
@@ -265,9 +268,16 @@ def _plain(name: str, value: Value) -> Value:
         if array.ndim > _MOST_AXES:
             message = f"the column {name!r} has {array.ndim} dimensions; the most is {_MOST_AXES}"
             raise RecordError(message, "cannot be kept")
-        if array.dtype.kind in _KINDS and array.dtype != np.uint64 and 0 not in array.shape[1:]:
+        if _is_exact(array, value) and 0 not in array.shape[1:]:
             return array if len(array) else None
     raise _cannot_keep(name, value)
+
+
+def _is_exact(array: NDArray[Any], given: Value) -> bool:
+    """numpy makes floats of a list such as [2**63, 1], and so rounds it."""
+    if array.dtype == np.float64 and (abs(array) >= EXACT_IN_A_FLOAT).any():
+        return bool(((np.array(given, object) == array) | np.isnan(array)).all())
+    return array.dtype.kind in _KINDS and array.dtype != np.uint64
 
 
 def _cannot_keep(name: str, value: object) -> RecordError:

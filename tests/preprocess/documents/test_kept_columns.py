@@ -1,4 +1,5 @@
 import datetime
+import uuid
 
 import numpy as np
 import pandas as pd
@@ -130,6 +131,7 @@ def table(folder, cells):
         (["NA", "n/a", ".5", " 2"], [None, None, 0.5, 2]),
         ([""] * 5000 + ["7"], [None] * 5000 + [7]),
         (["0.50", "1.25"], [0.5, 1.25]),
+        (["0.5", "1.0E10", "1.2E-4", "-Infinity"], [0.5, 1e10, 1.2e-4, -np.inf]),
         (["TRUE", "", "false"], [True, None, False]),
     ],
 )
@@ -143,6 +145,7 @@ def test_a_table_gives_numbers_and_nulls(kept, tmp_path, cells, values):
         ["007", "12", ""],
         ["3.1"] * 70 + ["3.10"],
         ["1234567", "12e4567"],
+        ["1234567", "1234e56"],
         ["1", "98765432109876543210"],
         ["NA", "DE"],
     ],
@@ -162,6 +165,16 @@ def test_a_word_among_numbers_is_named_before_any_work(kept, tmp_path):
 def test_json_ids_over_64_bits_are_refused(kept, tmp_path):
     with pytest.raises(DataError, match=f"line 1: the column 'x' holds {2**70}"):
         kept(jsonl(tmp_path / "in.jsonl", texts([2**70, 2**70 + 1])), "x")
+
+
+@pytest.mark.parametrize("value", [[2**63 + 1, 1], [[2**53 + 1, 0.5]]])
+def test_a_list_that_floats_would_round_is_refused(kept, value):
+    with pytest.raises(DataError, match="line 1: the column 'x' holds"):
+        kept(texts([value]), "x")
+
+
+def test_a_uuid_is_kept_as_its_text(kept):
+    assert kept(texts([uuid.UUID(int=7)]), "x") == [str(uuid.UUID(int=7))]
 
 
 def test_arrays_that_are_nearly_all_null_are_refused(kept):

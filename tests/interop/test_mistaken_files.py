@@ -96,3 +96,49 @@ def test_files_of_two_types_ask_for_the_tokenizer_that_joins_them(folder):
 def test_an_origin_that_is_spelt_from_another_folder_gets_its_stored_name(folder):
     with pytest.raises(h5store.UsageError, match=r"did you mean .*pairs.tokens\.idx"):
         Dataset(folder, tokenizer="bytes").without([("tokens.idx", 2)])
+
+
+def flat_import(folder, names, path=""):
+    """Each of the files holds the ids 1 and 0, or is their mask."""
+    for name in names.split():
+        (folder / "in" / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / "in" / name).write_bytes(b"\0\1" if "mask" in name else b"\1\0\0\0")
+    return import_tokens(folder / "in" / path, folder / "out", dtype="uint16", eos_id=0, workers=1)
+
+
+@pytest.mark.parametrize(
+    ("names", "path", "targets"),
+    [
+        ("a.bin x/a.bin x/y/a.bin", "**/*.bin", [2, 2, 2]),
+        ("a.bin a.bin.gz ._a.bin .snapshot/a.bin", "", [2]),
+        ("input_ids.npy loss_mask.npy", "input_ids.npy", [1]),
+    ],
+)
+def test_an_import_takes_the_files_that_are_meant(tmp_path, names, path, targets):
+    store = flat_import(tmp_path, names, path)
+    assert [store[index]["loss_mask"].sum() for index in range(len(store))] == targets
+
+
+@pytest.mark.parametrize(
+    ("names", "path", "message"),
+    [
+        ("train.bin val.bin", "*.bin", "one store would mix them"),
+        ("a.bin b.bin.zst", "", r"b\.bin\.zst is compressed"),
+        ("a.ds b.ds.index", "", r"b\.ds is missing"),
+        ("train_ids.bin train_loss_mask.bin", "", "no file of token ids"),
+        ("token_ids_0.npy token_ids_1.npy labels_mask_0.npy", "", r"ids_1\.npy has none"),
+    ],
+)
+def test_an_import_that_would_lose_or_add_something_is_refused(tmp_path, names, path, message):
+    with pytest.raises(h5store.Error, match=message):
+        flat_import(tmp_path, names, path)
+
+
+def test_token_files_behind_links_are_not_left_out(folder, tmp_path):
+    (tmp_path / "in").mkdir()
+    (tmp_path / "in/more").symlink_to(folder)
+    with pytest.raises(h5store.UsageError, match="more holds token files too"):
+        flat_import(tmp_path, "a.bin")
+    (tmp_path / "in/b.bin").symlink_to("gone")
+    with pytest.raises(h5store.StoreError, match=r"b\.bin is missing"):
+        flat_import(tmp_path, "a.bin", "*.bin")

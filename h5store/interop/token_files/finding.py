@@ -5,6 +5,7 @@ import os
 import re
 import warnings
 from collections.abc import Sequence
+from itertools import filterfalse
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -25,7 +26,8 @@ _NOT_IDS = (
     *(".json", ".jsonl", ".csv", ".tsv", ".txt", ".md", ".yaml", ".py", ".log"),
     *(".parquet", ".arrow", ".pkl", ".pt", ".safetensors", ".h5", ".tar"),
 )
-_BESIDE_IDS = re.compile(r"(^|/)(labels|[a-z]+_mask|position_ids|lengths|offsets)[-_\d]*\.\w+$")
+_BESIDE_IDS = re.compile(r"(?<![a-z])(labels|mask|position_ids|lengths|offsets)[-_\d]*\.\w+$")
+_TOKEN_FILE = re.compile(r"[^.].*\.(idx|bin|npy|ds|ds\.index)")  # macOS writes a hidden ._NAME
 _BESIDE_DATATROVE = re.compile(r"(?<=\.ds)\.(index|loss|metadata)$")
 
 
@@ -35,9 +37,10 @@ def token_files(path: str) -> list[str]:
     if os.path.isfile(local):
         return [path]
     if os.path.isdir(local):
-        names = sorted(name for name in os.listdir(local) if name.endswith(SUFFIXES))
+        names = sorted(filter(_TOKEN_FILE.fullmatch, os.listdir(local)))
         return [os.path.join(path, name) for name in names]
-    return megatron.index_paths(path) or sorted(filter(os.path.isfile, glob.glob(local)))
+    matches = glob.iglob(local, recursive=True)  # with broken links, which must be errors
+    return megatron.index_paths(path) or sorted(filterfalse(os.path.isdir, matches))
 
 
 def megatron_indexes(path: str) -> list[str]:
@@ -47,6 +50,7 @@ def megatron_indexes(path: str) -> list[str]:
     if not indexes:
         return megatron.index_paths(path)
     _check_folder(path, indexes)
+    _refuse_mixed_splits(path, indexes)
     for file in files:
         if file.endswith(megatron.IDS) and not megatron.index_paths(file):
             raise StoreError(
@@ -82,6 +86,7 @@ def open_token_files(
         if id_type is not None and id_type.name != store.ids.dtype.name:
             raise UsageError(f"{path} says that it holds {store.ids.dtype.name}, not {id_type}.")
         stores.append(store)
+    _refuse_lost_masks(stores)
     if eos_id is not None and all(store.format_name != "flat" for store in stores):
         warnings.warn("--eos-id is not used: an index says where the documents end.", stacklevel=3)
     # The last of several files may hold only the rest of a document.
@@ -93,6 +98,18 @@ def open_token_files(
                 f"If each file is one document, pass --eos-id {NO_EOS}."
             )
     return stores
+
+
+def _refuse_lost_masks(stores: list[TokenFileStore]) -> None:
+    """A tool writes a loss mask for all the files of a folder, or for none."""
+    masked = {os.path.dirname(store.path): store.path for store in stores if store.loss_mask}
+    for store in stores:
+        other = masked.get(os.path.dirname(store.path))
+        if other and not store.loss_mask:
+            raise StoreError(
+                f"{other} has a loss mask beside it, and {store.path} has none, so all its tokens "
+                "would be targets. Copy its mask too, or import it by itself."
+            )
 
 
 def _is_empty(path: str) -> bool:
@@ -140,6 +157,7 @@ def _main_files(paths: Sequence[str]) -> list[str]:
             raise StoreError(f"There are no token files ({', '.join(SUFFIXES)}) at {path}.")
         if os.path.isdir(os.path.expanduser(path)):
             _check_folder(path, files)
+        _refuse_mixed_splits(path, files)
         for file in files:
             is_metadata = file.endswith(datatrove.METADATA)
             file = olmo.ids_of(_BESIDE_DATATROVE.sub("", file))
@@ -154,12 +172,16 @@ def _main_files(paths: Sequence[str]) -> list[str]:
 
 
 def _check_folder(folder: str, files: list[str]) -> None:
-    _refuse_mixed_splits(folder, files)
     # Only files of the same kinds count: Megatron keeps its cache of .npy files in a subfolder.
     suffixes = tuple({os.path.splitext(file)[1] for file in files})
     top = os.path.expanduser(folder)
-    for parent, _, names in os.walk(top):
-        if parent != top and any(name.endswith(suffixes) for name in names):
+    for name in glob.iglob("*", root_dir=top):
+        stem, last = os.path.splitext(os.path.join(top, name))
+        if last in _COMPRESSED and stem.endswith(suffixes) and not os.path.exists(stem):
+            raise UsageError(f"{stem}{last} is compressed, and would be left out. Unpack it first.")
+    for name in glob.iglob("*/**", root_dir=top, recursive=True):
+        if name.endswith(suffixes):
+            parent = os.path.join(top, os.path.dirname(name))
             raise UsageError(
                 f"{parent} holds token files too, which would be left out. Name the files that you "
                 f"mean, as in {os.path.join(folder, '*' + min(suffixes))} and "

@@ -12,7 +12,7 @@ from h5store.errors import StoreError
 from h5store.interop.token_files.store import REPAIR, IdFile, ListedIndex
 
 _IDS = re.compile(r"(input|token)_ids(?=[^/]*\.npy$)")
-_MASK = re.compile(r"labels?_mask(?=[^/]*\.npy$)")
+_MASK = re.compile(r"(labels?|loss)_mask(?=[^/]*\.npy$)")
 _TABLE = ".csv.gz"
 _PROBE_TOKENS = 1 << 22
 
@@ -21,7 +21,7 @@ def mask_of(path: str) -> str | None:
     """Return the mask beside a file of ids, as label_mask.npy lies beside input_ids.npy."""
     if not _IDS.search(path):
         return None
-    return _existing([_IDS.sub(word, path) for word in ("label_mask", "labels_mask")])
+    return _existing([_IDS.sub(word, path) for word in ("label_mask", "labels_mask", "loss_mask")])
 
 
 def ids_of(path: str) -> str:

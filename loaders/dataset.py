@@ -19,7 +19,7 @@ from h5store.loading import split
 from h5store.loading.dataset import BaseDataset
 from h5store.loading.mixture import BaseMixture
 from h5store.loading.reader import collated
-from h5store.loading.spec import Batched, DatasetSpec, Sample
+from h5store.loading.spec import Batched, Sample
 
 
 def _collate_samples(samples: Sequence[Sample], **options: Any) -> Item:
@@ -41,7 +41,7 @@ class _TorchBatched(Batched, Dataset[Any]):
         fetcher = stock_fetcher() if needs_care or spec.mixture else None
         if fetcher and not isinstance(fetcher.dataset, WorkerTask):
             if spec.mixture and not isinstance(indices, BatchRequest):
-                _refuse_partial_epochs(spec)
+                refuse_partial_epochs(self)
             is_wrapped = getattr(fetcher.collate_fn, "func", None) is collated
             if needs_care and fetcher.auto_collation and not is_wrapped:
                 fetcher.collate_fn = partial(collated, spec, fetcher.collate_fn)
@@ -60,17 +60,21 @@ class _TorchBatched(Batched, Dataset[Any]):
         return choosing.for_model(self, model, checked)
 
 
-def _refuse_partial_epochs(spec: DatasetSpec) -> None:
-    """A stock loader asks for the same positions in each epoch, and the stream never goes on."""
-    assert spec.unshuffled
+def refuse_partial_epochs(dataset: Batched) -> Batched:
+    """A sampler that does not see a Mixture asks for the same positions in each epoch."""
+    spec = dataset.spec
+    if not spec.unshuffled:
+        return dataset
     sizes, draws = spec.sources.sizes, spec.unshuffled.draws_at(spec.sources.epoch_size)
     missed = [name for name in spec.sources.active if draws[name] < sizes[name]]
     if missed:
         raise UsageError(
-            f"In a stock DataLoader, every epoch of this Mixture would hold the same "
-            f"{draws[missed[0]]:,} of the {sizes[missed[0]]:,} samples of {missed[0]!r}. Use "
-            "RestartableDataLoader or RestartableTrainer, or evaluation_loader to see each once."
+            "In a stock DataLoader or inside another dataset, every epoch of this Mixture would "
+            f"hold the same {draws[missed[0]]:,} of the {sizes[missed[0]]:,} samples of "
+            f"{missed[0]!r}. Give the Mixture itself to RestartableDataLoader, or to "
+            "evaluation_loader to see each once."
         )
+    return dataset
 
 
 class _TorchPart(split.SplitPart, Dataset[Any]):

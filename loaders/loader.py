@@ -13,9 +13,9 @@ from h5store.errors import UsageError
 from h5store.hashing import key
 from h5store.loaders import device as devices
 from h5store.loaders.backend import TORCH
-from h5store.loaders.dataset import Mixture
+from h5store.loaders.dataset import Mixture, refuse_partial_epochs
 from h5store.loaders.device import Device
-from h5store.loaders.models.choosing import change_dataset
+from h5store.loaders.models.choosing import change_dataset, through_wrappers
 from h5store.loaders.sampler import RankSampler, ResumableSampler
 from h5store.loaders.workers.pool import WorkerPool
 from h5store.loading.loader import BaseLoader, ResumableLoader, sampler_for
@@ -159,6 +159,8 @@ class RestartableDataLoader(ResumableLoader, TorchLoader):  # type: ignore[misc]
         device: Device | None = None,
         **options: Any,
     ) -> None:
+        if batch_sampler is None and not isinstance(dataset, Batched):
+            through_wrappers(dataset, refuse_partial_epochs)
         sampler = sampler_for(
             dataset,
             ResumableSampler,

@@ -17,6 +17,7 @@ Batch = dict[str, Any]
 
 CHECKS = ("isolation", "vocabulary", "images", "labels")
 BOUNDARY_KEYS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
+_NO_CHANCE = 16  # masking leaves one target in ten as it is, and never so many in a row
 _ISOLATED = Style("hf", isolated=True)
 
 
@@ -37,8 +38,10 @@ class ModelAdapter:
     longest_packed_row: int | None = None
     # The rest depends on the data too, so two adapters for one model may differ in it.
     checked: frozenset[str] = field(default=frozenset(), compare=False)  # by the user
+    pad_id: int | None = field(default=None, compare=False)  # in place of the store's
     id_limit: int | None = field(default=None, compare=False)  # where the data may go beyond it
     may_copy: bool = field(default=False, compare=False)  # its decoder may see the labels
+    needs_masking: bool = field(default=False, compare=False)  # which a collate_fn may do
     isolation_problem: str = field(default="", compare=False)  # for rows that are packed later
 
     def __call__(self, batch: object, isolated: bool) -> object:
@@ -55,8 +58,15 @@ class ModelAdapter:
                 "input_ids, so it would learn to copy. Prepare the data with --task seq2seq. "
                 + if_checked("labels", "copying is meant")
             )
+        if self.needs_masking and _labels_repeat_input(batch, least=_NO_CHANCE):
+            raise UsageError(
+                f"{self.model_name} fills in masked tokens, and these labels repeat input_ids, so "
+                "it would learn to copy. Load the data with style='mlm'. "
+                + if_checked("labels", "copying is meant")
+            )
         adapted = dict(batch)
         for prefix in prefixes:
+            _set_padding(adapted, prefix, self.pad_id)
             self._check_ids(adapted[f"{prefix}input_ids"])
             _set_positions(adapted, prefix, self.adds_positions)
         if isolated and self.adds_boundaries and "cu_seq_lens_q" not in adapted:
@@ -102,14 +112,21 @@ def _holds_ids(key: object, value: object) -> bool:
     return isinstance(key, str) and key.endswith("input_ids") and isinstance(value, torch.Tensor)
 
 
-def _labels_repeat_input(batch: Mapping[str, object]) -> bool:
+def _labels_repeat_input(batch: Mapping[str, object], least: int = 1) -> bool:
     ids, labels = batch.get("input_ids"), batch.get("labels")
     if not isinstance(ids, torch.Tensor) or not isinstance(labels, torch.Tensor):
         return False
     if ids.shape != labels.shape:
         return False
     targets = labels >= 0
-    return bool(targets.any()) and torch.equal(ids[targets], labels[targets])
+    return int(targets.sum()) >= least and torch.equal(ids[targets], labels[targets])
+
+
+def _set_padding(batch: Batch, prefix: str, pad_id: int | None) -> None:
+    ids, mask = batch[f"{prefix}input_ids"], batch.get(f"{prefix}attention_mask")
+    is_token = pad_id is not None and pad_id >= 0  # some configs have -1
+    if is_token and isinstance(mask, torch.Tensor) and mask.shape == ids.shape:
+        batch[f"{prefix}input_ids"] = ids.masked_fill(mask == 0, pad_id)
 
 
 def _set_positions(batch: Batch, prefix: str, wanted: bool) -> None:

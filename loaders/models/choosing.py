@@ -11,7 +11,13 @@ from torch.utils.data import ConcatDataset, DataLoader
 from h5store.batching.pipeline import Pipeline
 from h5store.errors import UsageError
 from h5store.loaders.models import probe, vision
-from h5store.loaders.models.adapter import BOUNDARY_KEYS, CHECKS, ModelAdapter, checked_by_user
+from h5store.loaders.models.adapter import (
+    BOUNDARY_KEYS,
+    CHECKS,
+    ModelAdapter,
+    checked_by_user,
+    if_checked,
+)
 from h5store.loaders.models.inspection import ModelInfo
 from h5store.loaders.models.vocabulary import (
     check_embeddings,
@@ -76,22 +82,22 @@ def change_dataset(loader: DataLoader[object], change: Callable[[Batched], Batch
     """
     old: object = loader.dataset
     owner = getattr(loader.collate_fn, "__self__", None)
-    changed = _changed(old, change)
+    changed = through_wrappers(old, change)
     if isinstance(owner, Batched) and loader.collate_fn == owner.collate:
         loader.collate_fn = (changed if owner is old else change(owner)).collate
     loader.__dict__["dataset"] = changed  # DataLoader refuses a plain assignment
 
 
-def _changed(dataset: Any, change: Callable[[Batched], Batched]) -> Any:
-    """Look through wrappers such as torch's Subset and ConcatDataset, and change copies of them."""
+def through_wrappers(dataset: Any, change: Callable[[Batched], Batched]) -> Any:
+    """Change the datasets inside wrappers such as torch's Subset, in copies of the wrappers."""
     if isinstance(dataset, Batched):
         return change(dataset)
     if isinstance(dataset, ConcatDataset):
         dataset = copy.copy(dataset)
-        dataset.datasets = [_changed(one, change) for one in dataset.datasets]
+        dataset.datasets = [through_wrappers(one, change) for one in dataset.datasets]
         return dataset
     inner = getattr(dataset, "__dict__", {}).get("dataset")
-    changed = inner if inner is None else _changed(inner, change)
+    changed = inner if inner is None else through_wrappers(inner, change)
     if changed is not inner:
         dataset = copy.copy(dataset)
         vars(dataset)["dataset"] = changed
@@ -112,6 +118,17 @@ def _adapter(
     if "vocabulary" not in checked:
         check_pretrained_vocabulary(model, stores)
     causal = any(one.view.store.layout.next_token and one.style.name != "mlm" for one in sources)
+    if model.has_head("ForCausalLM", "LMHeadModel") and "labels" not in checked:
+        for source in sources:
+            if source.view.store.layout.has_target_sequence or source.style.name == "mlm":
+                raise UsageError(
+                    f"{model.name} predicts each next token, and the labels of seq2seq and 'mlm' "
+                    "batches are other ones. Load texts or completions in the style 'hf'. "
+                    + if_checked("labels", "your own code makes the labels or the loss")
+                )
+    # These tell padding by its id, and not by the mask.
+    needs_own_pad = model.has_head("ForSequenceClassification") or model.counts_from_padding
+    pad_id = getattr(model.text_config, "pad_token_id", None)
     needs_boundaries = model.uses_flash_attention or "cu_seq_lens_q" in model.parameters
     by_place = getattr(model.text_config, "attn_temperature_tuning", False)  # Llama 4
     knows_positions = model.has_mrope or model.counts_from_padding  # even under left padding
@@ -123,8 +140,10 @@ def _adapter(
         image_keys=vision.image_keys(model, has_images),
         longest_packed_row=getattr(model.text_config, "floor_scale", None) if by_place else None,
         checked=checked,
+        pad_id=pad_id if needs_own_pad and not has_images else None,
         id_limit=id_limit,
         may_copy=model.is_encoder_decoder and causal and "labels" not in checked,
+        needs_masking=model.has_head("ForMaskedLM") and causal and "labels" not in checked,
     )
 
 

@@ -105,6 +105,11 @@ class ModelInfo:
                 return _first_embedding(embedding)
         return _first_embedding(self.module)
 
+    def has_head(self, *endings: str) -> bool:
+        """Say whether a transformers model gets the batch, and a class of it is named so."""
+        classes = type(self.pretrained).__mro__
+        return self.is_whole and any(one.__name__.endswith(endings) for one in classes)
+
     def takes(self, key: str) -> bool:
         return self.takes_any_key or key in self.parameters
 

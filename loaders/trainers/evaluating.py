@@ -167,7 +167,7 @@ class EvaluatingMixin(FittingMixin):
         return recursively_apply(distinct, self.accelerator.gather(values))
 
     def prediction_step(self, model: Any, inputs: Any, *args: Any, **options: Any) -> Any:
-        if self._evaluation is None or "labels" not in inputs:
+        if self._evaluation is None or not {"labels", "shift_labels"} & inputs.keys():
             return super().prediction_step(model, inputs, *args, **options)
         targets = self._count_targets(inputs)
         loss, *outputs = super().prediction_step(model, inputs, *args, **options)

@@ -140,6 +140,8 @@ def test_a_mixture_is_refused_where_every_epoch_would_miss_the_same_samples(tmp_
     sources = {"a": numbers(tmp_path / "a", 80), "b": numbers(tmp_path / "b", 10, start=80)}
     with pytest.raises(h5store.UsageError, match="same 45 of the 80 samples of 'a'"):
         list(DataLoader(Mixture(sources, {"a": 1, "b": 1}), 10, shuffle=True))
+    with pytest.raises(h5store.UsageError, match="same 45 of the 80 samples of 'a'"):
+        RestartableDataLoader(Subset(Mixture(sources, {"a": 1, "b": 1}), range(85)), 10)
     [whole] = DataLoader(Mixture(sources), 90, shuffle=True)
     assert sorted(whole["value"].tolist()) == list(range(90))
 

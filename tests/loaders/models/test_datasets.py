@@ -4,6 +4,7 @@ import weakref
 
 import pytest
 import torch
+import transformers
 from made import store_of
 from tiny_models import TEXTS, tiny
 
@@ -143,6 +144,34 @@ def test_a_trainer_looks_inside_torchs_wrappers(rows, model, make):
 def test_packed_rows_are_refused_for_a_model_whose_positions_do_not_start_at_zero(rows):
     with pytest.raises(h5store.UsageError, match="counts positions from its pad token"):
         rows.for_model(tiny("roberta", is_decoder=True, pad_token_id=1))
+
+
+def test_a_decoder_classifies_by_the_last_real_token_whatever_its_pad_token(tmp_path):
+    records = [{"text": text, "label": number % 2} for number, text in enumerate(TEXTS)]
+    texts = HDF5Dataset(store_of(tmp_path / "s", records, seq_len=None, task="classification"))
+    model = tiny("llama", auto=transformers.AutoModelForSequenceClassification, pad_token_id=0)
+    alone = torch.cat([model(texts[n]["input_ids"][None]).logits for n in range(4)])
+    batch = RestartableDataLoader(texts.for_model(model), 4).peek()
+    torch.testing.assert_close(model(**batch).logits, alone, atol=1e-4, rtol=1e-4)
+
+
+def test_a_masked_language_model_is_refused_tokens_that_nothing_has_masked(documents):
+    def masking(samples):
+        batch = documents.collate(samples)
+        return batch | {"input_ids": batch["input_ids"].index_fill(1, torch.tensor(1), 0)}
+
+    adapted = documents.for_model(tiny("bert", auto=transformers.AutoModelForMaskedLM))
+    with pytest.raises(h5store.UsageError, match="style='mlm'"):
+        RestartableDataLoader(adapted, 4).peek()
+    assert "labels" in RestartableDataLoader(adapted, 4, collate_fn=masking).peek()
+
+
+def test_a_causal_model_is_refused_the_targets_of_seq2seq(tmp_path):
+    records = [{"prompt": "question", "completion": "answer"}]
+    rows = HDF5Dataset(store_of(tmp_path / "s", records, task="seq2seq"))
+    with pytest.raises(h5store.UsageError, match="predicts each next token"):
+        rows.for_model(tiny("llama"))
+    assert len(rows.for_model(tiny("llama"), checked=["labels"])) == 1
 
 
 def test_a_second_call_replaces_the_first(rows, model):

@@ -335,6 +335,15 @@ def test_shifted_batches_accumulate_to_the_update_of_one_pass(tmp_path):
     assert accumulated == pytest.approx(sft_weights(HDF5Dataset(store), tmp_path), abs=1e-7)
 
 
+def test_the_evaluation_of_shifted_batches_is_the_mean_over_all_targets(tmp_path):
+    store = store_of(tmp_path / "s", ["a", "b", "a longer text"], seq_len=None)
+    model, loader = training.llama(258), RestartableDataLoader(HDF5Dataset(store), 3)
+    expected = model(**loader.peek()).loss.item()
+    args = config_for("SFT", tmp_path, per_device_eval_batch_size=2)
+    trainer = tuner("SFT")(model, args, train_loader=loader, processing_class=byte_tokenizer())
+    assert trainer.evaluate(HDF5Dataset(store, "shifted"))["eval_loss"] == pytest.approx(expected)
+
+
 def test_sft_is_refused_verdicts_and_prompts(data, tmp_path):
     with pytest.raises(h5store.UsageError, match="whose verdict is false"):
         sft_weights(data["KTO"], tmp_path)

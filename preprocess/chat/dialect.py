@@ -80,10 +80,9 @@ class Spelling(NamedTuple):
             self._write_ids(turns)
         replies = [turn for turn in turns if turn["role"] == "assistant"]
         for number, reply in enumerate(replies):
-            is_last = reply is turns[-1]
-            if (is_last and self.last_thought == "moved") or (
-                self.moves_thoughts and _opens_with_thought(reply["content"])
-            ):
+            is_last, content = reply is turns[-1], reply["content"]
+            is_moved = is_last and self.last_thought == "moved" and content.count("</think>") == 1
+            if is_moved or (self.moves_thoughts and _opens_with_thought(content)):
                 _move_thought(reply)
             if number in self.lost_thoughts:
                 reply.pop("reasoning_content", None)
@@ -191,10 +190,9 @@ def _opens_with_thought(content: Content) -> bool:
 
 
 def _move_thought(reply: Message) -> None:
-    """Take the reasoning out of a reply's text, if that holds its only block."""
-    content = reply["content"]
-    if content.count("</think>") == 1 and reply.keys().isdisjoint(("reasoning_content", HAS_MASKS)):
-        thought, _, text = content.partition("</think>")
+    """Take the first block of reasoning out of a reply's text."""
+    if "reasoning_content" not in reply and HAS_MASKS not in reply:
+        thought, _, text = reply["content"].partition("</think>")
         reply["reasoning_content"] = thought.replace("<think>", "", 1).strip()
         reply["content"] = text.lstrip()
 
@@ -383,9 +381,11 @@ class Dialect:
             self._choose(calls="as given" if as_json == as_objects else "objects")
         elif "zqvalue" not in as_json:
             self._choose(calls="text")
-        without_id = CALLER | {"tool_calls": [{"type": "function", "function": _FUNCTION}]}
+        without_ids = [USER, CALLER | {"tool_calls": [{"type": "function", "function": _FUNCTION}]}]
+        if self.probe([USER, CALLER, RESULT, REPLY]):  # its result may need the id too
+            without_ids += [{"role": "tool", "content": "zqresult"}, REPLY]
         for call_id in ("call{1:05}", "functions.{0}:{1}"):  # as Mistral and Kimi want them
-            if "zqname" not in self.probe([USER, without_id]):
+            if "zqname" not in self.probe(without_ids):
                 self._choose(call_id=call_id)
 
     def _choose_roles(self) -> None:

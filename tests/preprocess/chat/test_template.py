@@ -447,6 +447,15 @@ def test_a_reply_has_one_block_of_reasoning_however_it_is_spelled(said):
 def test_a_mention_of_the_tags_is_not_moved_into_the_reasoning(text):
     always = made_of("<think>{{ m.reasoning_content }}</think>{{ m.content }}")
     assert targets(always.render([user("Q"), reply(text)])) == [f"<think></think>{text}<|end|>"]
+    thinking = always.render([user("Q"), reply(f"<think>Hm</think>{text}")])
+    assert targets(thinking) == [f"<think>Hm</think>{text}<|end|>"]
+
+
+def test_calls_get_ids_where_only_their_results_need_them():
+    result = "<|open|>{{ 'for ' + m.tool_call_id }}: {{ m.content }}<|end|>\n"
+    strict = Template(template(end="<|end|>", result=result).replace("⟦", ""), EOS, ["<|end|>"])
+    turns = [user("Q"), reply("", tool_calls=[CALL]), {"role": "tool", "content": "1"}, reply("A")]
+    assert "<|open|>for call00000: 1<|end|>" in strict.render(turns).text
 
 
 def test_a_template_may_insist_on_a_key_for_reasoning():

@@ -103,7 +103,10 @@ def describe(loaded: Loaded, name: str) -> Tokenizer:
         return Tokenizer(info, BYTES, {BYTES_EOS_TEXT: BYTES_EOS}, around, around)
     vocabulary = loaded.get_vocab()
     specials = special_tokens(loaded, vocabulary)
-    unknown = loaded.unk_token_id if loaded.unk_token_id != loaded.eos_token_id else None
+    model: Any = getattr(getattr(loaded, "backend_tokenizer", None), "model", None)
+    # A model of bytes knows all text, so what it calls the unknown token has another use.
+    has_unknown = getattr(model, "unk_token", True) and loaded.unk_token_id != loaded.eos_token_id
+    unknown = loaded.unk_token_id if has_unknown else None
     source, merges = rules_as_json(loaded)
     arounds = _tokens_around(loaded, "text"), _tokens_around(loaded, "text_target")
     info = tokenizer_info(loaded, name, merges, vocabulary)
@@ -113,7 +116,6 @@ def describe(loaded: Loaded, name: str) -> Tokenizer:
     controls = {token: i for token, i in specials.items() if i != unknown}
     bos = loaded.bos_token or ""
     tokenizer = Tokenizer(info, rules, controls, *arounds, pair, keeps_end, probe_ids(loaded), bos)
-    model: Any = getattr(getattr(loaded, "backend_tokenizer", None), "model", None)
     unigram = model if type(model).__name__ == "Unigram" else None
     if source:
         return replace(tokenizer, source=source, loaded_unigram=unigram)

@@ -37,6 +37,15 @@ def test_a_page_that_spells_a_token_keeps_it_as_text(prepared, fast):
     assert as_tokens[1].count(50_256) == 3
 
 
+def test_an_unknown_token_stays_text_where_the_vocabulary_needs_none(prepared):
+    def unknowns(name):
+        tokenizer = pretrained(name)
+        ids = documents(prepared(["plain", f"a {tokenizer.unk_token} b"], name))[-1]
+        return ids.count(tokenizer.unk_token_id)
+
+    assert (unknowns(SMOLLM), unknowns(T5)) == (0, 1)
+
+
 def test_a_model_that_can_spell_a_token_by_itself_does_not_stop_a_corpus(prepared):
     ids = documents(prepared(["plain"] * 100 + ["Strike it with </s> here."], T5))[-1]
     assert ids.count(pretrained(T5).eos_token_id) == 1

@@ -19,14 +19,23 @@ def shared_record(view: View) -> str:
     store = view.store
     if any(part.splits_documents for part in store.walk()):
         return f"The rows of {store.path} cut documents, which go on in other rows"
-    distinct = len({leaf.fingerprint for leaf in store.leaves}) == len(store.leaves)
-    if store.width is None and not (view.whole and distinct):
+    if _may_repeat(view):
         held = held_samples(store, (rows for _, rows in view.steps()))
-        if sum(int(mask.sum()) for mask in held.values()) < view.size:
+        given = sum(len(own) for _, rows in view.steps() for _, own in store.stored(rows))
+        if sum(int(mask.sum()) for mask in held.values()) < given:
             return f"This view of {store.path} holds a document twice"
     if _stores_overlap(view):
         return f"A record lies in more than one of the stores of {store.path}"
     return next(filter(None, map(_shared_line, store.leaves)), "")
+
+
+def _may_repeat(view: View) -> bool:
+    """Whole stores hold each sample once. Stored rows may be too many to look through."""
+    leaves = view.store.leaves
+    if len({leaf.fingerprint for leaf in leaves}) < len(leaves):
+        return True
+    is_packed = view.store.width != leaves[0].width
+    return leaves[0].width is None and (is_packed or not view.whole)
 
 
 def _stores_overlap(view: View) -> bool:

@@ -155,6 +155,8 @@ def test_samples_that_share_a_record_are_split_only_when_that_is_asked_for(tmp_p
             "line 1",
         ),
         (docs + docs[:1], "a document twice"),
+        (docs.select([0, 1, 0]).pack(32, "none"), "a document twice"),
+        (docs.pack(32, "none") + docs.pack(32, "none", seed=1), "a document twice"),
     ]:
         with pytest.raises(h5store.UsageError, match=f"{reason}.*by='sample'"):
             dataset.split(halves)

@@ -459,6 +459,9 @@ def test_json_under_a_text_suffix_is_refused():
         ("data.jsonl", "TEST.json"),
         ("data.jsonl", "data_validation.jsonl"),
         ("train/cats.md", "valid/dogs.md"),
+        ("train.jsonl", "held_out.jsonl"),
+        ("train.jsonl", "Hold-Out.jsonl"),
+        ("train.jsonl", "devtest.jsonl"),
     ],
 )
 def test_test_data_beside_training_data_is_refused(training, held_out):

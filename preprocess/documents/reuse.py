@@ -99,7 +99,10 @@ class Reuse:
             old = read_manifest(folder / split)
             if old is None:
                 raise UsageError(f"{(folder / split).shown} holds no store to reuse.")
-            changed = changes(old.summary.get("identity", {}), source.recorded_identity)
+            was, now = old.summary.get("identity", {}), source.recorded_identity
+            if was.get("record_fn") and now.get("record_fn"):  # its results are compared by file
+                was = was | {"record_fn": now["record_fn"]}
+            changed = changes(was, now)
             if changed:
                 raise UsageError(f"{folder.shown} cannot be reused: {'; '.join(changed)}.")
             self._stores[split] = store = open_hdf5(folder / split, old)

@@ -160,6 +160,30 @@ def test_nothing_is_copied_once_a_new_first_file_gives_a_column_a_role(tmp_path)
     assert is_as_if_fresh(raw, tmp_path / "v1")
 
 
+def test_a_record_function_is_compared_by_what_it_makes_of_each_file(tokenized, tmp_path):
+    def made(name, record_fn, **options):
+        tokenized.clear()
+        return prepare(tmp_path / "raw", tmp_path / name, record_fn=record_fn, **PLAIN, **options)
+
+    def shouted(record):
+        return {"text": record["text"].upper()}
+
+    def spared(record):
+        return record if record["text"] == "b" else shouted(record)
+
+    (tmp_path / "raw").mkdir()
+    for name in "bc":
+        jsonl(tmp_path / "raw" / f"{name}.jsonl", [{"text": name}])
+    old = made("old", shouted).path
+    jsonl(tmp_path / "raw" / "a.jsonl", [{"text": "a"}])
+    for record_fn, again in (shouted, ["A"]), (spared, ["A", "b"]):
+        reusing = made(record_fn.__name__, record_fn, reuse=old)
+        assert tokenized == again
+        assert reusing.fingerprint == made(f"{record_fn.__name__} anew", record_fn).fingerprint
+    with pytest.raises(h5store.UsageError, match="record_fn has changed"):
+        made("plain", None, reuse=old)
+
+
 def test_bad_records_that_were_skipped_stop_a_strict_run(raw, tmp_path):
     jsonl(raw / "d.jsonl", ["fine", {"text": None}])
     prepare(raw, tmp_path / "v2", on_error="skip", **PLAIN)

@@ -60,7 +60,6 @@ class Spelling(NamedTuple):
     thoughts: Literal["keys", "blocks", "thinking", "reasoning", "text"] = (
         "keys"  # or a part's type
     )
-    moves_thoughts: bool = False  # out of a reply's text, which would give a second block
     empty_thoughts: bool = False  # a reply must have reasoning, if only ""
     last_thought: Literal["as given", "moved", "hidden"] = "as given"  # see `_write_thought`
     lost_thoughts: frozenset[int] = frozenset()  # the replies, counted from 0, that go without
@@ -81,8 +80,7 @@ class Spelling(NamedTuple):
         replies = [turn for turn in turns if turn["role"] == "assistant"]
         for number, reply in enumerate(replies):
             is_last, content = reply is turns[-1], reply["content"]
-            is_moved = is_last and self.last_thought == "moved" and content.count("</think>") == 1
-            if is_moved or (self.moves_thoughts and _opens_with_thought(content)):
+            if is_last and self.last_thought == "moved" and content.count("</think>") == 1:
                 _move_thought(reply)
             if number in self.lost_thoughts:
                 reply.pop("reasoning_content", None)
@@ -181,14 +179,6 @@ class Spelling(NamedTuple):
         turn["content"] = None if is_null else content if self.strings else _parts(content)
 
 
-def _opens_with_thought(content: Content) -> bool:
-    """Tell a block from a mention of its tags. The prompt may have opened the block."""
-    if not isinstance(content, str) or "</think>" not in content:
-        return False
-    before, opened, _ = content.partition("</think>")[0].partition("<think>")
-    return not before.strip() if opened else before.endswith("\n")
-
-
 def _move_thought(reply: Message) -> None:
     """Take the first block of reasoning out of a reply's text."""
     if "reasoning_content" not in reply and HAS_MASKS not in reply:
@@ -264,7 +254,6 @@ class Dialect:
         self._choose_roles()
         self.thinks_in_text = False  # it has no form of its own for reasoning, and allows <think>
         self._choose_thoughts()
-        self._choose(moves_thoughts=self._doubles_thoughts())
 
     def render(self, turns: list[Message], extras: Extras, /, **variables: object) -> str:
         """Run the template on turns that are spelled for it."""
@@ -345,13 +334,6 @@ class Dialect:
         shown = [USER | {"content": [{"type": "image"}, *words]}, REPLY]
         without = self.probe([USER | {"content": words}, REPLY])
         return self._shows("zquser", shown) and self.probe(shown) != without
-
-    def _doubles_thoughts(self) -> bool:
-        """Say whether it writes a block of its own before a reply that opens with one."""
-        before = self.probe([USER, REPLY]).partition("zquser")[2].partition("zqreply")[0]
-        inline = "<think>\nzqthought\n</think>\n\nzqreply"
-        text = self.probe([USER, REPLY | {"content": inline}])
-        return "think" in before.lower() and f"zquser{before}{inline}" in text
 
     def _choose_tools(self) -> None:
         conversations = [USER, REPLY], [SYSTEM, USER, REPLY], [USER]

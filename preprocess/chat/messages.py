@@ -65,7 +65,6 @@ _ID_KEYS = ("call_id", "tool_use_id", "toolUseId", "tool_call_id", "id")
 _RESULT_KEYS = ("content", "response", "output", "result", "value", "text")
 _CALL_AND_RESULT_KEYS = ("name", "function", *_ARGUMENT_KEYS, *_ID_KEYS, *_RESULT_KEYS)
 _THOUGHT_FIRST = re.compile(r"\s*(?:<think>)?(.*?)</think>", re.S)
-_TAGGED_THOUGHT = re.compile(r"\s*<think>(.*)</think>\s*", re.S)
 _CALL_START = re.compile(r'<tool_call>|(?:\[\s*)?\{\s*"')
 _CALL_TAGS = re.compile(r"\s*</?tool_call>\s*")
 
@@ -288,10 +287,7 @@ class _Reader:
             value = first_given(value, "reasoningText", "text")
         texts = [one.get("text") if isinstance(one, dict) else one for one in as_list(value)]
         if texts:
-            thought = "\n".join(map(as_text, texts))
-            if tagged := _TAGGED_THOUGHT.fullmatch(thought):  # the template writes the tags
-                thought = tagged[1].strip()
-            self.pieces.append(Piece("thought", text_part(thought), trained))
+            self.pieces.append(Piece("thought", text_part("\n".join(map(as_text, texts))), trained))
 
     def add_parts(self, content: object) -> None:
         for part in as_list(content):

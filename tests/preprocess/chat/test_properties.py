@@ -96,23 +96,6 @@ def by_transformers(source, turns, tools, **variables):
     return None if re.search(r"""['"]type['"]: ['"](text|thinking)""", text) else text
 
 
-def with_one_block(source, turns, **variables):
-    """Move reasoning from the text to a key, where transformers would print two blocks."""
-    inline = "<think>\nthought1\n</think>\n\nsaid1"
-    asked = [{"role": "user", "content": "asked0"}, {"role": "assistant", "content": inline}]
-    if not re.search(
-        r"</think>\s*<think>", by_transformers(source, asked, None, **variables) or ""
-    ):
-        return turns
-    moved = []
-    for turn in turns:
-        if block := re.fullmatch("<think>\n(.*)\n</think>\n\n(.*)", str(turn["content"])):
-            keys = dict.fromkeys(("reasoning_content", "reasoning"), block[1])
-            turn = turn | keys | {"content": block[2]}
-        moved.append(turn)
-    return moved
-
-
 def needed_words(turns, tools):
     """All but the reasoning of earlier turns."""
     words = WORD.findall(json.dumps([turns[:-1], tools]))
@@ -147,8 +130,7 @@ def check(source, template, turns, tools, marked=None):
     """Hold one conversation to every rule. Say whether it was rendered."""
     rendered, options = with_advice_followed(source, template, turns, tools)
     needed = needed_words(turns, tools)
-    spelled = with_one_block(source, turns, **options["variables"])
-    expected = by_transformers(source, spelled, tools, **options["variables"])
+    expected = by_transformers(source, turns, tools, **options["variables"])
     is_whole = expected is not None and needed <= {*WORD.findall(expected)}
     if rendered is None:
         is_odd = "call-" in str(turns) or any(map(says_nothing, turns))
@@ -174,7 +156,7 @@ def check(source, template, turns, tools, marked=None):
             with_targets = by_transformers(marked, turns, tools, **options["variables"])
             assert trained == "\0".join(re.findall("⟦(.*?)⟧", with_targets, re.S))
         prompt = by_transformers(
-            source, spelled[:-1], tools, add_generation_prompt=True, **options["variables"]
+            source, turns[:-1], tools, add_generation_prompt=True, **options["variables"]
         )
         if prompt and text.startswith(prompt) and turns[-2]["role"] == "user":
             assert spans[-1][0] == len(prompt), "a reply starts where its prompt ends"
@@ -194,8 +176,7 @@ def check_many(source, seed, count, marked=None):
 
 
 def check_prompt(source, template, turns, tools):
-    spelled = with_one_block(source, turns)
-    expected = by_transformers(source, spelled, tools, add_generation_prompt=True)
+    expected = by_transformers(source, turns, tools, add_generation_prompt=True)
     words = {*WORD.findall(json.dumps([turns, tools]))}
     if expected and words <= {*WORD.findall(expected)} and "call-" not in str(turns):
         assert template.render_prompt(normalize(turns), Extras(tools)).text == expected

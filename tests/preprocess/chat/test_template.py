@@ -429,26 +429,10 @@ def test_a_greeting_may_come_first_with_no_header():
     assert targets(rendered) == ["Hi" + controls[1], "A" + controls[1]]
 
 
-@pytest.mark.parametrize(
-    "said",
-    [
-        reply("<think>\nHm\n</think>\n\nA"),
-        reply("Hm\n</think>\n\nA"),
-        reply("A", reasoning_content="<think>\nHm\n</think>"),
-    ],
-)
-def test_a_reply_has_one_block_of_reasoning_however_it_is_spelled(said):
-    always = made_of("<think>{{ m.reasoning_content }}</think>{{ m.content }}")
-    rendered = always.render(normalize([user("Q"), said, user("Q"), said]))
-    assert targets(rendered) == ["<think>Hm</think>A<|end|>"] * 2
-
-
-@pytest.mark.parametrize("text", ["End with </think> then.", "Like so:\n<think>\nx\n</think>"])
-def test_a_mention_of_the_tags_is_not_moved_into_the_reasoning(text):
+@pytest.mark.parametrize("text", ["End with </think> then.", "<think>\nHm\n</think>\n\nA"])
+def test_tags_in_a_reply_stay_there_if_the_template_shows_them(text):
     always = made_of("<think>{{ m.reasoning_content }}</think>{{ m.content }}")
     assert targets(always.render([user("Q"), reply(text)])) == [f"<think></think>{text}<|end|>"]
-    thinking = always.render([user("Q"), reply(f"<think>Hm</think>{text}")])
-    assert targets(thinking) == [f"<think>Hm</think>{text}<|end|>"]
 
 
 def test_calls_get_ids_where_only_their_results_need_them():

@@ -195,7 +195,8 @@ def _partition(path: str) -> Record:
     """Return the columns that folders such as `lang=en` stand for."""
     columns: Record = {}
     for name, cell in re.findall(r"([^/=]+)=([^/]*)/", path):
-        value = int(cell) if re.fullmatch(r"0|-?[1-9][0-9]{0,17}", cell) else unquote(cell)
+        is_number = re.fullmatch(r"[0-9]{1,2}|-?[1-9][0-9]{0,17}", cell)  # month=09, not zip=01234
+        value = int(cell) if is_number else unquote(cell)
         columns[unquote(name)] = None if cell == "__HIVE_DEFAULT_PARTITION__" else value
     return columns
 

@@ -198,10 +198,19 @@ def test_parquet_columns_keep_their_type(tmp_path):
     assert last["meta.score"].dtype == np.float32
 
 
-@pytest.mark.parametrize(("name", "values"), [("lang", ["de", "e n"]), ("year", [2030, 2031])])
+@pytest.mark.parametrize(
+    ("name", "values"),
+    [
+        ("lang", ["de", "e n"]),
+        ("year", [2030, 2031]),
+        ("month", [9, 10]),
+        ("zip", ["01234", "05678"]),
+    ],
+)
 def test_the_partitions_of_parquet_are_columns(kept, tmp_path, name, values):
     columns = {"text": ["a", "b"], "lang": ["de", "e n"], "year": [2030, 2031]}
-    pq.write_to_dataset(pa.table(columns), tmp_path / "data", ["lang", "year"])
+    columns |= {"month": ["09", "10"], "zip": ["01234", "05678"]}
+    pq.write_to_dataset(pa.table(columns), tmp_path / "data", ["lang", "year", "month", "zip"])
     assert kept(tmp_path / "data", name) == values
 
 

@@ -76,6 +76,7 @@ class ReadOptions(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True)
     default_splits: ClassVar[tuple[str, ...]] = ("train",)  # the first that a data set has
+    mixes_splits: ClassVar[bool] = False  # files for testing may be read beside those for training
 
     format: FormatName | None = None
     """Format of the input files. Default: by suffix and content."""

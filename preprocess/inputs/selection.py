@@ -188,7 +188,9 @@ def _ending(name: str) -> str:
 
 def refuse_held_out_files(files: list[Input]) -> None:
     """Refuse files named for testing beside files for training, unless --include names them."""
-    if len(files) < 2 or any(suffix_of(f.name) in CODE_SUFFIXES for f in files):
+    if len(files) < 2 or files[0].options.mixes_splits:
+        return
+    if any(suffix_of(file.name) in CODE_SUFFIXES for file in files):
         return
     start = os.path.commonprefix([file.name for file in files]).rfind("/") + 1
     words = [words_of(file.name[start:]) for file in files]

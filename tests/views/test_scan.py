@@ -270,3 +270,48 @@ def test_each_line_of_a_text_file_is_an_item(tmp_path):
     store = store_of(tmp_path / "s", ["Clean text.", f"Quiz: {questions[1]}"], seq_len=None)
     [found] = Dataset(store).decontaminate([tmp_path / "test.txt"]).contaminated
     assert (found["item"], found["item_origin"][1]) == (questions[1], 2)
+
+
+QUESTIONS = ["Which river is longest?", "Who painted that ceiling?", "How far off is Mars?"]
+
+
+def as_splits(folder):
+    datasets = pytest.importorskip("datasets")
+    splits = {"train": ["Not one of those at all."], "test": QUESTIONS}
+    return datasets.DatasetDict(
+        {n: datasets.Dataset.from_dict({"q": q}) for n, q in splits.items()}
+    )
+
+
+def as_folder(folder):
+    (folder / "README.md").write_text("A clean text, word for word.")
+    jsonl(folder / "train.jsonl", [{"q": QUESTIONS[0]}])
+    jsonl(folder / "test.jsonl", [{"q": question} for question in QUESTIONS[1:]])
+    return [folder]
+
+
+def as_file(name, lines):
+    def written(folder):
+        (folder / name).write_text("\n".join(lines))
+        return [folder / name]
+
+    return written
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        as_splits,
+        as_folder,
+        as_file("no header.csv", [f"{question},a,b,c,d,A" for question in QUESTIONS]),
+        as_file("keys.jsonl", [f'{{"scores": {{"{question}": 1}}}}' for question in QUESTIONS]),
+        as_file("LINES.TXT", QUESTIONS),
+        as_file("lines.md", QUESTIONS),
+        lambda folder: iter(QUESTIONS),
+    ],
+)
+def test_every_question_is_found_however_its_benchmark_is_saved(tmp_path, saved):
+    (tmp_path / "benchmark").mkdir()
+    store = store_of(tmp_path / "s", ["A clean text, word for word.", *QUESTIONS], seq_len=None)
+    clean = Dataset(store).decontaminate(saved(tmp_path / "benchmark"))
+    assert [entry["item"] for entry in clean.contaminated] == QUESTIONS

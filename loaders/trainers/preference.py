@@ -94,14 +94,20 @@ def kto_batch(batch: Batch) -> Batch:
     return {key: values for key, values in batch.items() if key not in ("labels", "position_ids")}
 
 
+def refuse_verdicts(batch: Batch) -> Batch:
+    """For a trainer whose loss is the model's own."""
+    if isinstance(batch, Mapping) and {"label", "completion_mask"} <= batch.keys():
+        raise UsageError(
+            "This trainer would train on the replies whose verdict is false too. Use "
+            "RestartableKTOTrainer, or prepare only the good replies, with --task completion."
+        )
+    return batch
+
+
 def sft_batch(batch: Batch) -> Batch:
     _require(batch, "input_ids", "SFTTrainer", "texts or conversations")
     labels = batch.get("shift_labels", batch.get("labels"))
-    if {"label", "completion_mask"} <= batch.keys():
-        raise UsageError(
-            "SFTTrainer would train on the replies whose verdict is false too. Use "
-            "RestartableKTOTrainer, or prepare only the good replies, with --task completion."
-        )
+    refuse_verdicts(batch)
     if labels is None or labels.shape != batch["input_ids"].shape:
         raise UsageError("SFTTrainer needs texts or conversations, not prompts or classes.")
     return batch

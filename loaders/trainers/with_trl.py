@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack
+from inspect import signature
 from typing import Any
 from unittest.mock import patch
 from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
+from transformers import Trainer
 
 from h5store.errors import DataError, UsageError
 from h5store.hashing import Indices
@@ -196,7 +198,15 @@ class TRLMixin(EvaluatingMixin):
             epoch_iterator = map(preference.sft_batch, epoch_iterator)
         elif self._trl_base:
             epoch_iterator = self._training_inputs(epoch_iterator)
+        elif self._ignores_verdicts():
+            epoch_iterator = map(preference.refuse_verdicts, epoch_iterator)
         return super().get_batch_samples(epoch_iterator, *args, **options)
+
+    def _ignores_verdicts(self) -> bool:
+        """Say whether neither the user's loss nor the model could make use of a `label`."""
+        has_own_loss = type(self).compute_loss is not Trainer.compute_loss or self.compute_loss_func
+        assert self.model is not None
+        return not has_own_loss and "label" not in signature(self.model.forward).parameters
 
     def _training_inputs(self, batches: Iterator[Batch]) -> Iterator[Batch]:
         """TRL gathers a value for each sample, so in a short batch, a rank may repeat one."""

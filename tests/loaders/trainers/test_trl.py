@@ -12,7 +12,7 @@ from zoo import noise
 
 import h5store
 from h5store.loaders import HDF5Dataset, Mixture, RestartableDataLoader
-from h5store.loaders.huggingface import RestartableTrainerMixin
+from h5store.loaders.huggingface import RestartableTrainer, RestartableTrainerMixin
 
 trl = pytest.importorskip("trl")
 
@@ -342,6 +342,21 @@ def test_the_evaluation_of_shifted_batches_is_the_mean_over_all_targets(tmp_path
     args = config_for("SFT", tmp_path, per_device_eval_batch_size=2)
     trainer = tuner("SFT")(model, args, train_loader=loader, processing_class=byte_tokenizer())
     assert trainer.evaluate(HDF5Dataset(store, "shifted"))["eval_loss"] == pytest.approx(expected)
+
+
+def test_the_trainer_takes_verdicts_only_with_a_loss_of_its_own(data, tmp_path):
+    class Weighing(RestartableTrainer):
+        def compute_loss(self, model, inputs, **options):
+            return model(input_ids=inputs["input_ids"]).logits.mean() * inputs["label"].sum()
+
+    def trained(kind):
+        args = transformers.TrainingArguments(tmp_path, max_steps=1, use_cpu=True, report_to=[])
+        loader = RestartableDataLoader(data["KTO"], 2)
+        return kind(training.llama(258), args, train_loader=loader).train().global_step
+
+    assert trained(Weighing) == 1
+    with pytest.raises(h5store.UsageError, match="whose verdict is false"):
+        trained(RestartableTrainer)
 
 
 def test_sft_is_refused_verdicts_and_prompts(data, tmp_path):

@@ -5,6 +5,7 @@ reports damage. Here the reads always do.
 """
 
 from bisect import bisect_left, insort
+from functools import lru_cache
 
 import numpy as np
 
@@ -56,9 +57,8 @@ def build_batch(tokens: Tokens, form: RowForm) -> Rows:
     """Return the arrays of a batch that has a row for each sequence, or one for all."""
     ids, flags, lengths = tokens
     starts = tokens.starts[lengths > 0]
-    context = (flags & TARGET) == 0
-    if form.isolated:  # no document is asked to predict the next one
-        context |= (flags & START) != 0
+    deciding = TARGET | START if form.isolated else TARGET  # no document predicts the next one
+    context = (flags & deciding) != TARGET
     if form.isolated or form.shifted:
         context[starts] = True
     labels = (np.roll(ids, -1) if form.shifted else ids).astype(np.int64)
@@ -105,12 +105,20 @@ def _isolated(rows: Rows, tokens: Tokens, form: RowForm) -> Rows:
     longest, documents = int(sizes.max(initial=0)), None
     if not form.padded:
         documents = np.arange(len(sizes), dtype=np.int32).repeat(sizes)[None]
+    positions = edges[:-1].repeat(sizes)
+    np.subtract(_places(size), positions, out=positions)
     return rows._replace(
-        positions=Runs(0 * sizes, sizes).numbers().reshape(rows.ids.shape),
+        positions=positions.reshape(rows.ids.shape),
         edges=edges.astype(np.int32),
         longest=longest,
         documents=documents,
     )
+
+
+@lru_cache(maxsize=1)
+def _places(size: int) -> Indices:
+    """Batches of rows all have one size, and counting is slower than subtracting."""
+    return np.arange(size)
 
 
 def best_fit(lengths: Indices, longest_first: Indices, width: int) -> tuple[Indices, Indices]:

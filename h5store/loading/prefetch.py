@@ -32,6 +32,7 @@ T = TypeVar("T")
 Machine = tuple[int, int]  # this one's number, and how many there are
 
 _GROUP_BYTES, _GROUP_BATCHES = 4 << 20, 64  # of the samples that are read together
+_CACHED_BYTES = 1 << 20  # so few stay in the processor's cache, if one thread reads and uses them
 _GROWTH = 4  # from one group to the next
 _ROWS_IN_FLIGHT = 256
 _LEAST_GROUPS, _MOST_GROUPS = 2, 16  # in flight
@@ -63,6 +64,7 @@ def read_ahead(
     if first is None:
         return
     most, depth, threads = _pace(spec, len(first), ahead)
+    most_bytes = _GROUP_BYTES if threads else _CACHED_BYTES
 
     def read(group: list[BatchRequest]) -> tuple[list[BatchRequest], Sequence[Read | None]]:
         nonlocal size
@@ -70,7 +72,7 @@ def read_ahead(
             return group, list(map(spec.read, group))
         with contextlib.suppress(Error):
             samples = spec.joined.read_batches(*to_read(group))
-            fitting = len(group) * _GROUP_BYTES // max(samples.nbytes, 1)
+            fitting = len(group) * most_bytes // max(samples.nbytes, 1)
             size = max(1, min(fitting, _GROWTH * len(group), most))
             return group, samples.split(list(map(len, group)))
         return group, [None] * len(group)

@@ -6,6 +6,7 @@ import re
 import threading
 import warnings
 from collections import Counter
+from contextlib import closing
 from itertools import islice
 
 import numpy as np
@@ -138,13 +139,18 @@ def test_ranks_in_processes_download_each_shard_once(web, root, tmp_path):
 
 
 def test_an_evicted_copy_is_closed_at_the_next_batch(web, root, tmp_path):
-    batches = iter(cached_loader(web, root, tmp_path))
-    list(islice(batches, 10))
-    third = windows(root, shuffle=True, shuffle_window=2)[2]
-    wait_for(lambda: copies(tmp_path) >= third, 20)
-    next(batches)
-    paths = [os.path.realpath(f"/proc/self/fd/{number}") for number in os.listdir("/proc/self/fd")]
-    assert not [path for path in paths if str(tmp_path) in path and "(deleted)" in path]
+    def deleted_but_open():
+        paths = (os.path.realpath(f"/proc/self/fd/{n}") for n in os.listdir("/proc/self/fd"))
+        return {path for path in paths if str(tmp_path) in path and "(deleted)" in path}
+
+    with closing(iter(cached_loader(web, root, tmp_path))) as batches:
+        list(islice(batches, 10))
+        third = windows(root, shuffle=True, shuffle_window=2)[2]
+        wait_for(lambda: copies(tmp_path) >= third, 20)
+        evicted = deleted_but_open()
+        next(batches)  # which sets off a read in another thread
+        wait_for(lambda: evicted.isdisjoint(deleted_but_open()), 20)
+        assert evicted.isdisjoint(deleted_but_open())
 
 
 def dataset_of(kind, base, classes, **options):
